@@ -1,0 +1,30 @@
+"""The bounds that the market enforces and that clients keep within."""
+
+from typing import Final
+
+SECOND: Final = 1000
+MINUTE: Final = 60 * SECOND
+HOUR: Final = 60 * MINUTE
+DAY: Final = 24 * HOUR
+MIB: Final = 1 << 20
+
+MAX_INTEGER: Final = 2**64 - 1
+MAX_DURATION_MS: Final = 30 * DAY
+MAX_ACTIVE: Final = 10_000
+MAX_CLAIM: Final = 1000
+MAX_SEATS: Final = 3
+MAX_ROUNDS: Final = 100
+
+MAX_NAME_CHARS: Final = 64
+MAX_KEY_CHARS: Final = 200
+MAX_REASON_CHARS: Final = 2000
+MAX_JSON_DEPTH: Final = 128
+MAX_ATTACHMENT_BYTES: Final = 8 * MIB
+MAX_MESSAGE_BYTES: Final = 1 * MIB
+MAX_REQUEST_BYTES: Final = 32 * MIB
+MAX_INLINE_BYTES: Final = 4 * MIB
+
+MAX_INSTRUCTIONS: Final = 1000
+MAX_LIFETIME_MS: Final = 5 * MINUTE
+MAX_WAIT_MS: Final = 20 * SECOND
+MAX_PAGE: Final = 1000
