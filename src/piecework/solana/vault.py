@@ -1,0 +1,240 @@
+"""The client of one vault."""
+
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from msgspec import Struct
+from solders.account import Account
+from solders.hash import Hash as Blockhash
+from solders.instruction import Instruction
+from solders.message import Message
+from solders.pubkey import Pubkey
+from solders.sysvar import CLOCK
+from solders.token.state import TokenAccount
+from spl.token.constants import ACCOUNT_LEN, TOKEN_PROGRAM_ID
+from spl.token.instructions import create_idempotent_associated_token_account, get_associated_token_address
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.fields import Address, Count, Hash
+from piecework.protocol.keys import Key, is_signed
+from piecework.protocol.limits import MAX_INTEGER
+from piecework.solana import instructions
+from piecework.solana.accounts import (
+    RECEIPT_KIND,
+    RECEIPT_LAYOUT,
+    VAULT_KIND,
+    VAULT_LAYOUT,
+    Addresses,
+    Receipt,
+    Terms,
+    VaultState,
+    pubkey,
+)
+from piecework.solana.chain import Chain, assemble, read_clock
+from piecework.solana.errors import Reason, UnsafeVault, VaultError, VaultRefused
+from piecework.solana.program import verify_program
+from piecework.solana.tree import Proof, Root
+
+
+class Proposal(Struct, frozen=True):
+    """What witnesses on different machines need to sign the same transaction. It is good for about a minute."""
+
+    root: Root
+    payer: Address
+    witnesses: tuple[Address, ...]
+    blockhash: Hash
+    last_height: Count
+
+
+class Vault:
+    """Get one from `open` or `create`. Reads are final unless `final=False`, and writes return once they are."""
+
+    def __init__(self, chain: Chain, program: str, terms: Terms) -> None:
+        self.chain = chain
+        self.program = program
+        self.terms = terms
+        self._at = Addresses(program, terms)
+        self.address = str(self._at.vault)
+
+    @classmethod
+    async def open(cls, chain: Chain, address: str) -> Self:
+        """The vault at `address`, once its program is verified: a false one could spend whatever a key signs for."""
+        (account,) = await chain.accounts(pubkey(address))
+        if not account or len(account.data) != VAULT_LAYOUT.size or not account.data.startswith(VAULT_KIND):
+            raise UnsafeVault(f"there is no final vault at {address}. Check the address and the cluster.")
+        await verify_program(chain, str(account.owner))
+        vault = cls(chain, str(account.owner), Terms.unpack(VAULT_LAYOUT.unpack(account.data)[1]))
+        if vault.address != address:
+            raise UnsafeVault(f"{address} is not the address that its terms give, so it is forged.")
+        return vault
+
+    @classmethod
+    async def create(cls, chain: Chain, program: str, terms: Terms, payer: Key) -> Self:
+        """Make the vault with these terms, unless it exists. Its escape time starts to run at once."""
+        await chain.refuse_mainnet()
+        await verify_program(chain, program)
+        at = Addresses(program, terms)
+        try:
+            await chain.send([instructions.initialize(at, Pubkey(payer.public), terms)], payer)
+        except VaultRefused as refusal:
+            if refusal.reason != Reason.ALREADY_INITIALIZED:
+                raise
+        return await cls.open(chain, str(at.vault))
+
+    async def state(self, *, final: bool = True) -> VaultState:
+        """Terms, roots, totals, reserves and the chain's clock, all as of one slot."""
+        return (await self._read(final))[0]
+
+    async def receipt(self, owner: str, *, final: bool = True) -> Receipt:
+        """All zeros for somebody who has never used the vault."""
+        (account,) = await self.chain.accounts(self._at.receipt(pubkey(owner)), final=final)
+        # Anybody can send lamports to the address before the program has made the receipt.
+        made = account and account.owner == self._at.program and account.data.startswith(self._receipt_prefix)
+        return Receipt.unpack(account.data) if account and made else Receipt(owner)
+
+    async def receipts(self, *, final: bool = True) -> dict[str, Receipt]:
+        """Every receipt, by owner. This is a scan: ask again only when the state's `deposited` or `paid` has moved."""
+        found = await self.chain.program_accounts(
+            self._at.program, size=RECEIPT_LAYOUT.size, prefix=self._receipt_prefix, final=final
+        )
+        receipts = ((key, Receipt.unpack(data)) for key, data in found.items())
+        return {one.owner: one for key, one in receipts if key == self._at.receipt(Pubkey.from_string(one.owner))}
+
+    async def token_balance(self, owner: str, *, final: bool = True) -> int:
+        """What `owner` holds outside the vault, in its associated token account."""
+        tokens = _as_tokens(*await self.chain.accounts(self._token_account(owner, None), final=final))
+        return tokens.amount if tokens else 0
+
+    async def verify(self) -> None:
+        """Raise UnsafeVault unless tokens may go in. `deposit` calls this itself."""
+        await self.chain.refuse_mainnet()
+        await verify_program(self.chain, self.program)
+        # Somebody else's program may have run other code before it was made final, and left these behind.
+        state, reserve = await self._read(final=True)
+        if reserve.owner != self._at.reserve or reserve.delegate or reserve.close_authority:
+            raise UnsafeVault(f"somebody besides the program controls the tokens of the vault {self.address}.")
+        if state.root_since_s > state.now_s or (state.pending_until_s or 0) > state.now_s + self.terms.veto_delay_s:
+            raise UnsafeVault(f"the vault {self.address} has a root from the future, so it is forged.")
+        if state.reserves < (owed := state.deposited - state.paid):
+            raise UnsafeVault(f"the vault {self.address} holds {state.reserves} base units of the {owed} it should.")
+
+    async def deposit(self, holder: Key, amount: int, *, source: str | None = None, after: int | None = None) -> int:
+        """Move `amount` base units in, and return the holder's total of deposits.
+
+        With `after`, it goes through only while that total is `after`, so that repeating the call cannot pay twice.
+        """
+        if type(amount) is not int or not 1 <= amount <= MAX_INTEGER:
+            raise Refused("invalid", f"a deposit is 1 to 2^64 - 1 base units, not {amount!r}.")
+        await self.verify()
+        before = (await self.receipt(holder.address, final=False)).deposited
+        if after not in (None, before):
+            raise VaultRefused(Reason.STALE_DEPOSIT)
+        source_key = self._token_account(holder.address, source)
+        tokens = _as_tokens(*await self.chain.accounts(source_key, final=False))
+        if (held := tokens.amount if tokens else 0) < amount:
+            raise Refused(
+                "insufficient_funds",
+                f"the deposit needs {amount} base units of {self.terms.mint}, but {holder.address} has {held}.",
+            )
+        order = instructions.deposit(self._at, Pubkey(holder.public), source_key, amount, before)
+        await self.chain.send([order], holder)
+        return before + amount
+
+    async def draft(self, root: Root, payer: str, witnesses: Iterable[str]) -> Proposal:
+        """Start to propose `root`. Every witness named here must sign, so name those that are ready to."""
+        blockhash, last_height = await self.chain.blockhash()
+        return Proposal(root, payer, tuple(dict.fromkeys(witnesses)), bytes(blockhash), last_height)
+
+    def endorse(self, proposal: Proposal, witness: Key) -> bytes:
+        """A witness's signature, once it has checked `proposal.root`. It can serve for nothing but that root here."""
+        if witness.address not in proposal.witnesses:
+            raise VaultError(f"the proposal does not ask {witness.address} to sign.")
+        if witness.address == proposal.payer:
+            raise VaultError(f"the proposal has {witness.address} pay its fee. A payer signs by sending it.")
+        return witness.sign(bytes(self._message(proposal)))
+
+    async def propose(self, proposal: Proposal, payer: Key, endorsements: Mapping[str, bytes]) -> None:
+        """Post the root, given each witness's endorsement by address. A payer that is a witness needs none."""
+        message = self._message(proposal)
+        signatures = {**endorsements, payer.address: payer.sign(bytes(message))}
+        for signer in (proposal.payer, *proposal.witnesses):
+            if not is_signed(signer, bytes(message), signatures.get(signer, b"")):
+                raise VaultError(f"{signer} has not signed this proposal. Ask again, or draft one without it.")
+        await self.chain.submit(assemble(message, signatures), proposal.last_height)
+
+    async def veto(self, witness: Key, root: Root) -> None:
+        """Drop `root`, which must be the pending one."""
+        await self.chain.send([instructions.veto(self._at, Pubkey(witness.public), root)], witness)
+
+    async def withdraw(self, payer: Key, proof: Proof, *, destination: str | None = None) -> int:
+        """Pay `proof.owner` what it has withdrawn in the market and not yet had. Returns that amount, or 0."""
+        _require_in_effect(proof, await self.state(final=False))
+        owed = (await self.receipt(proof.owner, final=False)).withdrawable(proof.balance)
+        order = instructions.withdraw(
+            self._at, Pubkey(payer.public), self._token_account(proof.owner, destination), proof
+        )
+        return await self._collect(order, owed, payer, proof.owner, destination)
+
+    async def escape(self, holder: Key, proof: Proof, *, destination: str | None = None) -> int:
+        """Take all that the frozen vault owes `holder`. Returns that amount, or 0."""
+        state = await self.state(final=False)
+        if not state.frozen:
+            raise VaultRefused(Reason.NOT_FROZEN)
+        if proof.owner != holder.address:
+            raise VaultRefused(Reason.BAD_PROOF)
+        _require_in_effect(proof, state)
+        owed = (await self.receipt(proof.owner, final=False)).escapable(proof.balance)
+        order = instructions.escape(
+            self._at, Pubkey(holder.public), self._token_account(proof.owner, destination), proof
+        )
+        return await self._collect(order, owed, holder, proof.owner, destination)
+
+    async def _collect(self, order: Instruction, owed: int, payer: Key, owner: str, destination: str | None) -> int:
+        if not owed:
+            return 0
+        if destination is None and not _as_tokens(
+            *await self.chain.accounts(self._token_account(owner, None), final=False)
+        ):
+            # A deep proof leaves no room for this in the same transaction.
+            opening = create_idempotent_associated_token_account(Pubkey(payer.public), pubkey(owner), self._at.mint)
+            await self.chain.send([opening], payer, final=False)
+        try:
+            await self.chain.send([order], payer)
+        except VaultRefused as refusal:
+            if refusal.reason != Reason.NOTHING_OWED:
+                raise
+            return 0
+        return owed
+
+    async def _read(self, final: bool) -> tuple[VaultState, TokenAccount]:
+        vault, reserve, clock = await self.chain.accounts(self._at.vault, self._at.reserve, CLOCK, final=final)
+        tokens = _as_tokens(reserve)
+        if not (vault and tokens and vault.owner == self._at.program):
+            raise UnsafeVault(f"there is no vault at {self.address}. Check the address and the cluster.")
+        return VaultState.unpack(vault.data, now_s=read_clock(clock), reserves=tokens.amount), tokens
+
+    def _message(self, proposal: Proposal) -> Message:
+        """Each signer builds this for itself, so that nobody signs bytes that another has chosen."""
+        if strangers := set(proposal.witnesses) - set(self.terms.witnesses):
+            raise VaultError(f"{min(strangers)!r} is not a witness of the vault {self.address}.")
+        order = instructions.propose(self._at, map(pubkey, dict.fromkeys(proposal.witnesses)), proposal.root)
+        return Message.new_with_blockhash([order], pubkey(proposal.payer), Blockhash(proposal.blockhash))
+
+    def _token_account(self, owner: str, chosen: str | None) -> Pubkey:
+        return pubkey(chosen) if chosen else get_associated_token_address(pubkey(owner), self._at.mint)
+
+    @property
+    def _receipt_prefix(self) -> bytes:
+        return RECEIPT_KIND + bytes(self._at.vault)
+
+
+def _require_in_effect(proof: Proof, state: VaultState) -> None:
+    """Otherwise an outdated proof could read as "nothing is owed"."""
+    if proof.root.digest != state.root.digest:
+        raise VaultRefused(Reason.BAD_PROOF)
+
+
+def _as_tokens(account: Account | None) -> TokenAccount | None:
+    if not account or account.owner != TOKEN_PROGRAM_ID or len(account.data) != ACCOUNT_LEN or not any(account.data):
+        return None
+    return TokenAccount.from_bytes(account.data)
