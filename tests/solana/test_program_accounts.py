@@ -162,3 +162,39 @@ def test_new_accounts_get_exactly_their_rent(rate, years):
     for address in bench.at.vault, bench.at.reserve, bench.at.receipt(pub(ALICE)):
         account = bench.svm.get_account(address)
         assert account.lamports == (128 + len(account.data)) * 6960
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_lengths_are_exact(name):
+    bench, order, _ = ready(name)
+    for data in b"", order.data[:-1], order.data + b"\0", order.data[:57], b"\6" + order.data[1:]:
+        if data != order.data:
+            assert bench.send(altered(order, data=data)) == Reason.BAD_INSTRUCTION, data
+    assert bench.send(Instruction(bench.program, order.data, [])) == Reason.BAD_INSTRUCTION
+    if name != "propose":
+        spare = [*order.accounts, AccountMeta(CLOCK, False, False)]
+        assert bench.send(Instruction(bench.program, order.data, spare)) == Reason.BAD_INSTRUCTION
+
+
+def test_a_proof_deeper_than_the_limit_is_not_read(bench):
+    order = bench.withdraw(TREE.prove(ALICE.address))
+    # Repeating an account makes room for a 25th hash.
+    accounts = [order.accounts[SIGNER]] * len(order.accounts)
+    too_deep = Instruction(bench.program, order.data[:89] + bytes(25 * 32), accounts)
+    assert bench.send(too_deep, payer=ALICE) == Reason.BAD_INSTRUCTION
+
+
+@pytest.mark.parametrize(
+    ("place", "damage"),
+    [
+        *((place, lambda data: data + bytes(8)) for place in (VAULT, RECEIPT, TOKENS)),
+        *((place, lambda data: bytes(8) + data[8:]) for place in (VAULT, RECEIPT)),
+        (RECEIPT, lambda data: data[:8] + bytes(32) + data[40:]),
+    ],
+)
+def test_an_account_of_another_size_kind_or_vault_is_refused(place, damage):
+    bench, order, _ = ready("withdraw")
+    key = order.accounts[place].pubkey
+    account = bench.svm.get_account(key)
+    bench.svm.set_account(key, Account(SOL, damage(account.data), account.owner))
+    assert bench.send(order) == Reason.WRONG_ACCOUNT
