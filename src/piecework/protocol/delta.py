@@ -1,0 +1,33 @@
+"""The records that a commit changed."""
+
+from msgspec import Struct
+
+from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
+
+
+class Delta(Struct):
+    """Current values by key. None stands for a job or task that is gone, and 0 for a freed idempotency key.
+
+    `freed_keys` also has the keys that were freed and then taken again.
+    """
+
+    totals: Totals
+    accounts: dict[str, Account] = {}
+    queues: dict[str, Queue] = {}
+    workers: dict[str, Worker] = {}
+    jobs: dict[int, Job | None] = {}
+    tasks: dict[int, Task | None] = {}
+    keys: dict[str, int] = {}
+    freed_keys: list[str] = []
+
+
+def worker_key(queue: str, address: str) -> str:
+    return f"{queue} {address}"
+
+
+def job_key(queue: str, creator: str, idempotency_key: str) -> str:
+    return f"job {creator} {queue} {idempotency_key}"
+
+
+def task_key(queue: str, creator: str, idempotency_key: str) -> str:
+    return f"task {creator} {queue} {idempotency_key}"

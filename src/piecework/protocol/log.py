@@ -1,0 +1,65 @@
+"""The log: a hash chain of entries, and the node's signed word on where it stands."""
+
+from hashlib import sha256
+from typing import Final
+
+from msgspec import Struct
+
+from piecework.protocol.fields import Hash
+from piecework.protocol.keys import Key, is_signed
+from piecework.protocol.records import Genesis
+from piecework.protocol.transactions import Outcome
+
+NO_ENTRY: Final = bytes(32)
+
+
+class Logged(Struct, array_like=True):
+    """A transaction and what became of each of its instructions."""
+
+    message: bytes
+    signature: bytes
+    outcomes: list[Outcome]
+
+
+class Entry(Struct, omit_defaults=True):
+    """One commit. The first, at position 1, carries the genesis."""
+
+    position: int
+    time_ms: int
+    rules: int
+    previous: Hash
+    transactions: list[Logged] = []
+    genesis: Genesis | None = None
+
+
+class StoredEntry(Struct):
+    """An entry's exact bytes (MessagePack), their hash, and its events (MessagePack), which the hash leaves out."""
+
+    position: int
+    time_ms: int
+    hash: Hash
+    body: bytes
+    history: bytes
+
+
+class Head(Struct, frozen=True):
+    """The node's promise that the entry at `position` has this hash."""
+
+    position: int
+    hash: Hash
+    signature: bytes
+
+    def is_signed_for(self, genesis: Genesis) -> bool:
+        return is_signed(genesis.node, _statement(genesis.id, self.position, self.hash), self.signature)
+
+
+def entry_hash(body: bytes) -> bytes:
+    return sha256(body).digest()
+
+
+def sign_head(node: Key, market: str, position: int, hash: bytes) -> Head:
+    return Head(position, hash, node.sign(_statement(market, position, hash)))
+
+
+def _statement(market: str, position: int, hash: bytes) -> bytes:
+    return f"piecework head 1\n{market}\n{position}\n{hash.hex()}".encode()

@@ -1,0 +1,184 @@
+"""Every read, declared once. The HTTP routes and the API's schema follow from these."""
+
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+from msgspec import Meta, Struct
+
+from piecework.protocol import replies
+from piecework.protocol.attachments import Role
+from piecework.protocol.fields import Address, Amount, IdempotencyKey, Name
+from piecework.protocol.limits import MAX_PAGE, MAX_WAIT_MS
+from piecework.protocol.records import JobState, TaskState
+
+R = TypeVar("R", bound=replies.Reply)
+
+# What a database column can hold.
+Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Ids = Annotated[tuple[Number, ...], Meta(max_length=MAX_PAGE)]
+Keys = Annotated[tuple[IdempotencyKey, ...], Meta(max_length=100)]
+Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
+Party = Annotated[str, Meta(pattern=r"^[0-9A-Za-z]{32,44}$(?!\n)")]
+
+
+class Query(Struct, Generic[R], forbid_unknown_fields=True, frozen=True):
+    path: ClassVar[str]
+    # Whether it tells nothing of other keys, so that a key that is not yet a member may ask.
+    open_to_all: ClassVar[bool] = False
+
+    @classmethod
+    def reply_type(cls) -> type[R]:
+        bases: Any = next(vars(base)["__orig_bases__"] for base in cls.__mro__ if "__orig_bases__" in vars(base))
+        reply: type[R] = get_args(bases[0])[0]
+        return reply
+
+
+class GetMarket(Query[replies.MarketInfo], frozen=True):
+    """The market's id, keys, token and time. Needs no token."""
+
+    path = "/v1/market"
+    open_to_all = True
+
+
+class GetFate(Query[replies.Fate], frozen=True):
+    """Whether a transaction was committed. Only with its `expires_ms` can the answer be `never`."""
+
+    path = "/v1/fate"
+
+    id: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$(?!\n)")]
+    expires_ms: Number | None = None
+
+
+class GetHead(Query[replies.SignedHead], frozen=True):
+    """The node's signature on an entry's hash; by default the last entry's. Needs no token."""
+
+    path = "/v1/head"
+    open_to_all = True
+
+    position: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+
+
+class GetBalance(Query[replies.Balance], frozen=True):
+    """A key's wallet, escrow and stakes. Any key may read its own."""
+
+    path = "/v1/balance"
+
+    address: Address
+
+
+class ListQueues(Query[replies.Queues], frozen=True):
+    """Every queue, or the one with this name."""
+
+    path = "/v1/queues"
+
+    name: Name | None = None
+
+
+class ListWorkers(Query[replies.Workers], frozen=True):
+    """Workers, by queue and address. `after` is the `next` of the page before."""
+
+    path = "/v1/workers"
+
+    queue: Name | None = None
+    address: Party | None = None
+    after: str = ""
+    limit: Limit = 100
+
+
+class GetLedger(Query[replies.Ledger], frozen=True):
+    """Every wallet, vault and stake at one position."""
+
+    path = "/v1/ledger"
+
+
+class CountTakers(Query[replies.Takers], frozen=True):
+    """How many idle workers would take a job of this kind and reward."""
+
+    path = "/v1/takers"
+
+    queue: Name
+    kind: Name
+    reward: Amount
+
+
+class Listing(Query[replies.Records], frozen=True):
+    ids: Ids = ()
+    keys: Keys = ()
+    queue: Name | None = None
+    kind: Name | None = None
+    creator: Party | None = None
+    before: Number | None = None
+    limit: Limit = 100
+    include: tuple[Role, ...] = ()
+
+
+class ListJobs(Listing, frozen=True):
+    """Jobs by `ids`, by idempotency `keys` (with `queue` and `creator`), or newest first by the other filters."""
+
+    path = "/v1/jobs"
+
+    worker: Party | None = None
+    states: tuple[JobState, ...] = ()
+
+
+class ListTasks(Listing, frozen=True):
+    """Tasks by `ids`, by idempotency `keys` (with `queue` and `creator`), or newest first by the other filters."""
+
+    path = "/v1/tasks"
+
+    states: tuple[TaskState, ...] = ()
+
+
+class GetChanges(Query[replies.Changes], frozen=True):
+    """The jobs and tasks that changed after a position. If there are none yet, it waits for `wait_ms`.
+
+    `worker` and `states` select jobs and `task_states` tasks, by their current records. `include` passes over
+    completed jobs.
+    """
+
+    path = "/v1/changes"
+
+    after: Number
+    only: Literal["jobs", "tasks"] | None = None
+    queue: Name | None = None
+    creator: Party | None = None
+    worker: Party | None = None
+    states: tuple[JobState, ...] = ()
+    task_states: tuple[TaskState, ...] = ()
+    include: tuple[Role, ...] = ()
+    wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+
+
+class GetHistory(Query[replies.History], frozen=True):
+    """The timeline of one `job` or `task`, or the movements of one `address`'s money, after a position.
+
+    `since_ms` and `until_ms` bound the time, the second exclusively. A page holds whole entries.
+    """
+
+    path = "/v1/history"
+
+    job: Number | None = None
+    task: Number | None = None
+    address: Party | None = None
+    after: Number = 0
+    since_ms: Number = 0
+    until_ms: Number | None = None
+
+    def __post_init__(self) -> None:
+        if [self.job, self.task, self.address].count(None) != 2:
+            raise ValueError("give one of job, task and address")
+
+
+class GetLog(Query[replies.LogPage], frozen=True):
+    """The entries after a position, about 4 MiB at a time."""
+
+    path = "/v1/log"
+
+    after: Number = 0
+    limit: Limit = MAX_PAGE
+
+
+def _routes(base: type[Query[Any]]) -> list[type[Query[Any]]]:
+    return [route for child in base.__subclasses__() for route in _routes(child) or [child]]
+
+
+QUERIES = _routes(Query)

@@ -1,0 +1,218 @@
+"""What the market remembers.
+
+Records are stored and sent as arrays, so a new field goes at the end, with a default. A `due_ms` is on the market's
+clock less its outages: the real deadline is `due_ms + outage_ms`, which lets one number move every deadline.
+"""
+
+from typing import Final, Literal
+
+from msgspec import Struct
+
+from piecework.protocol.fields import Address, Amount, Hash
+from piecework.protocol.units import Token
+
+JobState = Literal["open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"]
+TaskState = Literal["created", "accepting_bids", "bidding_closed", "submitted", "completed", "failed", "cancelled"]
+
+LIVE: Final[tuple[JobState, ...]] = ("open", "claimed", "submitted", "disputed")
+TERMINAL: Final[tuple[JobState, ...]] = ("completed", "expired", "cancelled")
+CLOSABLE: Final[tuple[TaskState, ...]] = ("created", "completed", "failed", "cancelled")
+
+
+class Genesis(Struct, frozen=True):
+    """What a market is, for good. `vault` is the address of the chain's vault that backs it, if one does."""
+
+    id: str
+    operator: Address
+    node: Address
+    token: Token
+    started_ms: int
+    vault: Address | None = None
+
+
+class Totals(Struct, array_like=True):
+    """The counters of a whole market."""
+
+    resumed_ms: int
+    outage_ms: int = 0
+    supply: Amount = 0
+    last_job: int = 0
+    last_task: int = 0
+
+
+class Account(Struct, array_like=True, gc=False):
+    """A key's wallet, and its standing as a creator. `escrowed` is its rewards, rents, bonds and bidding escrow."""
+
+    address: Address
+    member: bool = False
+    wallet: Amount = 0
+    escrowed: Amount = 0
+    unreviewed: int = 0
+    disputes_won: int = 0
+    disputes_lost: int = 0
+    credited: Amount = 0
+    withdrawn: Amount = 0
+
+
+class Terms(Struct, array_like=True, frozen=True):
+    """What a queue promises and asks."""
+
+    arbiters: tuple[Address, ...]
+    arbiter_threshold: int
+    min_stake: Amount
+    slash_rate_bps: int
+    slash_cap_bps: int | None
+    crank_reward_bps: int
+    fail_slash_bps: int
+    dispute_bond_bps: int
+    fee_bps: int
+    job_rent: Amount
+    min_timeout_ms: int
+    review_ms: int
+    arbitration_ms: int
+    retry_backoff_ms: int
+    invite_only: bool
+
+
+class Queue(Struct, array_like=True):
+    """A queue, its vault, its unclosed jobs and tasks by state, and running totals since it was made."""
+
+    name: str
+    terms: Terms
+    jobs: dict[JobState, int]
+    tasks: dict[TaskState, int]
+    paused: bool = False
+    vault: Amount = 0
+    stakes: Amount = 0
+    bonds: Amount = 0
+    bidding: Amount = 0
+    claims: int = 0
+    waited_ms: int = 0
+    payments: int = 0
+    paid: Amount = 0
+    slashes: int = 0
+    slashed: Amount = 0
+
+    @property
+    def rents(self) -> int:
+        """The rent of every job and task, the jobs of standing bids included."""
+        return self.terms.job_rent * (sum(self.jobs.values()) + sum(self.tasks.values()))
+
+
+class Worker(Struct, array_like=True, gc=False):
+    """A key's stake, load and record in one queue. `allowed` is None until the operator has said."""
+
+    queue: str
+    address: Address
+    allowed: bool | None = None
+    registered: bool = False
+    stake: Amount = 0
+    max_active: int = 1
+    active: int = 0
+    active_slash: Amount = 0
+    unsettled: int = 0
+    unsettled_slash: Amount = 0
+    completed: int = 0
+    given_back: int = 0
+    expired: int = 0
+    disputes_lost: int = 0
+    earned: Amount = 0
+    slashed: Amount = 0
+
+    @property
+    def free_stake(self) -> int:
+        return self.stake - self.active_slash
+
+
+class Vote(Struct, array_like=True, frozen=True, gc=False):
+    arbiter: Address
+    worker_wins: bool
+
+
+class Job(Struct, array_like=True, gc=False):
+    """A piece of paid work. `due_ms` ends its claim, review or arbitration, and is 0 in the other states."""
+
+    id: int
+    queue: str
+    kind: str
+    creator: Address
+    reward: Amount
+    timeout_ms: int
+    review_ms: int
+    max_retries: int
+    priority: int
+    not_before: int
+    created_ms: int
+    payload_hash: Hash | None
+    state: JobState = "open"
+    worker: Address | None = None
+    holder: str | None = None
+    slash: Amount = 0
+    due_ms: int = 0
+    result_hash: Hash | None = None
+    idempotency_key: str | None = None
+    task: int = 0
+    retry_count: int = 0
+    error_hash: Hash | None = None
+    error_by: Address | None = None
+    contested: bool = False
+    reason_hash: Hash | None = None
+    bond: Amount = 0
+    votes: tuple[Vote, ...] = ()
+
+    @property
+    def attempt(self) -> int:
+        return self.retry_count + 1
+
+
+class Bid(Struct, array_like=True, frozen=True, gc=False):
+    worker: Address
+    price: Amount
+    job: int
+
+
+class Task(Struct, array_like=True, gc=False):
+    """Work that is auctioned. `bids` are the latest round's, oldest first; `counts` has its jobs by state.
+
+    `called_off` says that the creator cancelled the latest round, as against a lack of bids.
+    """
+
+    id: int
+    queue: str
+    kind: str
+    creator: Address
+    price: Amount
+    seats: int
+    min_results: int
+    timeout_ms: int
+    bidding_ms: int
+    created_ms: int
+    payload_hash: Hash | None
+    idempotency_key: str | None
+    counts: dict[JobState, int]
+    state: TaskState = "created"
+    round: int = 0
+    ceiling: Amount = 0
+    escrow: Amount = 0
+    due_ms: int = 0
+    bids: tuple[Bid, ...] = ()
+    jobs: tuple[int, ...] = ()
+    delivered: tuple[Address, ...] = ()
+    contested: bool = False
+    called_off: bool = False
+
+    def count(self, *states: JobState) -> int:
+        return sum([self.counts.get(state, 0) for state in states])
+
+    @property
+    def standing(self) -> int:
+        return self.count("submitted", "disputed", "completed")
+
+    @property
+    def needed(self) -> int:
+        return max(1, self.min_results - self.standing)
+
+    @property
+    def at_rest(self) -> bool:
+        """Nothing happens to it until its creator acts."""
+        return self.state in CLOSABLE and not self.count(*LIVE)

@@ -1,0 +1,129 @@
+"""What the market answers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from piecework.protocol.errors import Code
+from piecework.protocol.events import Moment
+from piecework.protocol.fields import Amount, Hash
+from piecework.protocol.log import Head, StoredEntry
+from piecework.protocol.records import Account, Genesis, Job, Queue, Task, Totals, Worker
+from piecework.protocol.transactions import Outcome
+
+
+class Problem(Struct, omit_defaults=True):
+    """Why a request was turned away. A standby names the `writer`."""
+
+    code: Code
+    message: str
+    writer: str | None = None
+
+
+class Reply(Struct, kw_only=True):
+    """Every answer says how far the log has got, the market's time, and what to add to a `due_ms`."""
+
+    position: int = 0
+    now_ms: int = 0
+    outage_ms: int = 0
+
+
+class Records(Reply, kw_only=True):
+    """Jobs and tasks, with the attachments that were asked for and that the reader may see, by job or task id.
+
+    Attachments beyond the first 4 MiB are left out: ask for the rest by id. `next` continues a list.
+    """
+
+    jobs: list[Job] = []
+    tasks: list[Task] = []
+    payloads: dict[int, bytes] = {}
+    results: dict[int, bytes] = {}
+    errors: dict[int, bytes] = {}
+    reasons: dict[int, bytes] = {}
+    task_payloads: dict[int, bytes] = {}
+    next: int | None = None
+
+
+class Receipt(Records, kw_only=True):
+    """A transaction's outcomes, in order, with the jobs that it claimed.
+
+    `committed_at` is None if nothing was logged, which is so when all that a non-member sent was refused.
+    """
+
+    id: Hash
+    outcomes: list[Outcome]
+    committed_at: int | None
+    head: Head
+
+
+class Changes(Records, kw_only=True):
+    """The current records of what changed up to `through`, which is where the next request starts."""
+
+    through: int
+    gone_jobs: list[int] = []
+    gone_tasks: list[int] = []
+
+
+class MarketInfo(Reply, kw_only=True):
+    genesis: Genesis
+    public: bool
+
+
+class Fate(Reply, kw_only=True):
+    """What became of a transaction. `pending` may still commit; `never` cannot."""
+
+    status: Literal["committed", "pending", "never"]
+    committed_at: int | None = None
+    outcomes: list[Outcome] = []
+
+
+class Balance(Reply, kw_only=True):
+    """A key's money, and the disputes in the queues where it is an arbiter."""
+
+    account: Account
+    staked: Amount
+    workers: list[Worker]
+    disputes_to_rule: int
+
+
+class Queues(Reply, kw_only=True):
+    queues: list[Queue]
+
+
+class Workers(Reply, kw_only=True):
+    workers: list[Worker]
+    next: str | None = None
+
+
+class Ledger(Reply, kw_only=True):
+    """Every balance at one position."""
+
+    totals: Totals
+    accounts: list[Account]
+    queues: list[Queue]
+    workers: list[Worker]
+    head: Head
+
+
+class Takers(Reply, kw_only=True):
+    """How many claims are waiting for such a job now."""
+
+    waiting: int
+
+
+class History(Reply, kw_only=True):
+    """Events, oldest first. `next` is the `after` of the following page."""
+
+    moments: list[Moment]
+    next: int | None = None
+
+
+class LogPage(Reply, kw_only=True):
+    entries: list[StoredEntry]
+    head: Head
+
+
+class SignedHead(Reply, kw_only=True):
+    """`head` is for the position that was asked for, or for the last entry if the log is shorter."""
+
+    head: Head

@@ -1,0 +1,126 @@
+"""A claim, from taking a job to delivering it, giving it back or missing its deadline."""
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Event
+from piecework.protocol.instructions import ClaimJob, FailJob, ReclaimExpired, SubmitResult
+from piecework.protocol.keys import short
+from piecework.protocol.limits import HOUR
+from piecework.protocol.records import Job, Queue, Worker
+from piecework.protocol.transactions import Outcome
+from piecework.protocol.units import show_duration
+from piecework.rules.guards import require_in_time, require_passed, require_standalone, require_unpaused, wrong_state
+from piecework.rules.market import Market
+from piecework.rules.settlement import bind, deactivate, expire, share, start, take_slash, unbind, worker_of
+from piecework.rules.workers import has_room, registered_worker, require_access, require_room
+
+
+def claim_job(market: Market, signer: str, order: ClaimJob) -> Outcome:
+    if order.job is not None:
+        return _claim_one(market, signer, market.job(order.job), order.holder)
+    assert order.queue is not None
+    queue = market.queue(order.queue)
+    worker = _claimant(market, queue, signer)
+
+    claimed = []
+    for job in market.book.best_first(queue.name, order.kinds, order.min_reward, market.now_ms):
+        bind(queue, worker, job, order.holder)
+        start(market, queue, worker, job)
+        claimed.append(job.id)
+        if len(claimed) == order.limit or not has_room(queue, worker):
+            break
+    return Outcome(jobs=claimed)
+
+
+def _claim_one(market: Market, signer: str, job: Job, holder: str | None) -> Outcome:
+    require_standalone(job)
+    if job.state != "open":
+        raise wrong_state(job, "open")
+    queue = market.queue(job.queue)
+    worker = _claimant(market, queue, signer)
+    if market.now_ms < job.not_before:
+        raise Refused("too_early", f"job {job.id} can be claimed in {show_duration(job.not_before - market.now_ms)}.")
+
+    bind(queue, worker, job, holder)
+    start(market, queue, worker, job)
+    market.book.abandon(market.now_ms)
+    return Outcome(jobs=[job.id])
+
+
+def _claimant(market: Market, queue: Queue, signer: str) -> Worker:
+    require_unpaused(queue)
+    worker = registered_worker(market, queue, signer)
+    require_access(queue, worker)
+    require_room(market, queue, worker)
+    return worker
+
+
+def submit_result(market: Market, signer: str, order: SubmitResult) -> None:
+    job = _held_job(market, signer, order)
+
+    queue = market.queue(job.queue)
+    deactivate(worker_of(market, queue, job), job)
+    job.result_hash = market.attachments["results"][job.id] = order.hash
+    market.account(job.creator).unreviewed += 1
+    market.move_job(queue, job, "submitted", market.due_in(job.review_ms))
+    market.record(Event("submitted", signer, job.id, 0, 0, job.task))
+    if job.task:
+        market.tasks[job.task].delivered += (signer,)
+
+
+def fail_job(market: Market, signer: str, order: FailJob) -> None:
+    job = _held_job(market, signer, order)
+
+    queue = market.queue(job.queue)
+    worker = worker_of(market, queue, job)
+    market.record(Event("gave_back", signer, job.id, task=job.task))
+    slashed = take_slash(market, queue, worker, job, share(job.slash, queue.terms.fail_slash_bps))
+    market.release("slash_award", queue, market.genesis.operator, slashed, job.id, job.task)
+    if job.worker != job.creator:
+        worker.given_back += 1
+    if order.reason_hash is not None:
+        job.error_hash = market.attachments["errors"][job.id] = order.reason_hash
+        job.error_by = worker.address
+    _retry_or_expire(market, queue, worker, job, min(HOUR, queue.terms.retry_backoff_ms << job.retry_count))
+
+
+def reclaim_expired(market: Market, cranker: str, order: ReclaimExpired) -> None:
+    job = market.job(order.job)
+    if job.state != "claimed":
+        raise wrong_state(job, "claimed")
+    require_passed(market, job, "deadline")
+
+    queue = market.queue(job.queue)
+    worker = worker_of(market, queue, job)
+    market.record(Event("timed_out", worker.address, job.id, task=job.task))
+    slashed = take_slash(market, queue, worker, job, job.slash)
+    crank_share = share(slashed, queue.terms.crank_reward_bps)
+    market.release("crank_reward", queue, cranker, crank_share, job.id, job.task)
+    market.release("slash_award", queue, job.creator, slashed - crank_share, job.id, job.task)
+    if job.worker != job.creator:
+        worker.expired += 1
+    _retry_or_expire(market, queue, worker, job, 0)
+
+
+def _held_job(market: Market, signer: str, order: SubmitResult | FailJob) -> Job:
+    job = market.job(order.job)
+    if job.state != "claimed":
+        raise wrong_state(job, "claimed")
+    if job.worker != signer:
+        raise Refused("not_allowed", f"job {job.id} is claimed by {short(job.worker or '')}, not {short(signer)}.")
+    if order.attempt is not None and order.attempt != job.retry_count + 1:
+        raise Refused("stale_attempt", f"job {job.id} is on attempt {job.attempt}, not {order.attempt}. Drop this one.")
+    require_in_time(market, job, "deadline")
+    return job
+
+
+def _retry_or_expire(market: Market, queue: Queue, worker: Worker, job: Job, backoff_ms: int) -> None:
+    unbind(worker, job)
+    if job.retry_count >= job.max_retries:
+        expire(market, queue, job)
+        return
+    job.retry_count += 1
+    job.not_before = market.now_ms + backoff_ms
+    job.worker = job.holder = None
+    job.slash = 0
+    market.move_job(queue, job, "open")
+    market.book.offer(job, market.now_ms)

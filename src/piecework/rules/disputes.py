@@ -1,0 +1,98 @@
+"""Disputes, and the arbiters' rulings."""
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Event
+from piecework.protocol.instructions import DisputeResult, ExpireDispute, ResolveDispute
+from piecework.protocol.keys import short
+from piecework.protocol.records import Job, Queue, Vote
+from piecework.rules.guards import require_creator, require_in_time, require_passed, wrong_state
+from piecework.rules.market import Market
+from piecework.rules.settlement import complete, expire, pay, settle, share, take_slash, worker_of
+
+
+def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
+    job = market.job(order.job)
+    require_creator(job, signer)
+    if job.state != "submitted":
+        raise wrong_state(job, "submitted")
+    require_in_time(market, job, "review")
+    queue = market.queue(job.queue)
+    bond = share(job.reward, queue.terms.dispute_bond_bps)
+    market.require_funds(signer, bond, "the dispute's bond")
+
+    creator = market.account(signer)
+    creator.unreviewed -= 1
+    market.escrow("disputed", queue, creator, bond, job.id, job.task)
+    queue.bonds += bond
+    job.bond = bond
+    job.contested = True
+    if order.reason_hash is not None:
+        job.reason_hash = market.attachments["reasons"][job.id] = order.reason_hash
+    if job.task:
+        market.tasks[job.task].contested = True
+    market.move_job(queue, job, "disputed", market.due_in(queue.terms.arbitration_ms))
+
+
+def resolve_dispute(market: Market, arbiter: str, order: ResolveDispute) -> None:
+    job = market.job(order.job)
+    queue = market.queue(job.queue)
+    if arbiter not in queue.terms.arbiters:
+        raise Refused("not_allowed", f"{short(arbiter)} is not an arbiter of queue {queue.name}. Use one's key.")
+    if job.state != "disputed":
+        raise wrong_state(job, "disputed")
+    require_in_time(market, job, "arbitration")
+    if any(vote.arbiter == arbiter for vote in job.votes):
+        raise Refused("already_voted", f"{short(arbiter)} has voted on job {job.id}, and a vote is final.")
+
+    job.votes += (Vote(arbiter, order.worker_wins),)
+    market.changed.jobs[job.id] = job
+    market.record(
+        Event("voted_for_worker" if order.worker_wins else "voted_for_creator", arbiter, job.id, task=job.task)
+    )
+    if sum(vote.worker_wins == order.worker_wins for vote in job.votes) < queue.terms.arbiter_threshold:
+        return
+    if order.worker_wins:
+        _rule_for_worker(market, queue, job)
+    else:
+        _rule_for_creator(market, queue, job)
+
+
+def expire_dispute(market: Market, cranker: str, order: ExpireDispute) -> None:
+    job = market.job(order.job)
+    if job.state != "disputed":
+        raise wrong_state(job, "disputed")
+    require_passed(market, job, "arbitration")
+
+    queue = market.queue(job.queue)
+    worker = worker_of(market, queue, job)
+    settle(worker, job)
+    market.refund("dispute_split", queue, job.creator, job.reward // 2, job.id, job.task)
+    _award_bond(market, queue, job, job.creator)
+    pay(market, queue, worker, job, job.reward - job.reward // 2)
+    market.move_job(queue, job, "expired")
+
+
+def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
+    assert job.worker is not None
+    complete(market, queue, job)
+    _award_bond(market, queue, job, job.worker)
+    if job.worker != job.creator:
+        market.account(job.creator).disputes_lost += 1
+
+
+def _rule_for_creator(market: Market, queue: Queue, job: Job) -> None:
+    worker = worker_of(market, queue, job)
+    settle(worker, job)
+    slashed = take_slash(market, queue, worker, job, job.slash)
+    market.release("slash_award", queue, job.creator, slashed, job.id, job.task)
+    _award_bond(market, queue, job, job.creator)
+    expire(market, queue, job)
+    if job.worker != job.creator:
+        worker.disputes_lost += 1
+        market.account(job.creator).disputes_won += 1
+
+
+def _award_bond(market: Market, queue: Queue, job: Job, winner: str) -> None:
+    market.account(job.creator).escrowed -= job.bond
+    queue.bonds -= job.bond
+    market.release("bond_award", queue, winner, job.bond, job.id, job.task)

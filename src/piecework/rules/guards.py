@@ -1,0 +1,84 @@
+"""Guards that several rules share."""
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.keys import short
+from piecework.protocol.records import Account, Job, JobState, Queue, Task, TaskState
+from piecework.protocol.units import show_duration
+from piecework.rules.market import Market
+
+
+def _name(subject: Job | Task) -> str:
+    return f"{'job' if isinstance(subject, Job) else 'task'} {subject.id}"
+
+
+def require_operator(market: Market, signer: str) -> None:
+    if signer != market.genesis.operator:
+        raise Refused("not_allowed", f"only the operator ({short(market.genesis.operator)}) may. Use: --key operator")
+
+
+def require_node(market: Market, signer: str) -> None:
+    if signer != market.genesis.node:
+        raise Refused("not_allowed", "only the node may, and the server does it by itself.")
+
+
+def require_party(market: Market, queue: Queue, signer: str) -> Account:
+    """The account of a member that may create or work in `queue`."""
+    account = market.accounts.get(signer)
+    if account is None or not account.member:
+        raise Refused(
+            "not_allowed", f"{short(signer)} is not a member. Ask the operator to run: piecework invite {signer}"
+        )
+    if signer in queue.terms.arbiters:
+        raise Refused(
+            "conflict_of_interest",
+            f"{short(signer)} is an arbiter of queue {queue.name}, so it cannot create or work there. Use another key.",
+        )
+    market.changed.accounts[signer] = account
+    return account
+
+
+def require_unpaused(queue: Queue) -> None:
+    if queue.paused:
+        raise Refused(
+            "paused", f"queue {queue.name} is paused. Work under way can finish; the operator can unpause it."
+        )
+
+
+def require_timeout(queue: Queue, timeout_ms: int) -> None:
+    if timeout_ms < queue.terms.min_timeout_ms:
+        shortest = show_duration(queue.terms.min_timeout_ms)
+        raise Refused(
+            "invalid", f"a timeout in queue {queue.name} is at least {shortest}, not {show_duration(timeout_ms)}."
+        )
+
+
+def require_creator(subject: Job | Task, signer: str) -> None:
+    if signer != subject.creator:
+        raise Refused("not_allowed", f"only the creator of {_name(subject)} ({short(subject.creator)}) may.")
+
+
+def require_creator_until_due(market: Market, subject: Job | Task, signer: str, period: str) -> None:
+    if signer != subject.creator and not market.has_passed(subject.due_ms):
+        left = show_duration(subject.due_ms - market.due_in(0))
+        raise Refused("not_allowed", f"only the creator of {_name(subject)} may until its {period} ends, in {left}.")
+
+
+def require_standalone(job: Job) -> None:
+    if job.task:
+        raise Refused("part_of_task", f"job {job.id} belongs to task {job.task}. Act on the task.")
+
+
+def wrong_state(subject: Job | Task, *wanted: JobState | TaskState) -> Refused:
+    return Refused("wrong_state", f"{_name(subject)} is {subject.state}, and this needs it {' or '.join(wanted)}.")
+
+
+def require_passed(market: Market, subject: Job | Task, period: str) -> None:
+    if not market.has_passed(subject.due_ms):
+        left = show_duration(subject.due_ms - market.due_in(0))
+        raise Refused("too_early", f"the {period} of {_name(subject)} has {left} to run. Try again after that.")
+
+
+def require_in_time(market: Market, subject: Job | Task, period: str) -> None:
+    if market.has_passed(subject.due_ms):
+        late = show_duration(market.due_in(0) - subject.due_ms)
+        raise Refused("too_late", f"the {period} of {_name(subject)} passed {late} ago.")

@@ -1,0 +1,147 @@
+"""What a creator does with a job."""
+
+import sys
+
+from piecework.protocol.delta import job_key
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Event
+from piecework.protocol.instructions import ApproveResult, CancelJob, CloseJob, CreateJob, ExtendDeadline
+from piecework.protocol.limits import MAX_DURATION_MS
+from piecework.protocol.records import TERMINAL, Job, Queue
+from piecework.protocol.transactions import Outcome
+from piecework.protocol.units import show_duration
+from piecework.rules.guards import (
+    require_creator,
+    require_creator_until_due,
+    require_in_time,
+    require_party,
+    require_standalone,
+    require_timeout,
+    require_unpaused,
+    wrong_state,
+)
+from piecework.rules.market import Market
+from piecework.rules.settlement import complete
+
+
+def create_job(market: Market, signer: str, order: CreateJob) -> Outcome:
+    queue = market.queue(order.queue)
+    terms = queue.terms
+    creator = require_party(market, queue, signer)
+    key = order.idempotency_key and job_key(queue.name, signer, order.idempotency_key)
+    if key and (existing := market.keys.get(key)):
+        return _repeat(market.jobs[existing], order)
+    require_unpaused(queue)
+    require_timeout(queue, order.timeout_ms)
+    review_ms = terms.review_ms if order.review_ms is None else order.review_ms
+    if review_ms > terms.review_ms:
+        raise Refused("invalid", f"a review in queue {queue.name} lasts at most {show_duration(terms.review_ms)}.")
+    cost = order.reward + terms.job_rent
+    if creator.wallet < cost:
+        parts = f"{market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
+        market.require_funds(signer, cost, f"a job with {parts}")
+
+    id = market.totals.last_job + 1
+    job = Job(
+        id,
+        queue.name,
+        sys.intern(order.kind),
+        creator.address,
+        order.reward,
+        order.timeout_ms,
+        review_ms,
+        order.max_retries,
+        order.priority,
+        order.not_before,
+        market.now_ms,
+        order.payload_hash,
+    )
+    market.escrow("posted", queue, creator, cost, id)
+    market.add_job(queue, job)
+    market.book.offer(job, market.now_ms)
+    if order.payload_hash is not None:
+        market.attachments["payloads"][id] = order.payload_hash
+    if key:
+        job.idempotency_key = order.idempotency_key
+        market.set_key(key, id)
+    return Outcome(id)
+
+
+def _repeat(job: Job, order: CreateJob) -> Outcome:
+    if (job.kind, job.reward, job.payload_hash) == (order.kind, order.reward, order.payload_hash):
+        return Outcome(job=job.id, existing=True)
+    return Outcome(
+        job=job.id,
+        code="key_conflict",
+        message=f"job {job.id} has this key, with another kind, reward or payload. Close it, or use another key.",
+    )
+
+
+def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
+    job = market.job(order.job)
+    require_standalone(job)
+    require_creator(job, signer)
+    if job.state != "open":
+        raise wrong_state(job, "open")
+
+    queue = market.queue(job.queue)
+    market.refund("cancelled", queue, job.creator, job.reward, job.id, 0)
+    market.move_job(queue, job, "cancelled")
+    market.book.abandon(market.now_ms)
+
+
+def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:
+    job = market.job(order.job)
+    require_creator(job, signer)
+    if job.state != "claimed":
+        raise wrong_state(job, "claimed")
+    require_in_time(market, job, "deadline")
+    room_ms = market.due_in(MAX_DURATION_MS) - job.due_ms
+    if order.by_ms > room_ms:
+        raise Refused("invalid", f"a deadline is at most 30 days away: add {show_duration(max(0, room_ms))} at most.")
+
+    market.move_job(market.queue(job.queue), job, "claimed", job.due_ms + order.by_ms)
+    market.record(Event("extended", job.creator, job.id, task=job.task))
+
+
+def approve_result(market: Market, signer: str, order: ApproveResult) -> None:
+    job = market.job(order.job)
+    if job.state != "submitted":
+        raise wrong_state(job, "submitted")
+    require_creator_until_due(market, job, signer, "review")
+
+    approve(market, market.queue(job.queue), job)
+
+
+def approve(market: Market, queue: Queue, job: Job) -> None:
+    market.account(job.creator).unreviewed -= 1
+    complete(market, queue, job)
+
+
+def close_job(market: Market, signer: str, order: CloseJob) -> None:
+    job = market.job(order.job)
+    require_standalone(job)
+    require_creator(job, signer)
+    if job.state not in TERMINAL:
+        raise wrong_state(job, *TERMINAL)
+
+    if job.payload_hash is not None:
+        market.attachments["payloads"][job.id] = None
+    if job.idempotency_key is not None:
+        market.free_key(job_key(job.queue, job.creator, job.idempotency_key))
+    close(market, market.queue(job.queue), job)
+
+
+def close(market: Market, queue: Queue, job: Job) -> None:
+    """Return a finished job's rent, and delete it with what its worker and its dispute added."""
+    creator, rent = market.account(job.creator), queue.terms.job_rent
+    creator.escrowed -= rent
+    queue.vault -= rent
+    market.credit("closed", creator, rent, job.id, job.task)
+    market.remove_job(queue, job)
+    if job.result_hash is not None:
+        market.attachments["results"][job.id] = None
+    if job.error_hash is not None:
+        market.attachments["errors"][job.id] = None
+    if job.reason_hash is not None:
+        market.attachments["reasons"][job.id] = None

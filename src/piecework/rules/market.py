@@ -1,0 +1,217 @@
+"""The state that the rules act on, and the few ways in which they may change it."""
+
+from collections import defaultdict
+
+from piecework.protocol.attachments import Role
+from piecework.protocol.delta import Delta
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Credit, Debit, Event
+from piecework.protocol.keys import short
+from piecework.protocol.records import Account, Genesis, Job, JobState, Queue, Task, TaskState, Totals, Worker
+from piecework.rules.book import Book
+
+
+class Effects:
+    """What the instructions of one entry did."""
+
+    def __init__(self, totals: Totals) -> None:
+        self.delta = Delta(totals)
+        self.events: list[Event] = []
+        # The hash that each job or task now has in a role, or None where its attachment is deleted.
+        self.attachments: defaultdict[Role, dict[int, bytes | None]] = defaultdict(dict)
+
+
+class Market:
+    """Every account, queue and worker, every live job and task, and whatever else has been loaded.
+
+    Looking up an account, a queue or a worker marks it as changed, so that no change to one can be missed.
+    """
+
+    def __init__(self, genesis: Genesis) -> None:
+        self.genesis = genesis
+        self.show = genesis.token.show
+        self.now_ms = genesis.started_ms
+        self.totals = Totals(resumed_ms=genesis.started_ms)
+        self.accounts = {address: Account(address, member=True) for address in (genesis.operator, genesis.node)}
+        self.queues: dict[str, Queue] = {}
+        self.workers: dict[str, Worker] = {}
+        self.jobs: dict[int, Job] = {}
+        self.tasks: dict[int, Task] = {}
+        self.keys: dict[str, int] = {}
+        self.book = Book(self.jobs)
+        self._start_effects()
+
+    def _start_effects(self) -> None:
+        self._effects = Effects(self.totals)
+        self.changed = self._effects.delta
+        self.attachments = self._effects.attachments
+        self.record = self._effects.events.append
+
+    def take_effects(self) -> Effects:
+        effects = self._effects
+        self._start_effects()
+        return effects
+
+    def install(self, delta: Delta) -> None:
+        """Take over stored records. Rebuild the book afterwards."""
+        self.totals = self.changed.totals = delta.totals
+        self.accounts.update(delta.accounts)
+        self.queues.update(delta.queues)
+        self.workers.update(delta.workers)
+        self.keys.update(delta.keys)
+        for id, job in delta.jobs.items():
+            if job is None:
+                self.jobs.pop(id, None)
+            else:
+                self.jobs[id] = job
+        for id, task in delta.tasks.items():
+            if task is None:
+                self.tasks.pop(id, None)
+            else:
+                self.tasks[id] = task
+
+    # Time
+
+    def advance(self, now_ms: int) -> None:
+        assert now_ms >= self.now_ms, "the market's clock never runs backwards"
+        self.now_ms = now_ms
+        self.book.release(now_ms)
+
+    def due_in(self, duration_ms: int) -> int:
+        return self.now_ms - self.totals.outage_ms + duration_ms
+
+    def has_passed(self, due_ms: int) -> bool:
+        return self.now_ms - self.totals.outage_ms > due_ms
+
+    # Look-ups
+
+    def account(self, address: str) -> Account:
+        """The account of `address`, which is opened if it has none: for effects, not for guards."""
+        account = self.accounts.get(address)
+        if account is None:
+            account = self.accounts[address] = Account(address)
+        self.changed.accounts[address] = account
+        return account
+
+    def is_member(self, address: str) -> bool:
+        account = self.accounts.get(address)
+        return account is not None and account.member
+
+    def queue(self, name: str) -> Queue:
+        try:
+            queue = self.changed.queues[name] = self.queues[name]
+        except KeyError:
+            raise Refused("not_found", f"there is no queue {name!r}. See: piecework queue list") from None
+        return queue
+
+    def job(self, id: int) -> Job:
+        try:
+            return self.jobs[id]
+        except KeyError:
+            raise _missing("job", id, self.totals.last_job) from None
+
+    def task(self, id: int) -> Task:
+        try:
+            return self.tasks[id]
+        except KeyError:
+            raise _missing("task", id, self.totals.last_task) from None
+
+    # Money
+
+    def require_funds(self, address: str, amount: int, purpose: str) -> None:
+        account = self.accounts.get(address)
+        wallet = account.wallet if account else 0
+        if wallet >= amount:
+            return
+        missing = self.genesis.token.to_text(amount - wallet)
+        way_out = (
+            f"Deposit the rest: piecework vault deposit {missing}"
+            if self.genesis.vault
+            else f"Ask the operator for credit: piecework mint {address} {missing} --key operator"
+        )
+        raise Refused(
+            "insufficient_funds",
+            f"{purpose} needs {self.show(amount)}, but {short(address)} has {self.show(wallet)}.\n{way_out}",
+        )
+
+    def debit(
+        self, what: Debit, account: Account, amount: int, job: int = 0, task: int = 0, detail: str | None = None
+    ) -> None:
+        account.wallet = wallet = account.wallet - amount
+        assert wallet >= 0, "a wallet is never overdrawn"
+        self.record(Event(what, account.address, job, amount, wallet, task, detail))
+
+    def credit(
+        self, what: Credit, account: Account, amount: int, job: int = 0, task: int = 0, detail: str | None = None
+    ) -> None:
+        account.wallet = wallet = account.wallet + amount
+        self.record(Event(what, account.address, job, amount, wallet, task, detail))
+
+    def escrow(self, what: Debit, queue: Queue, creator: Account, amount: int, job: int, task: int = 0) -> None:
+        """From a creator's wallet to the vault."""
+        self.debit(what, creator, amount, job, task)
+        creator.escrowed += amount
+        queue.vault += amount
+
+    def release(self, what: Credit, queue: Queue, to: str, amount: int, job: int, task: int) -> None:
+        """From the vault to a wallet."""
+        if amount:
+            queue.vault -= amount
+            assert queue.vault >= 0, "a vault is never overdrawn"
+            self.credit(what, self.account(to), amount, job, task)
+
+    def refund(self, what: Credit, queue: Queue, creator: str, amount: int, job: int, task: int) -> None:
+        """A creator's own escrow, back to its wallet."""
+        self.account(creator).escrowed -= amount
+        self.release(what, queue, creator, amount, job, task)
+
+    # Jobs and tasks
+
+    def add_job(self, queue: Queue, job: Job) -> None:
+        self.totals.last_job = id = job.id
+        self.jobs[id] = self.changed.jobs[id] = job
+        queue.jobs["open"] += 1
+        if job.task:
+            self._count_in_task(job, "open", 1)
+
+    def move_job(self, queue: Queue, job: Job, state: JobState, due_ms: int = 0) -> None:
+        counts = queue.jobs
+        counts[job.state] -= 1
+        counts[state] += 1
+        if job.task:
+            self._count_in_task(job, job.state, -1)
+            self._count_in_task(job, state, 1)
+        job.state = state
+        job.due_ms = due_ms
+        self.changed.jobs[job.id] = job
+
+    def remove_job(self, queue: Queue, job: Job) -> None:
+        queue.jobs[job.state] -= 1
+        if job.task:
+            self._count_in_task(job, job.state, -1)
+        del self.jobs[job.id]
+        self.changed.jobs[job.id] = None
+
+    def _count_in_task(self, job: Job, state: JobState, step: int) -> None:
+        task = self.changed.tasks[job.task] = self.tasks[job.task]
+        task.counts[state] = task.counts.get(state, 0) + step
+
+    def move_task(self, queue: Queue, task: Task, state: TaskState, by: str, due_ms: int = 0) -> None:
+        queue.tasks[task.state] -= 1
+        queue.tasks[state] += 1
+        task.state = state
+        task.due_ms = due_ms
+        self.changed.tasks[task.id] = task
+        self.record(Event("task_moved", by, task=task.id, detail=state))
+
+    def set_key(self, key: str, id: int) -> None:
+        self.keys[key] = self.changed.keys[key] = id
+
+    def free_key(self, key: str) -> None:
+        self.set_key(key, 0)
+        self.changed.freed_keys.append(key)
+
+
+def _missing(noun: str, id: int, last: int) -> Refused:
+    reason = "is gone: it was closed" if 1 <= id <= last else "does not exist"
+    return Refused("not_found", f"{noun} {id} {reason}. See: piecework {noun} list")

@@ -1,0 +1,78 @@
+"""Money that enters, leaves or goes from wallet to wallet."""
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import Burn, CreditDeposit, Mint, Transfer, Withdraw
+from piecework.protocol.keys import short
+from piecework.protocol.limits import MAX_INTEGER
+from piecework.rules.guards import require_node, require_operator
+from piecework.rules.market import Market
+
+
+def mint(market: Market, operator: str, order: Mint) -> None:
+    require_operator(market, operator)
+    _require_credit_market(market, "piecework vault deposit")
+    _require_room(market, market.totals.supply, order.amount)
+
+    account = market.account(order.to)
+    account.member = True
+    market.totals.supply += order.amount
+    market.credit("minted", account, order.amount)
+
+
+def burn(market: Market, holder: str, order: Burn) -> None:
+    _require_credit_market(market, "piecework vault withdraw")
+    market.require_funds(holder, order.amount, "the burn")
+
+    market.totals.supply -= order.amount
+    market.debit("burned", market.account(holder), order.amount, detail=order.memo)
+
+
+def transfer(market: Market, holder: str, order: Transfer) -> None:
+    if not market.is_member(order.to):
+        raise Refused("not_found", f"{order.to} is not a member, so nothing was sent. Check the address.")
+    market.require_funds(holder, order.amount, "the transfer")
+
+    market.debit("sent", market.account(holder), order.amount, detail=order.to)
+    market.credit("received", market.account(order.to), order.amount, detail=holder)
+
+
+def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
+    require_node(market, node)
+    _require_vault(market, "piecework mint")
+    credited = market.accounts[order.to].credited if order.to in market.accounts else 0
+    if order.total <= credited:
+        raise Refused("already_exists", f"{short(order.to)} has been credited {market.show(credited)} already.")
+    amount = order.total - credited
+    _require_room(market, market.totals.supply, amount)
+
+    account = market.account(order.to)
+    account.member = True
+    account.credited = order.total
+    market.totals.supply += amount
+    market.credit("deposited", account, amount)
+
+
+def withdraw(market: Market, holder: str, order: Withdraw) -> None:
+    _require_vault(market, "piecework burn")
+    market.require_funds(holder, order.amount, "the withdrawal")
+    account = market.account(holder)
+    _require_room(market, account.withdrawn, order.amount)
+
+    account.withdrawn += order.amount
+    market.totals.supply -= order.amount
+    market.debit("withdrew", account, order.amount)
+
+
+def _require_room(market: Market, total: int, amount: int) -> None:
+    if total + amount > MAX_INTEGER:
+        raise Refused("overflow", f"there is room for {market.show(MAX_INTEGER - total)}, not {market.show(amount)}.")
+
+
+def _require_credit_market(market: Market, instead: str) -> None:
+    if market.genesis.vault is not None:
+        raise Refused("not_allowed", f"this market's tokens are backed by a vault on a chain. Use: {instead}")
+
+
+def _require_vault(market: Market, instead: str) -> None:
+    if market.genesis.vault is None:
+        raise Refused("not_allowed", f"this market runs on the operator's credit, with no chain. Use: {instead}")
