@@ -1,0 +1,1 @@
+"""Orders transactions, applies the rules, commits the log, and answers reads."""

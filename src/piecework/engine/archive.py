@@ -1,0 +1,136 @@
+"""Finding records and attachments, whether they are in memory or only in the tables."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Final, TypeVar
+
+from piecework.engine.checkpoint import Checkpointer
+from piecework.engine.requests import Request
+from piecework.protocol.attachments import ROLES, Role
+from piecework.protocol.delta import job_key, task_key
+from piecework.protocol.instructions import ClaimJob, CloseTask, CreateJob, CreateTask, OnJob, OnTask
+from piecework.protocol.limits import MIB
+from piecework.protocol.records import Job, Task
+from piecework.rules.market import Market
+from piecework.store.runs import Runs
+from piecework.store.store import Attached, Store
+
+T = TypeVar("T")
+
+_CACHE_BYTES: Final = 32 * MIB
+_CACHE_OVERHEAD_BYTES: Final = 150
+
+
+class Archive:
+    def __init__(self, store: Store, market: Market, unwritten: Checkpointer) -> None:
+        self._store = store
+        self._market = market
+        self._unwritten = unwritten
+        self._cache: dict[Role, dict[int, bytes | None]] = {role: {} for role in ROLES}
+        self._cached: deque[tuple[Role, list[int], int]] = deque()
+        self._cached_bytes = 0
+
+    def jobs(self, ids: Collection[int]) -> list[Job]:
+        return _in_order(ids, self._market.jobs, self._stored_jobs(ids))
+
+    def tasks(self, ids: Collection[int]) -> list[Task]:
+        return _in_order(ids, self._market.tasks, self._stored_tasks(ids))
+
+    def keyed(self, keys: Collection[str]) -> list[int]:
+        known, stored = self._market.keys, self._stored_keys(keys)
+        return [id for key in keys if (id := known.get(key) or stored.get(key))]
+
+    def _stored_jobs(self, ids: Iterable[int]) -> dict[int, Job]:
+        return _stored(self._store.jobs, ids, self._market.jobs, self._unwritten.jobs, self._market.totals.last_job)
+
+    def _stored_tasks(self, ids: Iterable[int]) -> dict[int, Task]:
+        return _stored(self._store.tasks, ids, self._market.tasks, self._unwritten.tasks, self._market.totals.last_task)
+
+    def _stored_keys(self, keys: Iterable[str]) -> dict[str, int]:
+        return self._store.find_keys([key for key in keys if key not in self._market.keys])
+
+    @contextmanager
+    def lend(self, requests: list[Request]) -> Iterator[None]:
+        """Put in memory, for one commit, the finished records and the idempotency keys that `requests` name."""
+        market = self._market
+        job_ids, task_ids, closing, job_keys, task_keys = _needs(requests)
+        keys = self._stored_keys([*job_keys, *task_keys])
+        market.keys.update(keys)
+        tasks = self._stored_tasks([*task_ids, *filter(None, map(market.keys.get, task_keys))])
+        market.tasks.update(tasks)
+        job_ids += [id for task in closing if task in market.tasks for id in market.tasks[task].jobs]
+        jobs = self._stored_jobs([*job_ids, *filter(None, map(market.keys.get, job_keys))])
+        market.jobs.update(jobs)
+        yield
+        for key in keys:
+            if key not in self._unwritten.keys:
+                del market.keys[key]
+        for id in tasks:
+            if id not in self._unwritten.tasks:
+                del market.tasks[id]
+        for id in jobs:
+            if id not in self._unwritten.jobs:
+                del market.jobs[id]
+
+    def remember(self, attached: Attached) -> None:
+        """Keep the newest attachments at hand, since most are read once, soon after they arrive."""
+        for role, changes in attached.items():
+            size = sum(map(len, filter(None, changes.values()))) + _CACHE_OVERHEAD_BYTES * len(changes)
+            self._cache[role].update(changes)
+            self._cached.append((role, list(changes), size))
+            self._cached_bytes += size
+        while self._cached_bytes > _CACHE_BYTES:
+            role, ids, size = self._cached.popleft()
+            self._cached_bytes -= size
+            forget = self._cache[role].pop
+            for id in ids:
+                forget(id, None)
+
+    def attachments(self, role: Role, ids: list[int], room: int) -> dict[int, bytes]:
+        """The attachments of as many `ids` as fit in `room` bytes, and of the one that fills it."""
+        cache = self._cache[role]
+        missing = [id for id in ids if id not in cache]
+        stored = self._store.attachments[role].read_some(missing, room) if missing else {}
+        found = {}
+        for id in ids:
+            if attachment := cache.get(id) or stored.get(id):
+                found[id] = attachment
+                room -= len(attachment)
+                if room <= 0:
+                    break
+        return found
+
+
+def _in_order(ids: Iterable[int], live: Mapping[int, T], stored: Mapping[int, T]) -> list[T]:
+    return [record for id in ids if (record := live.get(id) or stored.get(id)) is not None]
+
+
+def _stored(
+    runs: Runs[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Mapping[int, int], last: int
+) -> dict[int, T]:
+    # A record that is unwritten and not in memory is gone, whatever the tables still say.
+    wanted = [id for id in ids if id not in live and id not in unwritten and id <= last]
+    return runs.read(wanted) if wanted else {}
+
+
+def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], list[str], list[str]]:
+    """The ids of jobs, of tasks and of tasks to be closed, and the idempotency keys of jobs and of tasks."""
+    jobs, tasks, closing, job_keys, task_keys = [], [], [], [], []
+    for request in requests:
+        signer = request.message.signer
+        for order in request.orders:
+            if type(order) is CreateJob:
+                if order.idempotency_key:
+                    job_keys.append(job_key(order.queue, signer, order.idempotency_key))
+            elif isinstance(order, OnJob):
+                jobs.append(order.job)
+            elif isinstance(order, OnTask):
+                tasks.append(order.task)
+                if isinstance(order, CloseTask):
+                    closing.append(order.task)
+            elif isinstance(order, CreateTask) and order.idempotency_key:
+                task_keys.append(task_key(order.queue, signer, order.idempotency_key))
+            elif isinstance(order, ClaimJob) and order.job is not None:
+                jobs.append(order.job)
+    return jobs, tasks, closing, job_keys, task_keys

@@ -1,0 +1,108 @@
+"""Writing the tables, a little behind the log.
+
+A record is written when the checkpoint reaches the entry that last changed it. A job that lives for less than the lag
+is so written once, when it has finished. Until then recovery finds its latest value beside a later entry.
+"""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Final, TypeVar
+
+from piecework.engine.commit import Commit
+from piecework.protocol.delta import Delta
+from piecework.protocol.records import TERMINAL
+from piecework.rules.market import Market
+from piecework.store.log import job_subject, task_subject
+from piecework.store.runs import BLOCK
+from piecework.store.store import Seen, Store
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+LAG_S: Final = 1.0
+# Commits wait while a slice is written, so it is kept short.
+_SLICE_RECORDS: Final = 2000
+
+
+class Checkpointer:
+    def __init__(self, store: Store, market: Market) -> None:
+        self._store = store
+        self._market = market
+        self._unwritten: deque[Commit] = deque()
+        # The position of the last change to each record that the tables lack.
+        self.jobs: dict[int, int] = {}
+        self.tasks: dict[int, int] = {}
+        self.keys: dict[str, int] = {}
+
+    def note(self, commit: Commit) -> None:
+        self._unwritten.append(commit)
+        self.jobs.update(dict.fromkeys(commit.delta.jobs, commit.position))
+        self.tasks.update(dict.fromkeys(commit.delta.tasks, commit.position))
+        self.keys.update(dict.fromkeys(commit.delta.keys, commit.position))
+
+    @property
+    def first_unwritten(self) -> int | None:
+        return self._unwritten[0].position if self._unwritten else None
+
+    def seconds_until_due(self) -> float:
+        return self._unwritten[0].made_at + LAG_S - time.monotonic() if self._unwritten else float("inf")
+
+    def write_all(self) -> None:
+        while self._unwritten:
+            self.write_slice(lag_s=0)
+
+    def write_slice(self, lag_s: float = LAG_S / 2) -> None:
+        market, cutoff = self._market, time.monotonic() - lag_s
+        delta, transactions = Delta(market.totals), list[Seen]()
+        subjects: defaultdict[str, list[int]] = defaultdict(list)
+        position = 0
+        while self._unwritten and self._unwritten[0].made_at <= cutoff:
+            commit = self._unwritten.popleft()
+            position, changed = commit.position, commit.delta
+            delta.accounts |= changed.accounts
+            delta.queues |= changed.queues
+            delta.workers |= changed.workers
+            delta.jobs |= _take_last_changed(changed.jobs, self.jobs, position)
+            delta.tasks |= _take_last_changed(changed.tasks, self.tasks, position)
+            delta.keys |= _take_last_changed(changed.keys, self.keys, position)
+            delta.freed_keys += changed.freed_keys
+            transactions += commit.transactions
+            for subject in _subjects(commit):
+                subjects[subject].append(position)
+            if len(delta.jobs) + len(delta.tasks) + len(delta.keys) + len(transactions) >= _SLICE_RECORDS:
+                break
+        if not position:
+            return
+        # A delta from recovery holds its own copies of these, which later entries have replaced.
+        delta.accounts = {name: market.accounts[name] for name in delta.accounts}
+        delta.queues = {name: market.queues[name] for name in delta.queues}
+        delta.workers = {name: market.workers[name] for name in delta.workers}
+        self._store.checkpoint(position, delta, transactions, subjects)
+        self._forget(delta)
+
+    def _forget(self, written: Delta) -> None:
+        market = self._market
+        for id, job in written.jobs.items():
+            if job is not None and job.state in TERMINAL:
+                del market.jobs[id]
+        for id, task in written.tasks.items():
+            if task is not None and task.at_rest:
+                del market.tasks[id]
+        for key in written.keys:
+            del market.keys[key]
+
+
+def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: int) -> dict[K, V]:
+    taken = {key: value for key, value in changes.items() if latest[key] == position}
+    for key in taken:
+        del latest[key]
+    return taken
+
+
+def _subjects(commit: Commit) -> set[str]:
+    return {
+        *{event.address for event in commit.events if event.amount},
+        *(job_subject(block * BLOCK) for block in {id // BLOCK for id in commit.delta.jobs}),
+        *(task_subject(block * BLOCK) for block in {id // BLOCK for id in commit.delta.tasks}),
+    }

@@ -1,0 +1,23 @@
+"""A committed entry, as the parts of the engine pass it on."""
+
+import time
+from dataclasses import dataclass, field
+
+from piecework.protocol.delta import Delta
+from piecework.protocol.events import Event
+from piecework.store.store import Seen
+
+
+@dataclass(eq=False)
+class Commit:
+    """The records in `delta` are the live ones, so they show later changes too."""
+
+    position: int
+    time_ms: int
+    delta: Delta
+    events: list[Event]
+    transactions: list[Seen]
+    # How long the database took, and how long after it fell due the oldest thing in the entry was cranked.
+    write_s: float = 0.0
+    crank_lag_ms: int | None = None
+    made_at: float = field(default_factory=time.monotonic)

@@ -1,0 +1,83 @@
+"""Knowing what has fallen due, without looking at every job."""
+
+from collections import deque
+from collections.abc import Iterable
+from heapq import heapify, heappop, heappush
+from typing import Final
+
+from piecework.engine.commit import Commit
+from piecework.protocol.due import due_for_job, due_for_task
+from piecework.protocol.instructions import Instruction
+from piecework.protocol.limits import MAX_INSTRUCTIONS
+from piecework.protocol.records import Job
+from piecework.rules.market import Market
+
+# Changed jobs are scheduled this much later. By then most have finished, and need no timer.
+_SETTLE_MS: Final = 250
+_SWEEP_SLACK: Final = 10_000
+
+
+class Crank:
+    """Heaps of (due_ms, id). An entry whose record has moved on is dropped when it surfaces, or in a sweep."""
+
+    def __init__(self, market: Market) -> None:
+        self._market = market
+        self._jobs = [(job.due_ms, job.id) for job in market.jobs.values() if job.due_ms]
+        heapify(self._jobs)
+        self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK
+        self._unscheduled: deque[tuple[int, Iterable[Job | None]]] = deque()
+        self._windows: list[tuple[int, int]] = []
+        self._changed_tasks = dict.fromkeys(market.tasks)
+        self._window_of: dict[int, int] = {}
+
+    def note(self, commit: Commit) -> None:
+        if commit.delta.jobs:
+            self._unscheduled.append((commit.time_ms + _SETTLE_MS, commit.delta.jobs.values()))
+        self._changed_tasks.update(dict.fromkeys(commit.delta.tasks))
+
+    def next_ms(self) -> float:
+        """When to call `take` next, on the market's clock."""
+        if self._changed_tasks:
+            return 0
+        outage_ms = self._market.totals.outage_ms
+        times = [heap[0][0] + outage_ms + 1 for heap in (self._jobs, self._windows) if heap]
+        if self._unscheduled:
+            times.append(self._unscheduled[0][0])
+        return min(times, default=float("inf"))
+
+    def take(self) -> tuple[list[Instruction], int | None]:
+        """Up to one transaction of what is due, and how long ago the oldest of it fell due."""
+        market = self._market
+        self._schedule_jobs()
+        running_ms = market.due_in(0)
+        earliest = [heap[0][0] for heap in (self._jobs, self._windows) if heap and heap[0][0] < running_ms]
+        due: dict[Instruction, None] = {}
+        while self._windows and self._windows[0][0] < running_ms:
+            id = heappop(self._windows)[1]
+            self._window_of.pop(id, None)
+            self._changed_tasks[id] = None
+        # Tasks go first, because a job's instruction can change what its task needs.
+        while self._changed_tasks and len(due) < MAX_INSTRUCTIONS:
+            task = market.tasks.get(self._changed_tasks.popitem()[0])
+            if task is None:
+                continue
+            if instruction := due_for_task(task, running_ms):
+                due[instruction] = None
+            elif task.due_ms and self._window_of.get(task.id) != task.due_ms:
+                self._window_of[task.id] = task.due_ms
+                heappush(self._windows, (task.due_ms, task.id))
+        while self._jobs and self._jobs[0][0] < running_ms and len(due) < MAX_INSTRUCTIONS:
+            job = market.jobs.get(heappop(self._jobs)[1])
+            if job is not None and (instruction := due_for_job(job, running_ms)):
+                due[instruction] = None
+        return list(due), running_ms - min(earliest) if due and earliest else None
+
+    def _schedule_jobs(self) -> None:
+        market = self._market
+        while self._unscheduled and self._unscheduled[0][0] <= market.now_ms:
+            for job in self._unscheduled.popleft()[1]:
+                if job is not None and job.due_ms:
+                    heappush(self._jobs, (job.due_ms, job.id))
+        if len(self._jobs) > self._sweep_at:
+            self._jobs = sorted({at for at in self._jobs if (job := market.jobs.get(at[1])) and job.due_ms == at[0]})
+            self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK

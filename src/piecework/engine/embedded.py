@@ -1,0 +1,59 @@
+"""A market that runs inside its client's process, on a thread of its own."""
+
+import threading
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from piecework.engine.engine import Settings
+from piecework.engine.node import Node
+from piecework.protocol.loop_thread import LoopThread
+from piecework.protocol.queries import Query
+from piecework.protocol.transactions import Envelope
+from piecework.store.packing import encode
+
+
+class Embedded:
+    """A market has one writer, so every client of one location in a process shares one of these."""
+
+    _open: ClassVar[dict[str, Any]] = {}
+    _guard: ClassVar = threading.Lock()
+
+    def __init__(self, name: str, node: Node) -> None:
+        self.name = name
+        self.node = node
+        self.thread = LoopThread("piecework-engine")
+        self._users = 0
+        try:
+            self.thread.run(node.start())
+        except BaseException:
+            self.thread.close()
+            raise
+
+    @classmethod
+    def acquire(cls, location: str, node: Node | None = None) -> Self:
+        name = location if "://" in location else str(Path(location).expanduser().resolve())
+        with cls._guard:
+            if name not in cls._open:
+                cls._open[name] = cls(name, node or Node(location, Settings(), standby=False))
+            embedded: Self = cls._open[name]
+            embedded._users += 1
+            return embedded
+
+    def release(self) -> None:
+        with self._guard:
+            self._users -= 1
+            if not self._users:
+                del self._open[self.name]
+                self.thread.run(self.node.close())
+                self.thread.close()
+
+    async def exchange(self, request: Envelope | Query[Any], token: str | None) -> bytes:
+        """The reply is encoded as it would be for the network, because records in it are the engine's own."""
+        return await self.thread.visit(self._exchange(request, token))
+
+    async def _exchange(self, request: Envelope | Query[Any], token: str | None) -> bytes:
+        service = self.node.service()
+        reader = service.authenticate(token)
+        if isinstance(request, Envelope):
+            return encode(await service.submit(request, reader))
+        return encode(await service.read(request, reader))

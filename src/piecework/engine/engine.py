@@ -1,0 +1,301 @@
+"""The market's one writer: takes what has arrived, applies it, commits it as one entry, and only then answers.
+
+A step runs from start to end without yielding, database included. So whatever else runs on the event loop sees only
+what is on disk, with no lock, and what arrives during a commit makes up the next one.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final
+
+from piecework import rules
+from piecework.engine.clock import Clock
+from piecework.engine.commit import Commit
+from piecework.engine.crank import Crank
+from piecework.engine.founding import Founding
+from piecework.engine.lease import Heartbeat
+from piecework.engine.recovery import recover
+from piecework.engine.requests import Backlog, Decision, Request
+from piecework.engine.waiting import WaitingClaims
+from piecework.engine.writer import Writer
+from piecework.protocol.errors import Refused, Unavailable
+from piecework.protocol.instructions import Resume
+from piecework.protocol.keys import Key
+from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, SECOND
+from piecework.protocol.records import Genesis
+from piecework.protocol.transactions import Envelope, open_message
+from piecework.store.database import StoreError
+from piecework.store.store import Store
+
+log = logging.getLogger("piecework.engine")
+
+OUTAGE_MS: Final = 5 * SECOND
+COMEBACK_MS: Final = 10 * SECOND
+_ENTRY_INSTRUCTIONS: Final = 2000
+
+Observer = Callable[[Commit], None]
+Answers = list[tuple[Request, Decision | Refused]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Where clients reach this node, for standbys to pass on.
+    url: str = ""
+    # Whether keys that are not members may read records and the log.
+    public: bool = False
+    # For the test kit: nothing is sent by the node itself, and a hash may come without its attachment.
+    sandbox: bool = False
+
+
+class Engine:
+    def __init__(self, store: Store, genesis: Genesis, node: Key, clock: Clock, settings: Settings) -> None:
+        """Load the market. This blocks, needs the lease, and may run on any thread."""
+        self.store = store
+        self.clock = clock
+        self.settings = settings
+        self._heartbeat = Heartbeat(store, clock, settings.url)
+        self._heartbeat.beat()
+        self.market, unwritten = recover(store, genesis, self._heartbeat.keep)
+        self.writer = Writer(store, self.market, unwritten, node)
+        self.backlog = Backlog()
+        self.waiting = WaitingClaims()
+        self._crank = None if settings.sandbox else Crank(self.market)
+        self._requests: dict[bytes, Request] = {}
+        self._restarted = True
+        self._wake_up: asyncio.Handle | None = None
+        self._step_is_next = False
+
+    def start(self, observers: Sequence[Observer], founding: Founding | None) -> None:
+        """Begin to serve. `founding` is given if the market is new."""
+        self._loop = asyncio.get_running_loop()
+        self._observers = observers
+        # Its result is the failure that stopped the engine, or None.
+        self.stopped: asyncio.Future[BaseException | None] = self._loop.create_future()
+        if founding is not None and founding.instructions:
+            self.market.advance(self.clock.now_ms())
+            for outcome in self.writer.apply_own(founding.instructions, founding.operator):
+                outcome.accepted()
+        self._step()
+
+    def stop(self, cause: BaseException | None = None) -> None:
+        """Stop for good. Memory may be ahead of the disk, so the market has to be loaded again."""
+        if self.stopped.done():
+            return
+        self.stopped.set_result(cause)
+        if self._wake_up is not None:
+            self._wake_up.cancel()
+        for request in list(self._requests.values()):
+            self.waiting.remove(request)
+            self._answer(request, Unavailable("the market's writer stopped before it could answer."))
+        self.writer.feed.close()
+
+    @contextmanager
+    def serving(self) -> Iterator[int]:
+        """For all use of memory or the database outside a step. Gives the time."""
+        now_ms = self.clock.now_ms()
+        if not self.stopped.done() and now_ms >= self._heartbeat.next_ms + SECOND:
+            # This node has stalled, and another may have taken over. A step finds out.
+            self._step()
+        if self.stopped.done():
+            raise Unavailable("the market's writer has stopped, and is starting again.")
+        try:
+            yield now_ms
+        except StoreError as error:
+            self.stop(error)
+            raise Unavailable("the market's database failed, and its writer is starting again.") from error
+
+    async def submit(self, envelope: Envelope) -> tuple[bytes, Decision]:
+        """The transaction's id and its outcomes, once they are on disk."""
+        request = Request(envelope, open_message(envelope.message, envelope.signature, self.market.genesis.id))
+        with self.serving() as now_ms:
+            request = self._admit(request, now_ms)
+        answer: asyncio.Future[Decision] = self._loop.create_future()
+        request.senders.add(answer)
+        try:
+            return request.id, await answer
+        finally:
+            request.senders.discard(answer)
+            if not request.senders and self.waiting.remove(request):
+                del self._requests[request.id]
+
+    def _admit(self, request: Request, now_ms: int) -> Request:
+        if (first := self._requests.get(request.id)) is not None:
+            if not request.may_wait:
+                self._stop_waiting(first)
+            return first
+        message = request.message
+        if message.expires_ms > now_ms + MAX_LIFETIME_MS:
+            raise Refused("invalid", f"a transaction expires within 5 minutes of the market's time, which is {now_ms}.")
+        self.backlog.require_room(message.signer)
+        if request.may_wait:
+            self.waiting.require_room(message.signer)
+        self._requests[request.id] = request
+        self.backlog.add(request)
+        self._step_soon()
+        return request
+
+    def _stop_waiting(self, request: Request) -> None:
+        request.may_wait = False
+        if self.waiting.remove(request):
+            self.backlog.add(request)
+            self._step_soon()
+
+    def settle_time(self) -> int:
+        """Put the time on disk and return it. After this no writer can take a transaction that has expired by now."""
+        self._step()
+        with self.serving():
+            self._heartbeat.beat()
+        return self._heartbeat.alive_ms
+
+    def _step_soon(self) -> None:
+        if not self._step_is_next:
+            if self._wake_up is not None:
+                self._wake_up.cancel()
+            self._wake_up = self._loop.call_soon(self._step)
+            self._step_is_next = True
+
+    def _step(self) -> None:
+        if self.stopped.done():
+            return
+        if self._wake_up is not None:
+            self._wake_up.cancel()
+        self._step_is_next = False
+        try:
+            self._commit_what_has_arrived()
+            self._keep_house()
+        except Exception as error:
+            self.stop(error)
+
+    def _commit_what_has_arrived(self) -> None:
+        market, writer = self.market, self.writer
+        market.advance(self.clock.now_ms())
+        answers: Answers = []
+        requests = self._take_requests(answers)
+        crank_lag_ms = self._run_crank()
+        with writer.archive.lend(requests):
+            for request in requests:
+                self._apply(request, answers)
+            self._serve_waiting_claims(answers)
+            commit = writer.commit()
+        self._heartbeat.alive_ms = market.now_ms
+        if commit is None and any(isinstance(answer, Refused) and answer.code == "expired" for _, answer in answers):
+            # "Expired" promises that it will never commit, even under a writer whose clock is behind.
+            self._heartbeat.beat()
+        # Waiting workers come last in the entry, and should hear first.
+        for request, answer in reversed(answers):
+            self._answer(request, answer)
+        if commit is not None:
+            commit.crank_lag_ms = crank_lag_ms
+            writer.feed.publish(commit)
+            if self._crank is not None:
+                self._crank.note(commit)
+            for observer in self._observers:
+                observer(commit)
+
+    def _take_requests(self, answers: Answers) -> list[Request]:
+        requests: list[Request] = []
+        instructions = size = 0
+        while self.backlog and instructions < _ENTRY_INSTRUCTIONS and size < MAX_REQUEST_BYTES:
+            request = self.backlog.take()
+            instructions += len(request.message.instructions)
+            size += request.size
+            expired = request.message.expires_ms < self.market.now_ms
+            if decision := self.writer.committed.find(request.id, may_have_expired=expired):
+                answers.append((request, decision))
+                continue
+            try:
+                if expired:
+                    raise Refused("expired", "this transaction has expired and was never committed. Sign it again.")
+                self.writer.attachments |= request.open(needs_attachments=not self.settings.sandbox)
+            except Refused as refusal:
+                answers.append((request, refusal))
+            else:
+                requests.append(request)
+        return requests
+
+    def _run_crank(self) -> int | None:
+        if self._crank is None:
+            return None
+        self._resume_after_outage()
+        due, lag_ms = self._crank.take()
+        if due:
+            self.writer.apply_own(due)
+        return lag_ms
+
+    def _resume_after_outage(self) -> None:
+        market = self.market
+        gap_ms = market.now_ms - self._heartbeat.alive_ms
+        restarted, self._restarted = self._restarted, False
+        if not restarted and gap_ms <= OUTAGE_MS:
+            return
+        in_flight = any(
+            queue.jobs["claimed"] or queue.jobs["submitted"] or queue.jobs["disputed"] or queue.tasks["accepting_bids"]
+            for queue in market.queues.values()
+        )
+        down_ms = min(gap_ms + COMEBACK_MS, market.now_ms - market.totals.resumed_ms)
+        if in_flight and down_ms > 0:
+            log.info("the market was away for %d ms: every deadline moves %d ms later", gap_ms, down_ms)
+            self.writer.apply_own([Resume(down_ms)])
+
+    def _apply(self, request: Request, answers: Answers) -> None:
+        signer, claim = request.message.signer, request.waiting_claim
+        if claim is not None and not request.senders:
+            # Its worker has gone, and would be slashed for jobs that it never heard of.
+            del self._requests[request.id]
+            return
+        outcomes = rules.apply(self.market, signer, request.orders)
+        if claim is not None and outcomes[0].jobs == []:
+            wait_ms = min(request.envelope.wait_ms, request.message.expires_ms + 5 - self.market.now_ms)
+            self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._stop_waiting, request))
+        elif self.market.is_member(signer) or any(outcome.code is None for outcome in outcomes):
+            position = self.writer.include(request.envelope, request.id, request.message.expires_ms, outcomes)
+            answers.append((request, Decision(outcomes, position)))
+        else:
+            answers.append((request, Decision(outcomes, None)))
+
+    def _serve_waiting_claims(self, answers: Answers) -> None:
+        market = self.market
+        fresh, market.book.fresh = market.book.fresh, set()
+        for queue, kind in fresh if self.waiting else ():
+            for request in self.waiting.wanting(queue, kind):
+                if not any(market.book.best_first(queue, [kind], 0, market.now_ms)):
+                    break
+                message = request.message
+                if message.expires_ms < market.now_ms:
+                    continue
+                outcomes = rules.apply(market, message.signer, request.orders)
+                if outcomes[0].jobs != []:
+                    self.waiting.remove(request)
+                    position = self.writer.include(request.envelope, request.id, message.expires_ms, outcomes)
+                    answers.append((request, Decision(outcomes, position)))
+
+    def _answer(self, request: Request, answer: Decision | Exception) -> None:
+        del self._requests[request.id]
+        for sender in request.senders:
+            if sender.done():
+                continue
+            if isinstance(answer, Exception):
+                sender.set_exception(answer)
+            else:
+                sender.set_result(answer)
+
+    def _keep_house(self) -> None:
+        """Beat, write a slice of the checkpoint, and arrange the next step."""
+        checkpointer = self.writer.checkpointer
+        self._heartbeat.keep()
+        if checkpointer.seconds_until_due() <= 0:
+            checkpointer.write_slice()
+            self.writer.committed.forget(self.market.now_ms, checkpointer.first_unwritten)
+        next_ms = min(
+            self._heartbeat.next_ms,
+            self.market.book.next_release_ms or float("inf"),
+            float("inf") if self._crank is None else self._crank.next_ms(),
+        )
+        delay_s = min((next_ms - self.clock.now_ms()) / SECOND, checkpointer.seconds_until_due())
+        if self.backlog or delay_s <= 0:
+            self._step_soon()
+        else:
+            self._wake_up = self._loop.call_later(delay_s, self._step)

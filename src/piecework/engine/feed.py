@@ -1,0 +1,169 @@
+"""The stream of changes: recent ones from memory, older ones from the log's history."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import islice
+from typing import Final, NamedTuple
+
+from piecework.engine.archive import Archive
+from piecework.engine.commit import Commit
+from piecework.protocol.queries import GetChanges
+from piecework.protocol.records import Job, Task
+from piecework.store.log import Log
+
+_RECENT_RECORDS: Final = 50_000
+_RECENT_ENTRIES: Final = 5000
+_PAGE_RECORDS: Final = 4000
+_OLD_PAGE_ENTRIES: Final = 1000
+
+# A field of a job or a task, and its value.
+Topic = tuple[str, str]
+_EVERYTHING: Final[Topic] = ("", "")
+
+
+class Page(NamedTuple):
+    through: int
+    jobs: list[Job]
+    tasks: list[Task]
+    gone_jobs: list[int]
+    gone_tasks: list[int]
+
+
+def _topic(query: GetChanges) -> Topic:
+    """The one filter that waiters and recent changes are indexed by. A job's worker can change, so that is not one."""
+    if query.creator is not None:
+        return ("creator", query.creator)
+    return _EVERYTHING if query.queue is None else ("queue", query.queue)
+
+
+class _Recent:
+    """One entry's changes, grouped by a field when a reader first asks."""
+
+    def __init__(self, commit: Commit) -> None:
+        self.position = commit.position
+        self.jobs = commit.delta.jobs
+        self.tasks = commit.delta.tasks
+        self._groups: dict[tuple[str, bool], dict[str, list[int]]] = {}
+        closes = not (all(self.jobs.values()) and all(self.tasks.values()))
+        self._closings = [event for event in commit.events if event.what.endswith("closed")] if closes else []
+
+    def ids(self, topic: Topic, *, tasks: bool) -> Iterable[int]:
+        records = self.tasks if tasks else self.jobs
+        if topic == _EVERYTHING or not records:
+            return records
+        return self.grouped(topic[0], tasks=tasks).get(topic[1], ())
+
+    def grouped(self, field: str, *, tasks: bool) -> dict[str, list[int]]:
+        """Ids by their record's value of `field`. Of one that is gone, only its creator is still known."""
+        if (field, tasks) not in self._groups:
+            groups = self._groups[field, tasks] = defaultdict(list)
+            for id, record in (self.tasks if tasks else self.jobs).items():
+                groups[getattr(record, field, "")].append(id)
+            for event in self._closings if field == "creator" else ():
+                if tasks == (event.what == "task_closed"):
+                    groups[event.address].append(event.task if tasks else event.job)
+        return self._groups[field, tasks]
+
+
+class Feed:
+    def __init__(self, log: Log, archive: Archive, position: int) -> None:
+        self._log = log
+        self._archive = archive
+        self._position = position
+        self._recent: deque[_Recent] = deque()
+        self._recent_records = 0
+        self._waiters: dict[str, dict[str, set[asyncio.Future[int]]]] = {}
+
+    def publish(self, commit: Commit) -> None:
+        entry = _Recent(commit)
+        self._position = commit.position
+        self._recent.append(entry)
+        self._recent_records += len(entry.jobs) + len(entry.tasks)
+        while len(self._recent) > _RECENT_ENTRIES or (self._recent_records > _RECENT_RECORDS and len(self._recent) > 1):
+            oldest = self._recent.popleft()
+            self._recent_records -= len(oldest.jobs) + len(oldest.tasks)
+        for field, by_value in self._waiters.items():
+            if by_value:
+                for value in entry.grouped(field, tasks=False).keys() | entry.grouped(field, tasks=True).keys():
+                    _wake(by_value.pop(value, ()), commit.position - 1)
+
+    def close(self) -> None:
+        for by_value in self._waiters.values():
+            while by_value:
+                _wake(by_value.popitem()[1], self._position)
+
+    async def wait(self, query: GetChanges, timeout_s: float) -> int:
+        """Wait for a change that may match. Returns the position up to which there was none."""
+        field, value = _topic(query)
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[int] = loop.create_future()
+        by_value = self._waiters.setdefault(field, {})
+        by_value.setdefault(value, set()).add(waiter)
+        timer = loop.call_later(timeout_s, lambda: _wake([waiter], self._position))
+        try:
+            return await waiter
+        finally:
+            timer.cancel()
+            by_value.get(value, set()).discard(waiter)
+            if not by_value.get(value, True):
+                del by_value[value]
+
+    def page(self, query: GetChanges, after: int) -> Page:
+        behind = self._position - after
+        if behind <= len(self._recent):
+            through, job_ids, task_ids = self._recent_ids(query, behind)
+        else:
+            through, job_ids, task_ids = self._old_ids(after)
+        jobs = [] if query.only == "tasks" else self._archive.jobs(job_ids)
+        tasks = [] if query.only == "jobs" else self._archive.tasks(task_ids)
+        gone_jobs = [] if query.only == "tasks" else _gone(job_ids, jobs)
+        gone_tasks = [] if query.only == "jobs" else _gone(task_ids, tasks)
+        if query.states:
+            jobs = [job for job in jobs if job.state in query.states]
+        if query.task_states:
+            tasks = [task for task in tasks if task.state in query.task_states]
+        if query.worker is not None:
+            jobs = [job for job in jobs if job.worker == query.worker]
+        if query.creator is not None:
+            jobs = [job for job in jobs if job.creator == query.creator]
+            tasks = [task for task in tasks if task.creator == query.creator]
+        if query.queue is not None:
+            jobs = [job for job in jobs if job.queue == query.queue]
+            tasks = [task for task in tasks if task.queue == query.queue]
+        return Page(through, jobs, tasks, gone_jobs, gone_tasks)
+
+    def _recent_ids(self, query: GetChanges, behind: int) -> tuple[int, dict[int, None], dict[int, None]]:
+        topic, through = _topic(query), self._position
+        jobs: dict[int, None] = {}
+        tasks: dict[int, None] = {}
+        for entry in reversed(list(islice(reversed(self._recent), behind))):
+            if query.only != "tasks":
+                jobs |= dict.fromkeys(entry.ids(topic, tasks=False))
+            if query.only != "jobs":
+                tasks |= dict.fromkeys(entry.ids(topic, tasks=True))
+            if len(jobs) + len(tasks) >= _PAGE_RECORDS:
+                through = entry.position
+                break
+        return through, jobs, tasks
+
+    def _old_ids(self, after: int) -> tuple[int, dict[int, None], dict[int, None]]:
+        jobs: dict[int, None] = {}
+        tasks: dict[int, None] = {}
+        for moment in islice(self._log.moments(after), _OLD_PAGE_ENTRIES):
+            after = moment.position
+            jobs |= {event.job: None for event in moment.events if event.job}
+            tasks |= {event.task: None for event in moment.events if event.task}
+            if len(jobs) + len(tasks) >= _PAGE_RECORDS:
+                break
+        return after, jobs, tasks
+
+
+def _wake(waiters: Iterable[asyncio.Future[int]], position: int) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(position)
+
+
+def _gone(ids: dict[int, None], found: list[Job] | list[Task]) -> list[int]:
+    return [] if len(found) == len(ids) else sorted(ids.keys() - {record.id for record in found})

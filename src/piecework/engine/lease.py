@@ -1,0 +1,34 @@
+"""The writer's heartbeat, which also puts the market's time on disk."""
+
+from typing import Final
+
+from piecework.engine.clock import Clock
+from piecework.protocol.limits import SECOND
+from piecework.store.store import Lease, Store
+
+BEAT_MS: Final = SECOND
+
+
+class Heartbeat:
+    def __init__(self, store: Store, clock: Clock, url: str) -> None:
+        self._store = store
+        self._clock = clock
+        self._url = url
+        last = store.log.last()
+        # When the market was last known to be serving.
+        self.alive_ms = max(store.lease().clock_ms, last[1] if last else 0)
+        clock.catch_up(self.alive_ms)
+        self._beaten_ms = 0
+
+    @property
+    def next_ms(self) -> int:
+        return self._beaten_ms + BEAT_MS
+
+    def keep(self) -> None:
+        """Beat if it is time to. The stored time stays at `alive_ms`, so an outage counts until its `resume`."""
+        if self._clock.now_ms() >= self.next_ms:
+            self.beat()
+
+    def beat(self) -> None:
+        self._beaten_ms = self._clock.now_ms()
+        self._store.renew(Lease(self.alive_ms, self._url))

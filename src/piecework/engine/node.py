@@ -1,0 +1,168 @@
+"""One process's part in a market: it stands by, takes the lease, serves, and starts over after any failure."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final
+
+from piecework.engine.clock import Clock
+from piecework.engine.engine import Engine, Observer, Settings
+from piecework.engine.founding import Founding, default_founding
+from piecework.engine.service import Service
+from piecework.protocol.errors import PieceworkError, Unavailable
+from piecework.protocol.home import KeyFileError, KeySource, load_key
+from piecework.protocol.keys import Key
+from piecework.protocol.records import Genesis
+from piecework.store.database import StoreError
+from piecework.store.store import Store
+
+log = logging.getLogger("piecework.node")
+
+_POLL_S: Final = 0.2
+
+
+class MarketHeld(PieceworkError):
+    """Another process is the market's writer."""
+
+
+class Node:
+    def __init__(
+        self,
+        location: str,
+        settings: Settings,
+        *,
+        node_key: KeySource = "node",
+        found: Callable[[], Founding] = default_founding,
+        clock: Clock | None = None,
+        standby: bool = True,
+    ) -> None:
+        """`found` is called only if the database has no market yet. Without `standby`, a held market is an error."""
+        self.location = location
+        self.settings = settings
+        self.clock = clock or Clock()
+        self.observers: list[Observer] = []
+        self.founded = False
+        self._node_key = node_key
+        self._found = found
+        self._standby = standby
+        self._store: Store | None = None
+        self._service: Service | None = None
+        self._writer_url: str | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def is_writer(self) -> bool:
+        return self._service is not None and not self._service.engine.stopped.done()
+
+    def service(self, seen_position: int = 0) -> Service:
+        """The engine's front, if this node is the writer and has all that the client has seen."""
+        if self._service is None or not self.is_writer:
+            raise Unavailable("this node is not the market's writer just now.", self._writer_url)
+        position = self._service.engine.writer.position
+        if position < seen_position:
+            raise Unavailable(f"this node's log ends at entry {position}, but you have seen entry {seen_position}.")
+        return self._service
+
+    async def start(self) -> None:
+        """Become the writer or a standby, or raise. From then on the node looks after itself."""
+        try:
+            await self._try_to_serve(first=True)
+            if self._service is not None and self._service.engine.stopped.done():
+                raise self._service.engine.stopped.result() or Unavailable("the engine stopped as it started.")
+        except BaseException:
+            await self._let_go()
+            raise
+        self._keeper = asyncio.create_task(self._keep_serving())
+
+    async def close(self) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+            with suppress(asyncio.CancelledError):
+                await self._keeper
+        if self._service is not None:
+            engine = self._service.engine
+            with suppress(Unavailable), engine.serving():
+                engine.writer.checkpointer.write_all()
+        await self._let_go()
+
+    async def reload(self) -> None:
+        """Drop memory and load it again from the same connection, as after a crash."""
+        assert self._keeper is not None and self._service is not None
+        self._keeper.cancel()
+        self._service.engine.stop()
+        self._service.slow.close()
+        await self._serve()
+        self._keeper = asyncio.create_task(self._keep_serving())
+
+    async def _keep_serving(self) -> None:
+        complaint = None
+        while True:
+            if self._service is not None:
+                cause = await asyncio.shield(self._service.engine.stopped)
+                expected = isinstance(cause, StoreError)
+                log.error("no longer the writer: %s", cause, exc_info=None if expected else cause)
+                await self._let_go()
+            await asyncio.sleep(_POLL_S)
+            try:
+                await self._try_to_serve(first=False)
+                complaint = None
+            except Exception as error:
+                if complaint != (complaint := str(error)):
+                    log.error("cannot serve yet: %s", error, exc_info=not isinstance(error, PieceworkError))
+                await self._let_go()
+
+    async def _try_to_serve(self, *, first: bool) -> None:
+        if self._store is None:
+            self._store = await asyncio.to_thread(Store.open, self.location, create=True)
+        store = self._store
+        if first and store.database.has_schema() and (genesis := store.log.genesis()):
+            self._key_for(genesis)
+        if await asyncio.to_thread(store.database.try_lease):
+            self._writer_url = None
+            await self._serve()
+            log.info("writing %s", store.database.name)
+            return
+        writer = (await asyncio.to_thread(store.lease)).writer or None
+        self._writer_url = writer if writer != self.settings.url else None
+        if first and not (self._standby and store.database.allows_standby):
+            way_out = f"Connect to it at {writer}" if writer else "Stop that one, or share the market: piecework serve"
+            raise MarketHeld(f"another process is serving {store.database.name}. {way_out}")
+        if first:
+            log.info("standing by: the writer is %s", writer or "starting")
+
+    async def _serve(self) -> None:
+        engine, founding = await asyncio.to_thread(self._load)
+        engine.start(self.observers, founding)
+        self.founded |= founding is not None
+        self._service = Service(engine)
+
+    def _load(self) -> tuple[Engine, Founding | None]:
+        store = self._store
+        assert store is not None
+        store.prepare()
+        if genesis := store.log.genesis():
+            return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
+        founding = self._found()
+        genesis = founding.genesis(self.clock.now_ms())
+        self._node_key = founding.node
+        return Engine(store, genesis, founding.node, self.clock, self.settings), founding
+
+    def _key_for(self, genesis: Genesis) -> Key:
+        way_out = "Copy keys/node.json from the PIECEWORK_HOME that first served it."
+        try:
+            key = load_key(self._node_key)
+        except KeyFileError:
+            raise KeyFileError(f"this market's node key is {genesis.node}, and it is not here. {way_out}") from None
+        if key.address != genesis.node:
+            raise KeyFileError(f"this market's node key is {genesis.node}, not {key.address}. {way_out}")
+        return key
+
+    async def _let_go(self) -> None:
+        service, store = self._service, self._store
+        self._service = self._store = None
+        if service is not None:
+            service.engine.stop()
+            await asyncio.to_thread(service.slow.close)
+        if store is not None:
+            await asyncio.to_thread(store.close)

@@ -1,0 +1,96 @@
+"""Transactions that have arrived and are not committed yet."""
+
+import asyncio
+from collections import deque
+from typing import Final, NamedTuple
+
+from piecework.protocol import attachments
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import ClaimJob, Instruction
+from piecework.protocol.limits import MIB
+from piecework.protocol.transactions import Envelope, Message, Outcome, read_instructions, transaction_id
+
+MOST_PER_SIGNER: Final = 64
+MOST_BYTES_PER_SIGNER: Final = 64 * MIB
+MOST_IN_ALL: Final = 8192
+MOST_BYTES_IN_ALL: Final = 512 * MIB
+
+
+class Decision(NamedTuple):
+    """`position` is None if nothing was logged."""
+
+    outcomes: list[Outcome]
+    position: int | None
+
+
+class Request:
+    """One transaction, however many times it was sent."""
+
+    def __init__(self, envelope: Envelope, message: Message) -> None:
+        self.id = transaction_id(envelope.message)
+        self.envelope = envelope
+        self.message = message
+        self.size = len(envelope.message) + sum(map(len, envelope.attachments))
+        self.orders: list[Instruction | Outcome] = []
+        self.may_wait = bool(envelope.wait_ms)
+        self.senders: set[asyncio.Future[Decision]] = set()
+
+    def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
+        """Decode the instructions, and return the attachments by hash once every hash has its own."""
+        self.orders = read_instructions(self.envelope.message, self.message)
+        by_hash = attachments.by_hash(self.envelope.attachments)
+        for order in self.orders:
+            if isinstance(order, Outcome) or (field := order.attaches) is None:
+                continue
+            hash = getattr(order, field)
+            if hash in by_hash:
+                if field == "reason_hash":
+                    attachments.require_reason(by_hash[hash])
+            elif hash is not None and needs_attachments:
+                raise Refused("invalid", f"{order.op()} names the hash {hash.hex()}, but no attachment has it.")
+        return by_hash
+
+    @property
+    def waiting_claim(self) -> ClaimJob | None:
+        """The claim, if that is all there is and it is to wait for a job."""
+        if self.may_wait and len(self.orders) == 1 and isinstance(claim := self.orders[0], ClaimJob) and claim.queue:
+            return claim
+        return None
+
+
+class Backlog:
+    """A bounded line per signer. They are served in turn, so that one key's flood delays no other key."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, deque[Request]] = {}
+        self._bytes: dict[str, int] = {}
+        self._total = self._total_bytes = 0
+
+    def __len__(self) -> int:
+        return self._total
+
+    def require_room(self, signer: str) -> None:
+        waiting = len(self._lines.get(signer, ()))
+        if waiting >= MOST_PER_SIGNER or self._bytes.get(signer, 0) >= MOST_BYTES_PER_SIGNER:
+            raise Refused("busy", f"this key has {waiting} transactions waiting. Send it again in a moment.")
+        # A key with nothing waiting always gets in, or a few floods could shut everyone out.
+        if waiting and (self._total >= MOST_IN_ALL or self._total_bytes >= MOST_BYTES_IN_ALL):
+            raise Refused("busy", "the market's backlog is full. Send it again in a moment.")
+
+    def add(self, request: Request) -> None:
+        signer = request.message.signer
+        self._lines.setdefault(signer, deque()).append(request)
+        self._bytes[signer] = self._bytes.get(signer, 0) + request.size
+        self._total += 1
+        self._total_bytes += request.size
+
+    def take(self) -> Request:
+        signer = next(iter(self._lines))
+        line = self._lines.pop(signer)
+        request = line.popleft()
+        left = self._bytes.pop(signer) - request.size
+        if line:
+            self._lines[signer], self._bytes[signer] = line, left
+        self._total -= 1
+        self._total_bytes -= request.size
+        return request

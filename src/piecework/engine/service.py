@@ -1,0 +1,208 @@
+"""What a client can ask of the engine, over HTTP or in process."""
+
+import asyncio
+import time
+from typing import Any, TypeVar
+
+from piecework.engine import slow_reads
+from piecework.engine.engine import Engine
+from piecework.engine.slow_reads import SlowReader
+from piecework.engine.visibility import Viewer
+from piecework.protocol import queries as q
+from piecework.protocol import replies as r
+from piecework.protocol.attachments import Role
+from piecework.protocol.credentials import token_holder
+from piecework.protocol.delta import job_key, task_key, worker_key
+from piecework.protocol.errors import Refused
+from piecework.protocol.keys import public_key, short
+from piecework.protocol.limits import SECOND
+from piecework.protocol.records import Account
+from piecework.protocol.transactions import Envelope
+
+R = TypeVar("R", bound=r.Reply)
+
+
+class Service:
+    """`reader` is the address that a request has proved it holds, or None."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.slow = SlowReader(engine.store)
+        self._market = engine.market
+        self._writer = engine.writer
+        self._archive = engine.writer.archive
+
+    def authenticate(self, token: str | None) -> str | None:
+        return None if token is None else token_holder(token, self._market.genesis.id, self.engine.clock.now_ms())
+
+    async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
+        id, (outcomes, position) = await self.engine.submit(envelope)
+        with self.engine.serving():
+            receipt = r.Receipt(id=id, outcomes=outcomes, committed_at=position, head=self._writer.head())
+            # The log is open to every member, so having a transaction proves nothing. Only the token does.
+            if reader is not None and (
+                claimed := [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
+            ):
+                receipt.jobs = self._archive.jobs(claimed)
+                self._attach(receipt, reader, ("payloads",))
+        return self._stamp(receipt)
+
+    async def read(self, query: q.Query[R], reader: str | None) -> R:
+        own_balance = isinstance(query, q.GetBalance) and query.address == reader
+        if not (query.open_to_all or own_balance):
+            self.require_member(reader)
+        reply: R = await self._answer(query, reader)
+        return self._stamp(reply)
+
+    def require_member(self, reader: str | None) -> None:
+        if self.engine.settings.public:
+            return
+        if reader is None:
+            raise Refused("unauthenticated", "reading needs a member's token, in the Authorization header.")
+        if not self._market.is_member(reader):
+            raise Refused(
+                "not_allowed", f"{short(reader)} is not a member. Ask the operator to run: piecework invite {reader}"
+            )
+
+    def _stamp(self, reply: R) -> R:
+        with self.engine.serving() as now_ms:
+            reply.position, reply.now_ms, reply.outage_ms = self._writer.position, now_ms, self._market.totals.outage_ms
+        return reply
+
+    def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:
+        if reader is not None and roles:
+            Viewer(self._market, self._archive, reader).attach(records, roles)
+
+    async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:
+        match query:
+            case q.GetChanges():
+                return await self._changes(query, reader)
+            case q.ListJobs() | q.ListTasks():
+                return await self._listing(query, reader)
+            case q.GetHistory():
+                await self.catch_up()
+                return await self.slow.run(lambda store: slow_reads.history(store, query))
+            case q.GetLog():
+                head = self._writer.head()
+                entries = await self.slow.run(lambda store: store.log.page(query.after, query.limit))
+                return r.LogPage(entries=[entry for entry in entries if entry.position <= head.position], head=head)
+        with self.engine.serving():
+            return self._from_memory(query)
+
+    def _from_memory(self, query: q.Query[Any]) -> r.Reply:
+        market = self._market
+        match query:
+            case q.GetMarket():
+                return r.MarketInfo(genesis=market.genesis, public=self.engine.settings.public)
+            case q.GetFate():
+                return self._fate(query)
+            case q.GetHead(position=position):
+                if position is not None and position > self._writer.position:
+                    # To sign for a shorter log is to admit a roll-back, so make sure of being the writer first.
+                    self.engine.settle_time()
+                if position is None or position >= self._writer.position:
+                    return r.SignedHead(head=self._writer.head())
+                hash = self.engine.store.log.hash_at(position)
+                if hash is None:
+                    raise Refused("not_found", f"entry {position} is missing from the log. Run: piecework audit")
+                return r.SignedHead(head=self._writer.sign_head(position, hash))
+            case q.GetBalance():
+                return self._balance(query.address)
+            case q.ListQueues():
+                return r.Queues(
+                    queues=[market.queues[name] for name in sorted(market.queues) if query.name in (None, name)]
+                )
+            case q.ListWorkers():
+                return self._workers(query)
+            case q.CountTakers():
+                return r.Takers(waiting=self.engine.waiting.count(query.queue, query.kind, query.reward))
+        assert isinstance(query, q.GetLedger)
+        return r.Ledger(
+            totals=market.totals,
+            accounts=list(market.accounts.values()),
+            queues=list(market.queues.values()),
+            workers=list(market.workers.values()),
+            head=self._writer.head(),
+        )
+
+    def _fate(self, query: q.GetFate) -> r.Fate:
+        expires_ms = float("inf") if query.expires_ms is None else query.expires_ms
+        settled = expires_ms < self.engine.clock.now_ms() and expires_ms < self.engine.settle_time()
+        if decision := self._writer.committed.find(bytes.fromhex(query.id), may_have_expired=True):
+            return r.Fate(status="committed", committed_at=decision.position, outcomes=decision.outcomes)
+        return r.Fate(status="never" if settled else "pending")
+
+    def _balance(self, address: str) -> r.Balance:
+        public_key(address)
+        market = self._market
+        workers = [worker for name in market.queues if (worker := market.workers.get(worker_key(name, address)))]
+        return r.Balance(
+            account=market.accounts.get(address) or Account(address),
+            staked=sum(worker.stake for worker in workers),
+            workers=workers,
+            disputes_to_rule=sum(
+                queue.jobs["disputed"] for queue in market.queues.values() if address in queue.terms.arbiters
+            ),
+        )
+
+    def _workers(self, query: q.ListWorkers) -> r.Workers:
+        keys = sorted(
+            key
+            for key, worker in self._market.workers.items()
+            if key > query.after and query.queue in (None, worker.queue) and query.address in (None, worker.address)
+        )
+        page = keys[: query.limit]
+        more = len(keys) > len(page)
+        return r.Workers(workers=[self._market.workers[key] for key in page], next=page[-1] if more else None)
+
+    async def catch_up(self) -> None:
+        """Wait until the tables have everything that has been committed."""
+        checkpointer, target = self._writer.checkpointer, self._writer.position
+        while True:
+            with self.engine.serving():
+                if (checkpointer.first_unwritten or target + 1) > target:
+                    # Records that changed again meanwhile were passed over, and are among the few that are left.
+                    checkpointer.write_all()
+                    return
+                checkpointer.write_slice(lag_s=0)
+            await asyncio.sleep(0)
+
+    async def _listing(self, query: q.ListJobs | q.ListTasks, reader: str | None) -> r.Records:
+        records, ids = r.Records(), list(dict.fromkeys(query.ids))
+        searching = not (query.ids or query.keys)
+        if searching:
+            await self.catch_up()
+            ids = await self.slow.run(lambda store: slow_reads.listed_ids(store, query))
+            records.next = ids[-1] if len(ids) == query.limit else None
+        with self.engine.serving():
+            if query.keys:
+                if query.queue is None or query.creator is None:
+                    raise Refused("invalid", "keys go with queue and creator.")
+                key_of = job_key if isinstance(query, q.ListJobs) else task_key
+                ids += self._archive.keyed([key_of(query.queue, query.creator, key) for key in query.keys])
+            # A record can have moved on since the search.
+            if isinstance(query, q.ListJobs):
+                jobs = (job for job in self._archive.jobs(ids) if query.worker in (None, job.worker))
+                records.jobs = [job for job in jobs if not query.states or job.state in query.states]
+            else:
+                tasks = self._archive.tasks(ids)
+                records.tasks = [task for task in tasks if not query.states or task.state in query.states]
+            self._attach(records, reader, query.include)
+        return records
+
+    async def _changes(self, query: q.GetChanges, reader: str | None) -> r.Changes:
+        after, until = query.after, time.monotonic() + query.wait_ms / SECOND
+        if after > self._writer.position:
+            raise Refused("invalid", f"the log ends at {self._writer.position}, before position {after}.")
+        while True:
+            with self.engine.serving():
+                after, jobs, tasks, gone_jobs, gone_tasks = self._writer.feed.page(query, after)
+                left_s = until - time.monotonic()
+                if jobs or tasks or gone_jobs or gone_tasks or left_s <= 0 or after < self._writer.position:
+                    changes = r.Changes(through=after, tasks=tasks, gone_jobs=gone_jobs, gone_tasks=gone_tasks)
+                    # A completed job's attachments were sent while it was live, and can be large.
+                    changes.jobs = [job for job in jobs if job.state != "completed"]
+                    self._attach(changes, reader, query.include)
+                    changes.jobs = jobs
+                    return changes
+            after = await self._writer.feed.wait(query, left_s)

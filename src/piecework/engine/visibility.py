@@ -1,0 +1,76 @@
+"""Who may read which attachment."""
+
+from piecework.engine.archive import Archive
+from piecework.protocol.attachments import Role
+from piecework.protocol.delta import worker_key
+from piecework.protocol.limits import MAX_INLINE_BYTES
+from piecework.protocol.records import Job, Task
+from piecework.protocol.replies import Records
+from piecework.rules.market import Market
+from piecework.rules.workers import has_access
+
+
+class Viewer:
+    """One key's view. The operator's key has no more of one than any other."""
+
+    def __init__(self, market: Market, archive: Archive, address: str) -> None:
+        self._market = market
+        self._archive = archive
+        self._address = address
+
+    def attach(self, records: Records, roles: tuple[Role, ...]) -> None:
+        """Add to `records` those of its attachments that this key may read, as far as they fit."""
+        room = MAX_INLINE_BYTES
+        for role in dict.fromkeys(roles):
+            if room > 0 and (ids := self._readable(role, records)):
+                found = self._archive.attachments(role, ids, room)
+                setattr(records, role, found)
+                room -= sum(map(len, found.values()))
+
+    def _readable(self, role: Role, records: Records) -> list[int]:
+        me, jobs = self._address, records.jobs
+        match role:
+            case "payloads":
+                return [job.id for job in jobs if job.payload_hash and not job.task and self._sees_payload(job)]
+            case "task_payloads":
+                by_job = [job.task for job in jobs if job.payload_hash and job.task and self._sees_payload(job)]
+                by_task = [task.id for task in records.tasks if task.payload_hash and self._sees_task_payload(task)]
+                return list(dict.fromkeys(by_job + by_task))
+            case "results":
+                return [job.id for job in jobs if job.result_hash and (job.creator == me or self._is_involved(job))]
+            case "reasons":
+                return [job.id for job in jobs if job.reason_hash and (job.creator == me or self._is_involved(job))]
+            case "errors":
+                return [
+                    job.id
+                    for job in jobs
+                    if job.error_hash and (me in (job.creator, job.error_by) or self._judges(job))
+                ]
+
+    def _sees_payload(self, job: Job) -> bool:
+        if job.worker == self._address:
+            holds = job.state in ("claimed", "submitted", "disputed")
+            return holds or (job.state != "cancelled" and self._has_access(job.queue)) or job.creator == job.worker
+        return job.creator == self._address or self._judges(job)
+
+    def _sees_task_payload(self, task: Task) -> bool:
+        if task.creator == self._address or (task.contested and self._arbitrates(task.queue)):
+            return True
+        return task.state == "accepting_bids" and self._has_access(task.queue, registered=True)
+
+    def _is_involved(self, job: Job) -> bool:
+        return job.worker == self._address or self._judges(job)
+
+    def _judges(self, job: Job) -> bool:
+        if not self._arbitrates(job.queue):
+            return False
+        return job.contested or any(task.contested for task in self._archive.tasks([job.task] if job.task else []))
+
+    def _arbitrates(self, queue: str) -> bool:
+        return self._address in self._market.queues[queue].terms.arbiters
+
+    def _has_access(self, queue: str, *, registered: bool = False) -> bool:
+        worker = self._market.workers.get(worker_key(queue, self._address))
+        if worker is None or (registered and not worker.registered):
+            return False
+        return has_access(self._market.queues[queue], worker)

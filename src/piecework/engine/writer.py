@@ -1,0 +1,89 @@
+"""Building one log entry, and committing it."""
+
+import time
+from collections.abc import Sequence
+
+from piecework import rules
+from piecework.engine.archive import Archive
+from piecework.engine.checkpoint import Checkpointer
+from piecework.engine.commit import Commit
+from piecework.engine.committed import Committed
+from piecework.engine.feed import Feed
+from piecework.protocol.instructions import Instruction
+from piecework.protocol.keys import Key
+from piecework.protocol.limits import MINUTE
+from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, StoredEntry, entry_hash, sign_head
+from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
+from piecework.rules.market import Market
+from piecework.store.packing import encode
+from piecework.store.store import Attached, Pending, Seen, Store
+
+
+class Writer:
+    """Memory is ahead of the disk only between the first `include` of an entry and its `commit`."""
+
+    def __init__(self, store: Store, market: Market, unwritten: list[Commit], node: Key) -> None:
+        self._store = store
+        self._market = market
+        self._node = node
+        self.position, _, self._hash = store.log.last() or (0, 0, NO_ENTRY)
+        self._head: Head | None = None
+        self._logged: list[Logged] = []
+        self._seen: list[Seen] = []
+        self.attachments: dict[bytes, bytes] = {}
+        self.checkpointer = Checkpointer(store, market)
+        self.archive = Archive(store, market, self.checkpointer)
+        self.feed = Feed(store.log, self.archive, self.position)
+        self.committed = Committed(store, market.now_ms)
+        for commit in unwritten:
+            self.checkpointer.note(commit)
+            self.committed.note(commit.transactions)
+
+    def head(self) -> Head:
+        if self._head is None or self._head.position != self.position:
+            self._head = self.sign_head(self.position, self._hash)
+        return self._head
+
+    def sign_head(self, position: int, hash: bytes) -> Head:
+        return sign_head(self._node, self._market.genesis.id, position, hash)
+
+    def include(self, envelope: Envelope, id: bytes, expires_ms: int, outcomes: list[Outcome]) -> int:
+        """Put an applied transaction in the entry. Returns the position that the entry will have."""
+        self._logged.append(Logged(envelope.message, envelope.signature, outcomes))
+        self._seen.append(Seen(id, self.position + 1, expires_ms))
+        return self.position + 1
+
+    def apply_own(self, instructions: Sequence[Instruction], key: Key | None = None) -> list[Outcome]:
+        """Sign, apply and include instructions that the server itself sends, by default as the node."""
+        key, expires_ms = key or self._node, self._market.now_ms + MINUTE
+        envelope = sign(key, self._market.genesis.id, expires_ms, instructions)
+        outcomes = rules.apply(self._market, key.address, list(instructions))
+        self.include(envelope, transaction_id(envelope.message), expires_ms, outcomes)
+        return outcomes
+
+    def commit(self) -> Commit | None:
+        """Put the entry on disk, if it has anything in it."""
+        market = self._market
+        effects, attachments = market.take_effects(), self.attachments
+        logged, seen = self._logged, self._seen
+        self._logged, self._seen, self.attachments = [], [], {}
+        if not logged and self.position:
+            return None
+
+        position = self.position + 1
+        genesis = market.genesis if position == 1 else None
+        body = encode(Entry(position, market.now_ms, rules.VERSION, self._hash, logged, genesis))
+        entry = StoredEntry(position, market.now_ms, entry_hash(body), body, encode(effects.events))
+        attached: Attached = {
+            role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
+            for role, hashes in effects.attachments.items()
+        }
+        started = time.perf_counter()
+        self._store.append(entry, Pending(effects.delta, seen), attached)
+        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, time.perf_counter() - started)
+
+        self.position, self._hash = position, entry.hash
+        self.checkpointer.note(commit)
+        self.committed.note(seen)
+        self.archive.remember(attached)
+        return commit

@@ -1,0 +1,142 @@
+"""Numbered items, stored in runs: consecutive ids that agree in every indexed column share one row.
+
+Jobs are mostly posted, claimed and finished in order, so this writes a hundredth of the rows. Where they are not, it
+comes down to a row for each.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Final, Generic, TypeVar
+
+import msgspec
+
+from piecework.store.database import Database, Row, Write, chunks
+from piecework.store.packing import compress, decompress, encode
+from piecework.store.schema import Table
+
+T = TypeVar("T")
+Facets = tuple[str, ...]
+
+# A run never crosses a multiple of this, which bounds both the search for an id and the cost of changing one item.
+BLOCK: Final = 128
+_PAGE_ROWS: Final = 2000
+_MOST_RUN_BYTES: Final = 128 * 1024
+
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+
+
+class Runs(Generic[T]):
+    def __init__(
+        self, database: Database, table: Table, item_type: type[T], facets: Callable[[T], Facets] | None = None
+    ) -> None:
+        self._database = database
+        self._table = table
+        self._facets = facets
+        self._decode = msgspec.msgpack.Decoder(item_type).decode
+
+    def read(self, ids: Collection[int]) -> dict[int, T]:
+        return self._items(self._covering(ids), set(ids))
+
+    def read_some(self, ids: Collection[int], room: int) -> dict[int, T]:
+        """The lowest of `ids`, reading no further once they fill `room` bytes."""
+        wanted, firsts = set(ids), []
+        for first, size in sorted(self._covering(wanted, "runs.id, runs.size")):
+            firsts.append(first)
+            room -= size
+            if room <= 0:
+                break
+        return self._items(self._database.find(self._table, firsts), wanted)
+
+    def _items(self, rows: list[Row], wanted: set[int]) -> dict[int, T]:
+        decode = self._decode
+        return {
+            id: decode(raw)
+            for row in rows
+            for id, raw in enumerate(_split(decompress(row[-1])), row[0])
+            if id in wanted
+        }
+
+    def scan(self, column: str | None = None, value: str | None = None) -> Iterator[list[T]]:
+        """Every item, or those with this value in an indexed column, a page at a time."""
+        condition, params = (f"{column} = ? AND", [value]) if column else ("", [])
+        sql = f"SELECT id, items FROM {self._table.name} WHERE {condition} id > ? ORDER BY id LIMIT {_PAGE_ROWS}"
+        after = 0
+        while rows := self._database.query(sql, *params, after):
+            yield [self._decode(raw) for _, items in rows for raw in _split(decompress(items))]
+            after = rows[-1][0]
+
+    def newest_ids(self, where: Mapping[str, str], before: int, limit: int) -> list[int]:
+        conditions = "".join(f"{column} = ? AND " for column in where)
+        sql = f"SELECT id, last_id FROM {self._table.name} WHERE {conditions}id < ? ORDER BY id DESC LIMIT ?"
+        ids: list[int] = []
+        for first, last in self._database.query(sql, *where.values(), before, limit):
+            ids += range(min(last, before - 1), first - 1, -1)
+            if len(ids) >= limit:
+                break
+        return ids[:limit]
+
+    def last_id(self) -> int:
+        rows = self._database.query(f"SELECT last_id FROM {self._table.name} ORDER BY id DESC LIMIT 1")
+        return int(rows[0][0]) if rows else 0
+
+    def save(self, write: Write, changes: Mapping[int, T | None], maybe_stored: Collection[int]) -> None:
+        """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""
+        old_rows = self._covering(maybe_stored)
+        write.delete(self._table, [row[0] for row in old_rows])
+        describe = self._facets
+        items: dict[int, tuple[Facets, Any]] = {
+            id: (describe(item) if describe else (), item) for id, item in changes.items() if item is not None
+        }
+        for row in old_rows:
+            facets = row[3:-1]
+            for id, raw in enumerate(_split(decompress(row[-1])), row[0]):
+                if id not in changes:
+                    items[id] = (facets, raw)
+        write.insert(self._table, [row for run in _group(items) for row in self._rows(*run)])
+
+    def _rows(self, first: int, facets: Facets, run: list[Any]) -> list[Row]:
+        if self._facets is None and sum(map(len, run)) > _MOST_RUN_BYTES:
+            return [_row(id, facets, [item]) for id, item in enumerate(run, first)]
+        return [_row(first, facets, run)]
+
+    def _covering(self, ids: Collection[int], columns: str = "runs.*") -> list[Row]:
+        """The rows that hold any of `ids`."""
+        rows: dict[int, Row] = {}
+        for chunk in chunks(_spans(ids)):
+            spans = ", ".join(["(CAST(? AS bigint), CAST(? AS bigint))"] * len(chunk))
+            sql = (
+                f"WITH wanted (low, high) AS (VALUES {spans}) SELECT {columns} FROM wanted "
+                f"JOIN {self._table.name} runs ON runs.id BETWEEN low - low % {BLOCK} AND high AND runs.last_id >= low"
+            )
+            rows.update((row[0], row) for row in self._database.query(sql, *(end for span in chunk for end in span)))
+        return list(rows.values())
+
+
+def _row(first: int, facets: Facets, run: list[Any]) -> Row:
+    items = encode(run)
+    return (first, first + len(run) - 1, len(items), *facets, compress(items))
+
+
+def _spans(ids: Collection[int]) -> list[list[int]]:
+    spans: list[list[int]] = []
+    following = -1
+    for id in sorted(ids):
+        if id == following:
+            spans[-1][1] = id
+        else:
+            spans.append([id, id])
+        following = id + 1
+    return spans
+
+
+def _group(items: dict[int, tuple[Facets, Any]]) -> list[tuple[int, Facets, list[Any]]]:
+    runs: list[tuple[int, Facets, list[Any]]] = []
+    run: list[Any] = []
+    following, shared = -1, None
+    for id in sorted(items):
+        facets, item = items[id]
+        if id != following or facets != shared or not id % BLOCK:
+            run, shared = [], facets
+            runs.append((id, facets, run))
+        run.append(item)
+        following = id + 1
+    return runs

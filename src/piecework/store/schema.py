@@ -1,0 +1,64 @@
+"""The tables, declared once for both databases."""
+
+from dataclasses import dataclass
+from typing import Final, Literal
+
+from piecework.protocol.attachments import ROLES
+
+# Raise this, and migrate, with any change to a table or to a stored record that an earlier release cannot read.
+FORMAT_VERSION: Final = 1
+
+ColumnType = Literal["int", "text", "bytes"]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    columns: dict[str, ColumnType]
+    key: tuple[str, ...]
+    indexes: tuple[tuple[str, ...], ...] = ()
+    # Whether a row replaces one with the same key. In the other tables that is an error.
+    replaces: bool = False
+
+
+def _runs(name: str, facets: tuple[str, ...] = (), indexes: tuple[tuple[str, ...], ...] = ()) -> Table:
+    described: dict[str, ColumnType] = dict.fromkeys(facets, "text")
+    return Table(name, {"id": "int", "last_id": "int", "size": "int", **described, "items": "bytes"}, ("id",), indexes)
+
+
+def _by_state(*facets: str) -> tuple[tuple[str, ...], ...]:
+    return (("state", "id"), *((facet, "state", "id") for facet in facets))
+
+
+MARKET = Table(
+    "market",
+    {"id": "int", "format": "int", "checkpoint": "int", "clock_ms": "int", "beat": "int", "writer": "text"},
+    ("id",),
+)
+LOG = Table(
+    "log", {"position": "int", "time_ms": "int", "hash": "bytes", "history": "bytes", "body": "bytes"}, ("position",)
+)
+PENDING = Table("pending", {"position": "int", "changes": "bytes"}, ("position",))
+RECORDS = Table("records", {"kind": "text", "name": "text", "record": "bytes"}, ("kind", "name"), replaces=True)
+JOBS = _runs("jobs", ("state", "queue", "kind", "creator", "worker"), _by_state("queue", "kind", "creator", "worker"))
+TASKS = _runs(
+    "tasks",
+    ("state", "queue", "kind", "creator", "activity"),
+    (*_by_state("queue", "kind", "creator"), ("activity", "id")),
+)
+KEYS = Table("idempotency_keys", {"digest": "bytes", "id": "int"}, ("digest",))
+TRANSACTIONS = Table(
+    "transactions", {"id": "bytes", "position": "int", "expires_ms": "int"}, ("id",), (("expires_ms",),)
+)
+SUBJECTS = Table("subjects", {"subject": "text", "position": "int", "positions": "bytes"}, ("subject", "position"))
+ATTACHMENTS = {role: _runs(role) for role in ROLES}
+
+TABLES: Final = (MARKET, LOG, PENDING, RECORDS, JOBS, TASKS, KEYS, TRANSACTIONS, SUBJECTS, *ATTACHMENTS.values())
+
+
+def definitions(table: Table, types: dict[ColumnType, str], suffix: str = "") -> list[str]:
+    columns = ", ".join(f"{name} {types[kind]} NOT NULL" for name, kind in table.columns.items())
+    return [
+        f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)})){suffix}",
+        *(f"CREATE INDEX {table.name}_by_{index[0]} ON {table.name} ({', '.join(index)})" for index in table.indexes),
+    ]

@@ -1,0 +1,187 @@
+"""A market's database: appending to the log, writing checkpoints behind it, and reading both back."""
+
+from collections.abc import Collection, Iterator, Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from msgspec import Struct
+
+from piecework.protocol.attachments import Role
+from piecework.protocol.delta import Delta
+from piecework.protocol.log import StoredEntry
+from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
+from piecework.store import schema
+from piecework.store.database import Database, FormatError, Write, is_postgres
+from piecework.store.log import Log, log_row
+from piecework.store.packing import decompress, encode, pack
+from piecework.store.runs import Facets, Runs
+from piecework.store.sqlite import SQLite
+
+Attached = Mapping[Role, Mapping[int, bytes | None]]
+
+
+class Seen(Struct, array_like=True, gc=False):
+    """A committed transaction."""
+
+    id: bytes
+    position: int
+    expires_ms: int
+
+
+class Pending(Struct):
+    """What rides along with an entry until a checkpoint has it."""
+
+    delta: Delta
+    transactions: list[Seen]
+
+
+class Lease(NamedTuple):
+    """The writer's last known time, and its URL."""
+
+    clock_ms: int
+    writer: str
+
+
+def connect(location: str, *, create: bool) -> Database:
+    if not is_postgres(location):
+        if "://" in location:
+            raise FormatError(f"a database is a file's path or a postgresql:// URL, not {location.split(':')[0]}://.")
+        return SQLite(location, create=create)
+    try:
+        from piecework.store.postgres import Postgres
+    except ImportError:
+        raise FormatError("PostgreSQL needs its driver. Install Piecework with the extra [postgres].") from None
+    return Postgres(location)
+
+
+def _job_facets(job: Job) -> Facets:
+    return (job.state, job.queue, job.kind, job.creator, job.worker or "")
+
+
+def _task_facets(task: Task) -> Facets:
+    return (task.state, task.queue, task.kind, task.creator, "resting" if task.at_rest else "live")
+
+
+def _key_digest(key: str) -> bytes:
+    return sha256(key.encode()).digest()[:20]
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.log = Log(database)
+        self.jobs = Runs(database, schema.JOBS, Job, _job_facets)
+        self.tasks = Runs(database, schema.TASKS, Task, _task_facets)
+        self.attachments = {role: Runs(database, table, bytes) for role, table in schema.ATTACHMENTS.items()}
+
+    @classmethod
+    def open(cls, location: str, *, create: bool = False) -> Self:
+        """With `create`, the database may be empty, and `prepare` makes its tables."""
+        database = connect(location, create=create)
+        try:
+            if database.has_schema():
+                ((version,),) = database.query("SELECT format FROM market")
+                if version > schema.FORMAT_VERSION:
+                    raise FormatError(
+                        f"{database.name} has format {version}, and this release reads up to "
+                        f"{schema.FORMAT_VERSION}. Upgrade Piecework."
+                    )
+            elif not create:
+                raise FormatError(f"there is no market in {database.name}.")
+        except BaseException:
+            database.close()
+            raise
+        return cls(database)
+
+    def close(self) -> None:
+        self.database.close()
+
+    # The writer's side. All of it needs the lease.
+
+    def prepare(self) -> None:
+        if self.database.has_schema():
+            return
+        write = Write()
+        for sql in self.database.schema():
+            write.execute(sql)
+        write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
+        self.database.write(write)
+
+    def renew(self, lease: Lease) -> None:
+        self.database.query("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ? RETURNING id", *lease)
+
+    def append(self, entry: StoredEntry, pending: Pending, attached: Attached) -> None:
+        write = Write()
+        write.insert(schema.LOG, [log_row(entry)])
+        write.insert(schema.PENDING, [(entry.position, pack(pending))])
+        for role, changes in attached.items():
+            # A job can fail many times, but has every other attachment once.
+            maybe_stored = changes if role == "errors" else [id for id, new in changes.items() if new is None]
+            self.attachments[role].save(write, changes, maybe_stored)
+        self.database.write(write)
+
+    def checkpoint(
+        self, position: int, delta: Delta, transactions: list[Seen], subjects: Mapping[str, list[int]]
+    ) -> None:
+        """Write records, and drop what rode along with the entries up to `position`."""
+        write = Write()
+        groups: dict[str, Mapping[str, Struct]] = {
+            "totals": {"": delta.totals},
+            "account": delta.accounts,
+            "queue": delta.queues,
+            "worker": delta.workers,
+        }
+        write.insert(
+            schema.RECORDS,
+            [(kind, name, encode(record)) for kind, group in groups.items() for name, record in group.items()],
+        )
+        numbered: list[tuple[Runs[Any], Mapping[int, Any]]] = [(self.jobs, delta.jobs), (self.tasks, delta.tasks)]
+        for runs, changes in numbered:
+            if changes:
+                last = runs.last_id()
+                runs.save(write, changes, [id for id in changes if id <= last])
+        keys = {_key_digest(key): id for key, id in delta.keys.items()}
+        write.delete(schema.KEYS, [_key_digest(key) for key in delta.freed_keys])
+        write.insert(schema.KEYS, sorted((digest, id) for digest, id in keys.items() if id))
+        write.insert(schema.TRANSACTIONS, [(seen.id, seen.position, seen.expires_ms) for seen in transactions])
+        write.insert(schema.SUBJECTS, [(subject, at[-1], encode(at)) for subject, at in subjects.items()])
+        write.execute(
+            "DELETE FROM pending WHERE position > (SELECT checkpoint FROM market) AND position <= ?", position
+        )
+        write.execute("UPDATE market SET checkpoint = ?", position)
+        self.database.write(write)
+
+    # Reading
+
+    def lease(self) -> Lease:
+        if not self.database.has_schema():
+            return Lease(0, "")
+        return Lease(*self.database.query("SELECT clock_ms, writer FROM market")[0])
+
+    def records(self) -> Delta | None:
+        """The checkpointed totals, accounts, queues and workers."""
+        types: dict[str, type] = {"totals": Totals, "account": Account, "queue": Queue, "worker": Worker}
+        groups: dict[str, dict[str, Any]] = {kind: {} for kind in types}
+        for kind, name, record in self.database.query("SELECT kind, name, record FROM records"):
+            groups[kind][name] = msgspec.msgpack.decode(record, type=types[kind])
+        if not groups["totals"]:
+            return None
+        return Delta(groups["totals"][""], groups["account"], groups["queue"], groups["worker"])
+
+    def pending(self) -> Iterator[tuple[int, Pending]]:
+        """What the checkpoint lacks. Install it, in order, on top of the tables."""
+        for position, changes in self.database.query("SELECT position, changes FROM pending ORDER BY position"):
+            yield position, msgspec.msgpack.decode(decompress(changes), type=Pending)
+
+    def find_keys(self, keys: Collection[str]) -> dict[str, int]:
+        by_digest = {_key_digest(key): key for key in keys}
+        return {by_digest[digest]: id for digest, id in self.database.find(schema.KEYS, list(by_digest))}
+
+    def find_transaction(self, id: bytes) -> int | None:
+        rows = self.database.query("SELECT position FROM transactions WHERE id = ?", id)
+        return rows[0][0] if rows else None
+
+    def unexpired_transactions(self, now_ms: int) -> list[Seen]:
+        sql = "SELECT id, position, expires_ms FROM transactions WHERE expires_ms >= ?"
+        return [Seen(*row) for row in self.database.query(sql, now_ms)]
