@@ -1,0 +1,65 @@
+"""A job queue in which work is paid for."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Job, Market, Task, connect
+    from piecework.client.errors import (
+        BudgetExceeded,
+        HistoryRewritten,
+        JobFailed,
+        NoAgreement,
+        OutcomeUnknown,
+        ResultTimeout,
+        RunStopped,
+        TaskFailed,
+    )
+    from piecework.client.job import AsyncJob
+    from piecework.client.market import AsyncMarket, connect_async
+    from piecework.client.run import Keyed
+    from piecework.client.task import AsyncTask
+    from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+
+__all__ = [
+    "AsyncJob",
+    "AsyncMarket",
+    "AsyncTask",
+    "BudgetExceeded",
+    "HistoryRewritten",
+    "Job",
+    "JobFailed",
+    "Keyed",
+    "Market",
+    "NoAgreement",
+    "OutcomeUnknown",
+    "PieceworkError",
+    "Refused",
+    "ResultTimeout",
+    "RunStopped",
+    "Task",
+    "TaskFailed",
+    "Unavailable",
+    "connect",
+    "connect_async",
+]
+
+# Names load on first use, so that the command line and a worker's child processes start quickly.
+_MODULES = (
+    "protocol.errors",
+    "client.errors",
+    "client.run",
+    "client.job",
+    "client.task",
+    "client.market",
+    "client.blocking",
+)
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES if name in __all__ else ():
+        found = getattr(import_module(f"{__name__}.{module}"), name, None)
+        if getattr(found, "__module__", None) == f"{__name__}.{module}":
+            globals()[name] = found
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

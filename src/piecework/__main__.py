@@ -1,0 +1,3 @@
+from piecework.cli import main
+
+main()

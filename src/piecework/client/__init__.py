@@ -1,0 +1,1 @@
+"""What creators program against, and the connection that workers share with them."""

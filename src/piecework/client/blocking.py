@@ -1,0 +1,263 @@
+"""The blocking client: the asynchronous one, on a thread of its own."""
+
+import functools
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from decimal import Decimal
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+
+from piecework.client.agreement import Same
+from piecework.client.connection import DEFAULT_PATIENCE_S, Location
+from piecework.client.job import AsyncJob
+from piecework.client.market import AsyncMarket
+from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
+from piecework.client.run import Run
+from piecework.client.task import AsyncTask, Bid
+from piecework.protocol.home import KeySource
+from piecework.protocol.loop_thread import LoopThread
+from piecework.protocol.queries import Query
+from piecework.protocol.records import TERMINAL, Genesis, JobState, TaskState
+from piecework.protocol.replies import Changes, Reply
+from piecework.protocol.units import Seconds, Token, Tokens
+
+A = TypeVar("A")
+H = TypeVar("H", AsyncJob, AsyncTask)
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R", bound=Reply)
+
+
+class _Front(Generic[A]):
+    __slots__ = ("_inner", "_thread")
+
+    def __init__(self, inner: A, thread: LoopThread) -> None:
+        self._inner = inner
+        self._thread = thread
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def call(front: _Front[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return front._thread.run(method(front._inner, *args, **kwargs))
+
+    return call
+
+
+class _Handle(_Front[H]):
+    __slots__ = ()
+
+    @property
+    def id(self) -> int:
+        return self._inner.id
+
+    @property
+    def kind(self) -> str:
+        return self._inner.kind
+
+    @property
+    def payload(self) -> Any:
+        return self._inner.payload
+
+    @property
+    def closed(self) -> bool:
+        return self._inner.closed
+
+    def _current(self) -> H:
+        """Only what can still change is read again."""
+        inner = self._inner
+        final = TERMINAL if isinstance(inner, AsyncJob) else ("completed",)
+        if not (inner.closed or inner.record.state in final or self._thread.loop.is_closed()):
+            self._thread.run(inner.refresh())
+        return inner
+
+    history = _blocking(AsyncJob.history)
+
+
+class Job(_Handle[AsyncJob]):
+    __slots__ = ()
+
+    @property
+    def state(self) -> JobState:
+        return self._current().state
+
+    @property
+    def worker(self) -> str | None:
+        return self._current().worker
+
+    @property
+    def reward(self) -> Decimal:
+        return self._inner.reward
+
+    @property
+    def error(self) -> str | None:
+        """Why a worker last gave the job back."""
+        return self._current().error
+
+    def result(self, timeout: Seconds | None = None) -> Any:
+        """Wait for the result and check it against its hash. This only reads: it approves nothing."""
+        job = self._inner
+        return job._value() if job._is_ready else self._thread.run(job.result(timeout))
+
+    approve = _blocking(AsyncJob.approve)
+    dispute = _blocking(AsyncJob.dispute)
+    cancel = _blocking(AsyncJob.cancel)
+    extend = _blocking(AsyncJob.extend)
+    close = _blocking(AsyncJob.close)
+
+
+class Task(_Handle[AsyncTask]):
+    __slots__ = ()
+
+    @property
+    def state(self) -> TaskState:
+        return self._current().state
+
+    @property
+    def bids(self) -> list[Bid]:
+        return self._current().bids
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [Job(job, self._thread) for job in self._current().jobs]
+
+    result = _blocking(AsyncTask.result)
+    close_bidding = _blocking(AsyncTask.close_bidding)
+    cancel = _blocking(AsyncTask.cancel)
+    close = _blocking(AsyncTask.close)
+
+
+class Market(_Front[AsyncMarket]):
+    """One key's client of one market. Threads may share it, and their calls then share transactions."""
+
+    def __init__(self, market: AsyncMarket, thread: LoopThread | None = None) -> None:
+        super().__init__(market, thread or LoopThread("piecework-client"))
+        self._owns_thread = thread is None
+        self._is_open = False
+        try:
+            self._thread.run(market.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+        self._is_open = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            if self._is_open:
+                self._is_open = False
+                self._thread.run(self._inner.close())
+        finally:
+            if self._owns_thread:
+                self._owns_thread = False
+                self._thread.close()
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    @property
+    def token(self) -> Token:
+        return self._inner.token
+
+    @property
+    def genesis(self) -> Genesis:
+        return self._inner.genesis
+
+    def post(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        reward: Tokens,
+        idempotency_key: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job:
+        """Escrow `reward` for one job."""
+        posting = self._inner.post(kind, payload, reward=reward, idempotency_key=idempotency_key, **options)
+        return Job(self._thread.run(posting), self._thread)
+
+    def auction(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        price: Tokens,
+        same: Same | None = None,
+        rounds: int = 1,
+        idempotency_key: str | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Task:
+        """Create a task and open its bidding. `price` is the most that one seat may cost."""
+        opening = self._inner.auction(
+            kind, payload, price=price, same=same, rounds=rounds, idempotency_key=idempotency_key, **options
+        )
+        return Task(self._thread.run(opening), self._thread)
+
+    @overload
+    def map(
+        self, kind: str, items: Iterable[Any], *, reward: Tokens, **options: Unpack[MapJobOptions]
+    ) -> Generator[Job, None, None]: ...
+
+    @overload
+    def map(
+        self, kind: str, items: Iterable[Any], *, price: Tokens, **options: Unpack[MapTaskOptions]
+    ) -> Generator[Task, None, None]: ...
+
+    def map(self, kind: str, items: Iterable[Any], **options: Any) -> Generator[Any, None, None]:
+        """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
+        front = Job if "reward" in options else Task
+        return self._drive(self._inner._new_run(kind, items, options), items, front)
+
+    def _drive(self, run: Run[Any], items: Iterable[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
+        source, thread = iter(items), self._thread
+        self._inner._runs.add(run)
+        try:
+            while (done := thread.run(run.step(run.pull(source)))) is not None:
+                for handle in done:
+                    yield front(handle, thread)
+        finally:
+            if self._is_open:
+                thread.run(self._inner._end_run(run))
+
+    def job(self, id: int) -> Job:
+        """A handle on any job that has not been closed."""
+        return Job(self._thread.run(self._inner.job(id)), self._thread)
+
+    def task(self, id: int, *, same: Same | None = None) -> Task:
+        """A handle on any task that has not been closed."""
+        return Task(self._thread.run(self._inner.task(id, same=same)), self._thread)
+
+    def read(self, query: Query[R]) -> R:
+        """Any query of `piecework.protocol.queries`."""
+        return self._thread.run(self._inner.read(query))
+
+    def changes(self, after: int | None = None, **filters: Any) -> Generator[Changes, None, None]:
+        """The jobs and tasks that change, for ever. To resume, pass the last `through` as `after`."""
+        stream = self._inner.changes(after, **filters)
+        while True:
+            yield self._thread.run(stream.asend(None))
+
+    balance = _blocking(AsyncMarket.balance)
+    transfer = _blocking(AsyncMarket.transfer)
+    mint = _blocking(AsyncMarket.mint)
+    burn = _blocking(AsyncMarket.burn)
+    send = _blocking(AsyncMarket.send)
+    send_all = _blocking(AsyncMarket.send_all)
+
+
+def connect(
+    url: Location | None = None, key: KeySource | None = None, *, patience: Seconds = DEFAULT_PATIENCE_S
+) -> Market:
+    """Connect to a market. By default: PIECEWORK_URL and PIECEWORK_KEY, then the local server and `default`.
+
+    `url` may be several nodes of one market, or a database's path or URL to run the market in this process.
+    `patience` is how long a call keeps trying while no writer answers.
+    """
+    return Market(AsyncMarket(url, key, patience))

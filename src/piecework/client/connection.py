@@ -1,0 +1,222 @@
+"""One key's line to a market: signing, the market's time, and sending again until the outcome is known."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, Final, Self, TypeVar
+
+import msgspec
+
+from piecework.client.errors import HistoryRewritten, OutcomeUnknown
+from piecework.client.heads import Heads
+from piecework.client.retry import retry
+from piecework.client.transport import Request, Transport, Unreachable
+from piecework.protocol.credentials import issue_token
+from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+from piecework.protocol.home import KeySource, load_key
+from piecework.protocol.http import DEFAULT_URL
+from piecework.protocol.instructions import ClaimJob, Instruction
+from piecework.protocol.keys import Key
+from piecework.protocol.limits import MAX_WAIT_MS, MINUTE, SECOND
+from piecework.protocol.queries import GetHead, GetMarket, Query
+from piecework.protocol.records import Genesis
+from piecework.protocol.replies import MarketInfo, Receipt, Reply, SignedHead
+from piecework.protocol.transactions import Envelope, sign, transaction_id
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Reply)
+Location = str | os.PathLike[str] | Sequence[str]
+
+DEFAULT_PATIENCE_S: Final = 60.0
+# Long enough for a server that was started a moment ago, and short enough for a person who forgot to start one.
+_FIRST_CONTACT_S: Final = 2.0
+_LIFETIME_MS: Final = MINUTE
+_TOKEN_MS: Final = 4 * MINUTE
+_RESYNC_S: Final = 120.0
+_SAVE_HEAD_S: Final = 60.0
+
+
+@cache
+def _decoder(reply: type[Reply]) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(reply)
+
+
+async def _transport_to(url: Location | None) -> Transport:
+    url = url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL
+    location = os.fspath(url) if isinstance(url, str | os.PathLike) else ",".join(url)
+    # Each is imported only when it is used, because both are slow to load.
+    if location.startswith(("http://", "https://")):
+        from piecework.client.http import HttpTransport
+
+        return HttpTransport([part.strip() for part in location.split(",") if part.strip()])
+    if "://" not in location and location.rpartition(":")[2].isdigit():
+        raise PieceworkError(f"{location!r} would name a database file. For a server, write http://{location}")
+    from piecework.client.local import LocalTransport
+
+    return await asyncio.to_thread(LocalTransport, location)
+
+
+class Connection:
+    genesis: Genesis
+
+    def __init__(self, transport: Transport, key: Key, patience_s: float) -> None:
+        self.key = key
+        self.address = key.address
+        # How long to keep trying while no writer answers.
+        self.patience_s = patience_s
+        self.longest_wait_ms = transport.longest_wait_ms
+        # The furthest position seen, and what to add to a record's `due_ms`.
+        self.position = self.outage_ms = 0
+        self.heads: Heads | None = None
+        self._transport = transport
+        self._heard_ms, self._heard_at = 0, 0.0
+        self._token: str | None = None
+        self._token_until_ms = 0
+        self._save_head_at = time.monotonic() + _SAVE_HEAD_S
+
+    @classmethod
+    async def open(
+        cls,
+        url: Location | None = None,
+        key: KeySource | None = None,
+        *,
+        patience_s: float = DEFAULT_PATIENCE_S,
+        check_history: bool = True,
+    ) -> Self:
+        transport = await _transport_to(url)
+        try:
+            # The key is loaded second, because a new market in this process makes the key `default`.
+            connection = cls(transport, load_key(key), patience_s)
+            connection.genesis = (await connection.read(GetMarket())).genesis
+            if transport.is_remote and check_history:
+                connection.heads = Heads(connection.genesis)
+                await connection._keep_trying(connection._check_history)
+        except BaseException:
+            await transport.close()
+            raise
+        return connection
+
+    async def close(self) -> None:
+        if self.heads is not None:
+            self.heads.save()
+        await self._transport.close()
+
+    def now_ms(self) -> int:
+        """The market's time, from its last reply. This machine's wall clock plays no part."""
+        return self._heard_ms + int((time.monotonic() - self._heard_at) * SECOND)
+
+    async def read(self, query: Query[R]) -> R:
+        return await self._persist(query, query.reply_type())
+
+    async def commit(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Receipt:
+        """Send one transaction. It is signed again only when the market has said that it can never commit."""
+        while True:
+            expires_ms = await self._expiry(_LIFETIME_MS)
+            envelope = sign(self.key, self.genesis.id, expires_ms, instructions)
+            envelope.attachments = list(attachments)
+            if receipt := await self._deliver(envelope, expires_ms):
+                return receipt
+            await self.read(GetMarket())
+
+    async def claim_waiting(self, claim: ClaimJob, stop: asyncio.Event) -> Receipt | None:
+        """Claim as soon as there is a job. None means that nothing was claimed, and never will be by this call.
+
+        To end the wait, set `stop`. Cancelling would lose track of jobs that were claimed at that moment.
+        """
+        expires_ms = await self._expiry(self.longest_wait_ms)
+        envelope = sign(self.key, self.genesis.id, expires_ms, [claim])
+        patient = msgspec.structs.replace(envelope, wait_ms=min(self.longest_wait_ms + SECOND, MAX_WAIT_MS))
+
+        async def end_the_wait() -> None:
+            await stop.wait()
+            patient.wait_ms = 0
+            # The market answers both requests with the one outcome.
+            with suppress(PieceworkError):
+                await self._deliver(envelope, expires_ms)
+
+        ender = asyncio.create_task(end_the_wait())
+        try:
+            receipt = await self._deliver(patient, expires_ms)
+        finally:
+            ender.cancel()
+        if receipt is None and abs(self.now_ms() - expires_ms) > SECOND:
+            # It ended early or late, so this connection's idea of the time may be off.
+            await self.read(GetMarket())
+        return receipt
+
+    async def _expiry(self, lifetime_ms: int) -> int:
+        if time.monotonic() - self._heard_at > _RESYNC_S:
+            await self.read(GetMarket())
+        return self.now_ms() + lifetime_ms
+
+    async def _deliver(self, envelope: Envelope, expires_ms: int) -> Receipt | None:
+        """The receipt, or None if the transaction has expired uncommitted."""
+        try:
+            receipt = await self._persist(envelope, Receipt)
+        except Refused as refusal:
+            if refusal.code != "expired":
+                raise
+            return None
+        except Unreachable:
+            raise
+        except Unavailable as error:
+            raise OutcomeUnknown(transaction_id(envelope.message).hex(), expires_ms, str(error)) from error
+        if self.heads is not None:
+            self.heads.note(receipt.head)
+            if self._heard_at > self._save_head_at:
+                self._save_head_at = self._heard_at + _SAVE_HEAD_S
+                self.heads.save()
+        return receipt
+
+    async def _persist(self, request: Request, reply: type[R]) -> R:
+        async def again() -> R:
+            await self._check_history()
+            return await self._exchange(request, reply)
+
+        return await self._keep_trying(lambda: self._exchange(request, reply), again)
+
+    async def _keep_trying(
+        self, first: Callable[[], Awaitable[T]], again: Callable[[], Awaitable[T]] | None = None
+    ) -> T:
+        try:
+            return await first()
+        except Unavailable as error:
+            unreached_s = self.patience_s if self._heard_at or self.patience_s == float("inf") else _FIRST_CONTACT_S
+            return await retry(again or first, error, self.patience_s, unreached_s)
+
+    async def _check_history(self) -> None:
+        """Raise unless the node still stands by the last head that it signed for this user."""
+        if self.heads is None or (kept := self.heads.latest) is None:
+            return
+        self.heads.save()
+        body = await self._transport.exchange(GetHead(kept.position), None, 0)
+        served = msgspec.msgpack.decode(body, type=SignedHead).head
+        if (served.position, served.hash) != (kept.position, kept.hash):
+            raise HistoryRewritten(kept, served, self.heads.path)
+
+    async def _exchange(self, request: Request, reply_type: type[R]) -> R:
+        anonymous = isinstance(request, GetMarket | GetHead)
+        try:
+            body = await self._transport.exchange(request, None if anonymous else self._fresh_token(), self.position)
+        except Refused as refusal:
+            if refusal.code != "unauthenticated" or anonymous:
+                raise
+            # The market's clock has jumped, or this process was suspended.
+            await self._exchange(GetMarket(), MarketInfo)
+            self._token = None
+            body = await self._transport.exchange(request, self._fresh_token(), self.position)
+        reply: R = _decoder(reply_type).decode(body)
+        if reply.position >= self.position:
+            self.position, self.outage_ms = reply.position, reply.outage_ms
+            self._heard_ms, self._heard_at = reply.now_ms, time.monotonic()
+        return reply
+
+    def _fresh_token(self) -> str:
+        now_ms = self.now_ms()
+        if self._token is None or now_ms + MINUTE > self._token_until_ms:
+            self._token_until_ms = now_ms + _TOKEN_MS
+            self._token = issue_token(self.key, self.genesis.id, self._token_until_ms)
+        return self._token

@@ -1,0 +1,64 @@
+"""What can go wrong for a client, beyond a refusal."""
+
+from typing import Any
+
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.log import Head
+
+
+class OutcomeUnknown(PieceworkError):
+    """A transaction was sent and no answer came. It may have been committed, so do not simply send it again."""
+
+    def __init__(self, id: str, expires_ms: int, cause: str) -> None:
+        super().__init__(
+            f"the outcome of a transaction is unknown: {cause}\n"
+            f"Once the market is back, find out with: piecework transaction {id} --expires {expires_ms}"
+        )
+        self.id = id
+        self.expires_ms = expires_ms
+
+
+class HistoryRewritten(PieceworkError):
+    """The node has signed two heads that cannot both be true. Together they prove it."""
+
+    def __init__(self, kept: Head, served: Head, where: object) -> None:
+        now = "has another entry there" if served.position == kept.position else f"ends at entry {served.position}"
+        super().__init__(
+            f"the market's history has changed: its node signed entry {kept.position} for you, and its log now {now}.\n"
+            f"The signed head is in {where}. If you accept that the market was restored from a backup, move that file "
+            "away."
+        )
+        self.kept = kept
+        self.served = served
+
+
+class ResultTimeout(PieceworkError, TimeoutError):
+    """The wait ended. The work goes on."""
+
+
+class JobFailed(PieceworkError):
+    """A job expired or was cancelled. `error` is what its last worker said, if anything."""
+
+    def __init__(self, message: str, error: str | None = None) -> None:
+        super().__init__(f"{message} Its worker said: {error}" if error else message)
+        self.error = error
+
+
+class TaskFailed(PieceworkError):
+    """A task ended with no answer."""
+
+
+class NoAgreement(TaskFailed):
+    """Too few results agree. `results` has them by job id; none was approved or disputed."""
+
+    def __init__(self, message: str, results: dict[int, Any]) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+class RunStopped(PieceworkError):
+    """A `map` ended before its input did."""
+
+
+class BudgetExceeded(RunStopped):
+    """The next item would have cost more than the budget has left."""

@@ -1,0 +1,123 @@
+"""The transport over HTTP, which follows the market's writer from node to node."""
+
+import asyncio
+import io
+import itertools
+from collections.abc import Sequence
+from typing import Any, Final
+from urllib.parse import urlencode
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from piecework.client.transport import Busy, Request, Unreachable
+from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+from piecework.protocol.http import MSGPACK, SEEN_HEADER, TRANSACTIONS_PATH
+from piecework.protocol.limits import SECOND
+from piecework.protocol.queries import Query
+from piecework.protocol.replies import Problem
+from piecework.protocol.transactions import Envelope
+
+# Less than the 10 s that the market allows its clients to come back in after an outage.
+_SILENCE_S: Final = 5.0
+_SLOWEST_BYTES_PER_S: Final = 100_000
+# aiohttp warns of bytes beyond this, and asks for a stream.
+_LARGE_BODY_BYTES: Final = 1 << 20
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_problem = msgspec.msgpack.Decoder(Problem).decode
+
+
+class HttpTransport:
+    is_remote = True
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self._urls = [url.rstrip("/") for url in urls]
+        self._url = self._urls[0]
+        self._turns = itertools.cycle([*self._urls[1:], self._url])
+        # A frozen node holds a waiting request for all of its wait, so where there is another node, waits are short.
+        self.longest_wait_ms = 15 * SECOND if len(urls) == 1 else 3 * SECOND
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
+            headers={"accept": MSGPACK, "content-type": MSGPACK},
+            skip_auto_headers=("accept-encoding", "user-agent"),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=1 << 20,
+        )
+
+    async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
+        base = self._url
+        try:
+            return await self._exchange(base, request, token, seen)
+        except Busy:
+            raise
+        except Unavailable as error:
+            if self._url == base:
+                self._url = self._next_url(base, error.writer)
+            raise
+
+    def _next_url(self, failed: str, writer: str | None) -> str:
+        """The writer that a standby named, unless that would drop TLS; otherwise the next node in the list."""
+        if writer and writer != failed and (writer.startswith("https://") or failed.startswith("http://")):
+            return writer
+        following = next(self._turns)
+        return next(self._turns) if following == failed else following
+
+    async def _exchange(self, base: str, request: Request, token: str | None, seen: int) -> bytes:
+        headers = {SEEN_HEADER: str(seen)}
+        if token is not None:
+            headers["authorization"] = f"Bearer {token}"
+        if isinstance(request, Envelope):
+            method, path, body = "POST", TRANSACTIONS_PATH, _encode(request)
+        else:
+            method, path, body = "GET", f"{request.path}?{_query_string(request)}", None
+        allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / _SLOWEST_BYTES_PER_S
+        try:
+            async with (
+                asyncio.timeout(allowed_s) as limit,
+                self._session.request(
+                    method,
+                    URL(base + path, encoded=True),
+                    data=body if body is None or len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
+                    headers=headers,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                if (size := response.content_length or 0) > _SLOWEST_BYTES_PER_S:
+                    limit.reschedule(asyncio.get_running_loop().time() + _SILENCE_S + size / _SLOWEST_BYTES_PER_S)
+                reply = await response.read()
+        except aiohttp.ClientSSLError as error:
+            raise PieceworkError(f"cannot trust {base}: {error}. SSL_CERT_FILE names a private authority.") from None
+        except aiohttp.InvalidURL:
+            raise PieceworkError(f"{base!r} is not a URL. Write it like http://127.0.0.1:7420") from None
+        except aiohttp.ClientConnectorError as error:
+            raise Unreachable(f"cannot reach {base} ({error.strerror}). Is `piecework serve` running?") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unavailable(f"{base} did not answer ({str(error) or 'timed out'}).") from None
+        if response.status == 200 and response.content_type == MSGPACK:
+            return reply
+        raise _failure(base, response, reply)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _query_string(query: Query[Any]) -> str:
+    given = [(name, value) for name in query.__struct_fields__ if (value := getattr(query, name)) is not None]
+    return urlencode(given, doseq=True)
+
+
+def _failure(base: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:
+    if response.content_type != MSGPACK:
+        said = f"{base} answered {response.status} {response.reason}"
+        if response.status >= 500 or response.status == 429:
+            return Unavailable(f"{said}.")
+        return PieceworkError(f"{said}, which is not how a market answers. Check the URL, and any proxy's limits.")
+    problem = _decode_problem(body)
+    if problem.code == "busy":
+        return Busy(problem.message, float(response.headers.get("retry-after", 1)))
+    if problem.code == "unavailable":
+        return Unavailable(f"{base}: {problem.message}", problem.writer)
+    return Refused(problem.code, problem.message)

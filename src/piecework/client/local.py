@@ -1,0 +1,28 @@
+"""The transport to an engine in this process."""
+
+import asyncio
+
+from piecework.client.transport import Busy, Request
+from piecework.engine.embedded import Embedded
+from piecework.protocol.errors import Refused
+from piecework.protocol.limits import MAX_WAIT_MS
+
+
+class LocalTransport:
+    longest_wait_ms = MAX_WAIT_MS
+    is_remote = False
+
+    def __init__(self, location: str) -> None:
+        """This blocks while the market loads."""
+        self._market = Embedded.acquire(location)
+
+    async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
+        try:
+            return await self._market.exchange(request, token)
+        except Refused as refusal:
+            if refusal.code == "busy":
+                raise Busy(refusal.message, retry_after_s=0.1) from None
+            raise
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._market.release)

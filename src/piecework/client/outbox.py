@@ -1,0 +1,106 @@
+"""Gathers concurrent calls into transactions, so that one signature and one round trip serve many."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from piecework.client.connection import Connection
+from piecework.protocol.instructions import Instruction
+from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
+from piecework.protocol.replies import Receipt
+from piecework.protocol.transactions import Outcome
+
+# What one call should keep its attachments within. A single attachment may be larger.
+BATCH_BYTES: Final = 4 * MIB
+_MOST_IN_FLIGHT: Final = 4
+
+
+class Sent(NamedTuple):
+    """One call's outcomes, and the receipt of the whole transaction that carried it."""
+
+    outcomes: list[Outcome]
+    receipt: Receipt
+
+
+class _Call(NamedTuple):
+    instructions: Sequence[Instruction]
+    attachments: Sequence[bytes]
+    answer: asyncio.Future[Sent]
+
+
+class Outbox:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._calls: deque[_Call] = deque()
+        self._senders: set[asyncio.Task[None]] = set()
+        self._sender_is_starting = False
+
+    async def send(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Sent:
+        """Commit up to 1,000 instructions, in order and in one transaction. Concurrent calls have no order."""
+        answer: asyncio.Future[Sent] = asyncio.get_running_loop().create_future()
+        self._calls.append(_Call(instructions, attachments, answer))
+        self._start_sender()
+        return await answer
+
+    async def send_all(self, instructions: Sequence[Instruction]) -> list[Outcome]:
+        """Any number of instructions, in order, in as many transactions as it takes."""
+        outcomes: list[Outcome] = []
+        for start in range(0, len(instructions), MAX_INSTRUCTIONS):
+            outcomes += (await self.send(instructions[start : start + MAX_INSTRUCTIONS])).outcomes
+        return outcomes
+
+    async def close(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+        await asyncio.gather(*self._senders, return_exceptions=True)
+        for call in self._calls:
+            call.answer.cancel()
+
+    def _start_sender(self) -> None:
+        if self._calls and not self._sender_is_starting and len(self._senders) < _MOST_IN_FLIGHT:
+            self._sender_is_starting = True
+            self._senders.add(asyncio.create_task(self._send_gathered()))
+
+    def _gather(self) -> list[_Call]:
+        calls: list[_Call] = []
+        count = size = 0
+        while self._calls and size < BATCH_BYTES:
+            call = self._calls[0]
+            if calls and count + len(call.instructions) > MAX_INSTRUCTIONS:
+                break
+            self._calls.popleft()
+            if not call.answer.cancelled():
+                calls.append(call)
+                count += len(call.instructions)
+                size += sum(map(len, call.attachments))
+        return calls
+
+    async def _send_gathered(self) -> None:
+        self._sender_is_starting = False
+        calls = self._gather()
+        self._start_sender()
+        try:
+            if calls:
+                instructions = [instruction for call in calls for instruction in call.instructions]
+                attachments = [attachment for call in calls for attachment in call.attachments]
+                _hand_out(await self._connection.commit(instructions, attachments), calls)
+        except Exception as error:
+            for call in calls:
+                if not call.answer.done():
+                    call.answer.set_exception(error)
+        except asyncio.CancelledError:
+            for call in calls:
+                call.answer.cancel()
+            raise
+        self._senders.discard(asyncio.current_task())
+        self._start_sender()
+
+
+def _hand_out(receipt: Receipt, calls: list[_Call]) -> None:
+    start = 0
+    for call in calls:
+        end = start + len(call.instructions)
+        if not call.answer.done():
+            call.answer.set_result(Sent(receipt.outcomes[start:end], receipt))
+        start = end

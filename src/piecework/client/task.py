@@ -1,0 +1,226 @@
+"""A handle on a bidding task."""
+
+import asyncio
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from piecework.client.agreement import Same, equal, find_agreement
+from piecework.client.errors import NoAgreement, TaskFailed
+from piecework.client.handle import UNREAD, Handle
+from piecework.client.job import AsyncJob
+from piecework.client.session import Session
+from piecework.protocol.attachments import BadAttachment, WrongHash, digest, pack_reason
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import (
+    ApproveResult,
+    CancelBid,
+    CloseBidding,
+    CloseTask,
+    CreateTask,
+    DisputeResult,
+    Instruction,
+    MarkAsFailed,
+    OpenBidding,
+    ResetFailedBidsToCreated,
+)
+from piecework.protocol.limits import MAX_ROUNDS
+from piecework.protocol.queries import ListJobs
+from piecework.protocol.records import Job, Task, TaskState
+from piecework.protocol.replies import Records
+from piecework.protocol.units import Seconds
+
+_STANDING = ("submitted", "disputed", "completed")
+
+
+class Bid(NamedTuple):
+    worker: str
+    price: Decimal
+    job: int
+
+
+def created_record(session: Session, id: int, order: CreateTask, now_ms: int) -> Task:
+    """What a task's record is known to be once `order` has made it, which saves reading it."""
+    given = {name: getattr(order, name) for name in order.__struct_fields__}
+    return Task(id=id, creator=session.address, created_ms=now_ms, counts={}, **given)
+
+
+def require_rounds(rounds: int) -> None:
+    if not 1 <= rounds <= MAX_ROUNDS:
+        raise Refused("invalid", f"rounds is 1 to {MAX_ROUNDS}, not {rounds}.")
+
+
+class AsyncTask(Handle[Task]):
+    __slots__ = ("_answer", "_jobs", "_last_round", "_price", "_same", "_seats", "_settling")
+
+    is_task = True
+    noun = "task"
+
+    def __init__(
+        self, session: Session, record: Task, position: int, payload: Any = UNREAD, same: Same | None = None
+    ) -> None:
+        super().__init__(session, record, position, payload)
+        self._same = same or equal
+        self._jobs: dict[int, AsyncJob] = {}
+        self._settling = asyncio.Lock()
+        # The job whose result was agreed on, or why there is none.
+        self._answer: AsyncJob | TaskFailed | None = None
+        self._price, self._seats, self._last_round = record.price, record.seats, 0
+
+    @property
+    def state(self) -> TaskState:
+        """The last state seen. `refresh` reads it again."""
+        return self.record.state
+
+    @property
+    def bids(self) -> list[Bid]:
+        """The seats of the latest round, as last seen."""
+        return [Bid(bid.worker, self._session.token.to_decimal(bid.price), bid.job) for bid in self.record.bids]
+
+    @property
+    def jobs(self) -> list[AsyncJob]:
+        """The jobs of every round, as last seen. `refresh` reads them all."""
+        return [self._jobs[id] for id in self.record.jobs if id in self._jobs]
+
+    async def refresh(self) -> "AsyncTask":
+        await super().refresh()
+        if self.record.jobs and not self.closed:
+            page = await self._session.connection.read(ListJobs(ids=self.record.jobs, include=("errors",)))
+            for job in page.jobs:
+                self._update(job, page)
+        return self
+
+    async def result(self, timeout: Seconds | None = None) -> Any:
+        """Wait for every seat. Approve the results that agree, dispute the others, and return the answer.
+
+        Without agreement this raises `NoAgreement`, and approves and disputes nothing.
+        """
+        async with self._within(timeout):
+            await self._settle()
+            if isinstance(self._answer, AsyncJob):
+                return await self._answer.result()
+        assert self._answer is not None
+        raise self._answer
+
+    async def close_bidding(self) -> None:
+        """Start the work now, with the bids that there are."""
+        await self._session.do(CloseBidding(self.id))
+        await self.refresh()
+
+    async def cancel(self) -> None:
+        """Call off a task that is taking bids. The escrow comes back."""
+        await self._session.do(CancelBid(self.id))
+        await self.refresh()
+
+    async def close(self) -> None:
+        """Take back the rent of a finished task and its jobs. Their payload and results are deleted."""
+        await self._session.do(CloseTask(self.id))
+        self.closed = True
+
+    async def _start(self, order: CreateTask, rounds: int) -> None:
+        """Open the first of up to `rounds` rounds, unless the task is under way or done from an earlier call."""
+        task = self.record
+        self._price, self._seats, self._last_round = order.price, order.seats, task.round + rounds
+        if task.state in ("created", "failed", "cancelled") and task.round < MAX_ROUNDS:
+            await self._open_round()
+        else:
+            self._last_round -= 1
+
+    async def _open_round(self) -> None:
+        task = self.record
+        # Results that stand keep their seats, so that all rounds together pay for no more than the first could.
+        seats = max(task.needed, self._seats - task.standing)
+        reset: list[Instruction] = [MarkAsFailed(task.id), ResetFailedBidsToCreated(task.id)]
+        opening = OpenBidding(task.id, self._price, seats)
+        outcomes, receipt = await self._session.outbox.send([opening] if task.state == "created" else [*reset, opening])
+        if outcomes[-1].code == "wrong_state":
+            # Another process with this key was first.
+            await super().refresh()
+            return
+        outcomes[-1].accepted()
+        if (position := receipt.committed_at or 0) > self._position:
+            task.state, task.round, task.bids, self._position = "accepting_bids", task.round + 1, (), position
+
+    def _is_idle(self) -> bool:
+        return self.record.state != "accepting_bids" and not self.record.count("claimed")
+
+    async def _settle(self) -> None:
+        async with self._settling:
+            if isinstance(self._answer, AsyncJob):
+                return
+            await self._until(self._is_idle)
+            while self._deserves_another_round():
+                await self._open_round()
+                await self._until(self._is_idle)
+            self._answer = await self._judge()
+
+    def _deserves_another_round(self) -> bool:
+        task = self.record
+        stopped = task.called_off or task.state == "created"
+        return task.standing < task.min_results and task.round < min(self._last_round, MAX_ROUNDS) and not stopped
+
+    async def _judge(self) -> AsyncJob | TaskFailed:
+        if sum(job.state in _STANDING for job in self.jobs) != self.record.standing or not self.record.standing:
+            await self.refresh()
+        self._require_unclosed()
+        task = self.record
+        standing = [job for job in self.jobs if job.state in _STANDING]
+        results = {}
+        for job in standing:
+            try:
+                results[job.id] = await job.result()
+            except WrongHash:
+                raise
+            except BadAttachment:
+                # A result that cannot be read agrees with nothing.
+                continue
+        agreement = find_agreement(results, task.min_results, self._same)
+        if agreement is None:
+            return self._failure(results)
+        answer, agreeing = agreement
+        reason = f"This result differs from that of job {answer}, on which {len(agreeing)} workers agree."
+        await self._review([job for job in standing if job.state == "submitted"], agreeing, reason)
+        return self._jobs[answer]
+
+    async def _review(self, jobs: list[AsyncJob], agreeing: set[int], reason: str) -> None:
+        if not jobs:
+            return
+        attachments = [pack_reason(reason)] if any(job.id not in agreeing for job in jobs) else []
+        verdicts = [
+            ApproveResult(job.id) if job.id in agreeing else DisputeResult(job.id, digest(attachments[0]))
+            for job in jobs
+        ]
+        outcomes, receipt = await self._session.outbox.send(verdicts, attachments)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            # The review may have passed, or another process with this key may have been first.
+            if outcome.code not in ("wrong_state", "too_late"):
+                outcome.accepted()
+                job._moved("completed" if job.id in agreeing else "disputed", receipt.committed_at or 0)
+
+    def _failure(self, results: dict[int, Any]) -> TaskFailed:
+        task = self.record
+        if task.standing:
+            return NoAgreement(
+                f"task {task.id} has {task.standing} results, but not {task.min_results} that agree and outnumber "
+                "the rest. Approve or dispute each of its jobs: a result that is left alone is paid after the review.",
+                results,
+            )
+        if task.called_off or task.state == "created":
+            return TaskFailed(f"task {task.id} was called off.")
+        if task.state == "cancelled":
+            return TaskFailed(
+                f"task {task.id} drew fewer than the {task.needed} bids that it needs. Raise its price, give it "
+                f"longer, or start workers that bid on the kind {task.kind!r}."
+            )
+        said = next((f" A worker said: {job.error}" for job in reversed(self.jobs) if job.error), "")
+        return TaskFailed(f"task {task.id} failed: no worker delivered a result that stands.{said}")
+
+    def _update(self, record: Task | Job | None, page: Records) -> None:
+        if isinstance(record, Job):
+            if record.id not in self._jobs:
+                self._jobs[record.id] = AsyncJob(self._session, record, page.position, self._payload)
+            self._jobs[record.id]._update(record, page)
+            return
+        self._take(record, page)
+        if self._payload is UNREAD:
+            self._take_payload(page.task_payloads.get(self.id))
+        self._announce()

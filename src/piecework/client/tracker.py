@@ -1,0 +1,158 @@
+"""Keeps job and task handles current: by one stream of the creator's changes, and by reads gathered into batches."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Final
+
+from piecework.client.background import Background
+from piecework.client.connection import Connection
+from piecework.protocol.attachments import Role
+from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
+from piecework.protocol.replies import Changes, Records
+
+IDS_PER_READ: Final = 500
+# How far back the stream is asked to start. Beyond that it is cheaper to read the records.
+_REPLAY_ENTRIES: Final = 1000
+
+
+class Tracked(ABC):
+    """A handle on a job or a task."""
+
+    __slots__ = ()
+
+    is_task: ClassVar[bool]
+    id: int
+    # The position at which its record was last known to be current.
+    _position: int
+
+    @abstractmethod
+    def _update(self, record: Any, page: Records) -> None:
+        """Take a newer record, or None if it is gone, and its attachments if `page` has them."""
+
+    @abstractmethod
+    def _lose_touch(self, error: BaseException) -> None:
+        """No update will come."""
+
+
+class _Stream:
+    """Follows one creator's changes for as long as any of its jobs or tasks is watched."""
+
+    def __init__(self, tracker: "Tracker", connection: Connection, creator: str) -> None:
+        self._tracker = tracker
+        self._connection = connection
+        self._creator = creator
+        self.watched: dict[bool, dict[int, list[Tracked]]] = {False: {}, True: {}}
+        self.background = Background(self._fail)
+        self._cursor: int | None = None
+
+    def watch(self, handles: Sequence[Tracked]) -> None:
+        watched = self.watched[handles[0].is_task]
+        for handle in handles:
+            watched.setdefault(handle.id, []).append(handle)
+        if self._cursor is None:
+            since, latest = handles[0]._position, self._connection.position
+            self._cursor = since if since and latest - since < _REPLAY_ENTRIES else latest
+            self.background.start(self._follow())
+        cursor = self._cursor
+        if missed := [handle for handle in handles if handle._position < cursor]:
+            self.background.start(self._tracker.refresh(missed, ("results", "errors")))
+
+    async def _follow(self) -> None:
+        try:
+            while self._cursor is not None and (self.watched[False] or self.watched[True]):
+                changes = await self._connection.read(
+                    GetChanges(
+                        after=self._cursor,
+                        creator=self._creator,
+                        states=("submitted", "disputed", "completed", "expired", "cancelled"),
+                        include=("results", "errors"),
+                        wait_ms=self._connection.longest_wait_ms,
+                    )
+                )
+                self._cursor = changes.through
+                self._deliver(changes)
+                # Those who were waiting for this get the chance to stop watching.
+                await asyncio.sleep(0)
+        finally:
+            self._cursor = None
+
+    def _deliver(self, changes: Changes) -> None:
+        jobs, tasks = self.watched[False], self.watched[True]
+        for job in changes.jobs:
+            # A task's handle keeps its jobs' results, so that it need not read them.
+            for handle in (*jobs.get(job.id, ()), *tasks.get(job.task, ())):
+                handle._update(job, changes)
+        for task in changes.tasks:
+            for handle in tuple(tasks.get(task.id, ())):
+                handle._update(task, changes)
+        for watched, gone in ((jobs, changes.gone_jobs), (tasks, changes.gone_tasks)):
+            for id in gone:
+                for handle in tuple(watched.get(id, ())):
+                    handle._update(None, changes)
+
+    def _fail(self, error: BaseException) -> None:
+        for handle in [handle for watched in self.watched.values() for same in watched.values() for handle in same]:
+            handle._lose_touch(error)
+
+
+class Tracker:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._streams: dict[str, _Stream] = {}
+        self._wanted: dict[tuple[bool, tuple[Role, ...]], tuple[list[Tracked], asyncio.Task[int]]] = {}
+
+    def watch(self, creator: str, handles: Sequence[Tracked]) -> None:
+        """Update `handles`, which are all jobs or all tasks, until `unwatch`. A job's claim is not reported."""
+        if creator not in self._streams:
+            self._streams[creator] = _Stream(self, self._connection, creator)
+        if handles:
+            self._streams[creator].watch(handles)
+
+    def unwatch(self, creator: str, handles: Iterable[Tracked]) -> None:
+        for handle in handles:
+            watched = self._streams[creator].watched[handle.is_task]
+            same = watched.get(handle.id, [])
+            if handle in same:
+                same.remove(handle)
+                if not same:
+                    del watched[handle.id]
+
+    async def refresh(self, handles: Sequence[Tracked], include: tuple[Role, ...] = ()) -> None:
+        await self.fetch(handles, include)
+
+    async def fetch(self, handles: Sequence[Tracked], include: tuple[Role, ...]) -> int:
+        """Read the current records, together with any other caller's. Returns how many attachments came."""
+        if not handles:
+            return 0
+        group = (handles[0].is_task, include)
+        if group not in self._wanted:
+            reading = asyncio.create_task(self._read(group))
+            # Every caller may have been cancelled by the time that it fails.
+            reading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._wanted[group] = ([], reading)
+        wanted, reading = self._wanted[group]
+        wanted += handles
+        return await asyncio.shield(reading)
+
+    async def _read(self, group: tuple[bool, tuple[Role, ...]]) -> int:
+        is_task, include = group
+        by_id: defaultdict[int, list[Tracked]] = defaultdict(list)
+        for handle in self._wanted.pop(group)[0]:
+            by_id[handle.id].append(handle)
+        ids, attachments = list(by_id), 0
+        listing: Callable[..., ListJobs | ListTasks] = ListTasks if is_task else ListJobs
+        for start in range(0, len(ids), IDS_PER_READ):
+            part = tuple(ids[start : start + IDS_PER_READ])
+            page = await self._connection.read(listing(ids=part, include=include))
+            attachments += sum(len(getattr(page, role)) for role in include)
+            found = {record.id: record for record in (page.tasks if is_task else page.jobs)}
+            for id in part:
+                for handle in by_id[id]:
+                    handle._update(found.get(id), page)
+        return attachments
+
+    async def close(self) -> None:
+        for stream in self._streams.values():
+            await stream.background.cancel()
