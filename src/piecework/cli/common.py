@@ -1,0 +1,97 @@
+"""What commands share: their options, and output in which users' text stays text.
+
+A command looks like this, and may be `async` (with `client.connect_async()`):
+
+    def example(*, timeout: Duration | None = None, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+        with client.connect() as market:
+            ...
+
+It returns nothing or an exit code, and raises `PieceworkError` to fail (exit 1) or `UsageError` (exit 2).
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Final
+
+from cyclopts import Group, Parameter, Token
+
+from piecework.cli.output import UsageError, print_json, print_table, safe, say
+from piecework.protocol.units import DURATION_UNITS, show_duration, to_ms
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Market
+    from piecework.client.market import AsyncMarket
+
+__all__ = [
+    "DEFAULT_CLIENT",
+    "Client",
+    "Duration",
+    "Json",
+    "UsageError",
+    "parse_duration",
+    "print_json",
+    "print_table",
+    "safe",
+    "say",
+]
+
+_DURATION_PART: Final = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(ms|[dhms]) ?")
+
+
+def parse_duration(text: str) -> timedelta:
+    """`90s`, `5m`, `1.5h` or `1h30m`. A bare number is refused, since its unit would be a guess."""
+    if text != "0" and (not text or _DURATION_PART.sub("", text)):
+        raise ValueError("A duration needs a unit: write it like 500ms, 90s, 5m, 2h or 7d.")
+    ms = sum(Decimal(count) * DURATION_UNITS[unit] for count, unit in _DURATION_PART.findall(text))
+    if ms != int(ms) or ms > 36_500 * DURATION_UNITS["d"]:
+        raise ValueError("A duration is a whole number of milliseconds, up to 100 years.")
+    return timedelta(milliseconds=int(ms))
+
+
+def _to_duration(_: object, tokens: Sequence[Token]) -> timedelta:
+    return parse_duration(tokens[0].value)
+
+
+Duration = Annotated[
+    timedelta,
+    Parameter(
+        converter=_to_duration,
+        metavar="DURATION",
+        show_default=lambda default: None if default is None else show_duration(to_ms(default)),
+    ),
+]
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON, with amounts as decimal strings of tokens.")]
+
+
+@Parameter(name="*", group=Group("Connection", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class Client:
+    url: Annotated[
+        str | None,
+        Parameter(
+            metavar="URL",
+            help="The market, or several of its nodes with commas between. Default: PIECEWORK_URL, then this machine.",
+        ),
+    ] = None
+    key: Annotated[
+        str | None,
+        Parameter(metavar="KEY", help="A key's name or file. Default: PIECEWORK_KEY, then the key named `default`."),
+    ] = None
+
+    # The client is imported only when it is used, so that help and usage errors come quickly.
+
+    def connect(self) -> "Market":
+        from piecework.client.blocking import connect
+
+        return connect(self.url, self.key)
+
+    def connect_async(self) -> "AsyncMarket":
+        from piecework.client.market import connect_async
+
+        return connect_async(self.url, self.key)
+
+
+DEFAULT_CLIENT: Final = Client()

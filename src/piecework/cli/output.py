@@ -1,0 +1,85 @@
+"""Data for stdout and messages for stderr. Nothing here reads markup or lets a terminal escape through."""
+
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import Final
+
+from piecework.protocol.errors import PieceworkError
+
+# Control characters, line separators, and what reorders or cannot encode the text around it.
+_UNSAFE: Final = "\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_UNSAFE_IN_TEXT: Final = re.compile(f"[{_UNSAFE}]")
+_UNSAFE_IN_LINE: Final = re.compile(f"[{_UNSAFE}\t\n]")
+
+
+class UsageError(PieceworkError):
+    """The command line itself is wrong. The exit code is 2."""
+
+
+def safe(text: object, *, lines: bool = False) -> str:
+    """`text` with its control characters spelled out, as in `\\x1b`. With `lines`, newlines and tabs stay."""
+    unsafe = _UNSAFE_IN_TEXT if lines else _UNSAFE_IN_LINE
+    return unsafe.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(message: object) -> None:
+    """Progress or advice, on stderr."""
+    print(safe(message, lines=True), file=sys.stderr, flush=True)
+
+
+def complain(message: object) -> None:
+    say("error: " + str(message).replace("\n", "\n       "))
+
+
+def json_text(value: object, indent: int | None = None) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return _UNSAFE_IN_TEXT.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def print_json(value: object) -> None:
+    print(json_text(value, indent=2))
+
+
+def print_json_array(items: Iterable[object]) -> None:
+    """An array with an item on each line, written as the items come."""
+    before = "[\n"
+    for item in items:
+        sys.stdout.write(f"{before}  {json_text(item)}")
+        before = ",\n"
+    print("[]" if before == "[\n" else "\n]")
+
+
+class Table:
+    """Plain columns, printed a page at a time. They widen when a page needs it, and no cell is ever cut."""
+
+    def __init__(self, headers: Sequence[str], right: Collection[str] = ()) -> None:
+        self._headers = headers
+        self._flush_right = [header in right for header in headers]
+        self._widths = [0] * len(headers)
+        self.rows = 0
+
+    def print(self, rows: Iterable[Sequence[object]]) -> None:
+        lines = [["" if cell is None else safe(cell) for cell in row] for row in rows]
+        if not lines:
+            return
+        is_first, self.rows = not self.rows, self.rows + len(lines)
+        if is_first and any(self._headers):
+            lines.insert(0, [header.upper() for header in self._headers])
+        columns = zip(self._widths, zip(*lines, strict=True), strict=True)
+        self._widths = [max(width, *map(len, cells)) for width, cells in columns]
+        layout = "  ".join(
+            f"{{:{'>' if right else '<'}{width}}}" for right, width in zip(self._flush_right, self._widths, strict=True)
+        )
+        sys.stdout.write("".join(f"{layout.format(*line).rstrip()}\n" for line in lines))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()) -> None:
+    """`right` names the columns of numbers. With no rows it prints nothing."""
+    Table(headers, right).print(rows)
+
+
+def print_fields(fields: dict[str, object]) -> None:
+    """Names and values side by side, without those that are None."""
+    print_table(("", ""), [(name, value) for name, value in fields.items() if value is not None])
