@@ -1,10 +1,19 @@
 """`piecework serve`."""
 
 import logging
-import sys
+import os
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Annotated
 
+from cyclopts import Parameter
+
+from piecework.cli.dispute_alarm import DisputeAlarm
+from piecework.cli.output import UsageError, say
+from piecework.cli.welcome import welcome
 from piecework.engine.engine import Settings
+from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
 from piecework.protocol.home import private_folder
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
@@ -13,17 +22,59 @@ from piecework.server import serving
 
 def serve(
     *,
-    db: str | None = None,
-    host: str = DEFAULT_HOST,
+    db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
+    host: Annotated[str, Parameter(metavar="HOST")] = DEFAULT_HOST,
     port: int = DEFAULT_PORT,
-    advertise: str | None = None,
+    advertise: Annotated[str | None, Parameter(metavar="URL")] = None,
+    node_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
     public: bool = False,
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
     behind_proxy: bool = False,
 ) -> None:
-    """Serve a market."""
+    """Serve a market.
+
+    The first start makes the market, the keys `operator`, `node` and `default`, the queue `default` with the operator
+    as its arbiter, and 1,000 credits for `default`.
+
+    Parameters
+    ----------
+    db
+        A SQLite file or a postgresql:// URL. Default: PIECEWORK_DB, which keeps a password off the command line, then
+        market.db in PIECEWORK_HOME.
+    host
+        The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.
+    port
+        The port to listen on. 0 takes a free one.
+    advertise
+        The URL at which clients reach this node, which standbys send them to. Default: where it listens.
+    node_key
+        The name or file of the key that signs the log's heads and the crank. Default: the key named `node`.
+    public
+        Let anyone read the records and the log. Payloads and results stay private.
+    tls_cert
+        A certificate chain in PEM, to serve HTTPS.
+    tls_key
+        The certificate's private key, unless it is in the same file.
+    behind_proxy
+        Allow plain HTTP off loopback, because something in front does the TLS.
+    """
+    if advertise is not None and not advertise.startswith(("http://", "https://")):
+        raise UsageError(f"--advertise takes a URL such as https://market.example.com, not {advertise!r}.")
+    if tls_key and not tls_cert:
+        raise UsageError("--tls-key needs --tls-cert.")
     logging.basicConfig(level=logging.INFO)
+    location = db or os.environ.get("PIECEWORK_DB") or str(private_folder() / "market.db")
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
-    node = Node(db or str(private_folder() / "market.db"), Settings(url=advertise or listener.url, public=public))
-    serving.serve(node, listener, lambda: print(f"Serving at {listener.url}", file=sys.stderr, flush=True))
+    settings = Settings(url=(advertise or listener.url).rstrip("/"), public=public)
+    node = Node(location, settings, node_key=node_key or "node", found=partial(default_founding, node_key))
+    alarm = DisputeAlarm(node)
+    node.observers.append(alarm.observe)
+
+    def on_ready() -> None:
+        say(welcome(node, listener.url))
+        alarm.check()
+
+    # Ctrl-C is how a server is meant to be stopped, and it has shut down cleanly by the time this is raised.
+    with suppress(KeyboardInterrupt):
+        serving.serve(node, listener, on_ready)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from piecework.protocol.home import ensure_key
+from piecework.protocol.home import KeySource, ensure_key, load_key
 from piecework.protocol.instructions import CreateQueue, Instruction, Mint
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
@@ -28,11 +28,11 @@ class Founding:
         return Genesis(self.id, self.operator.address, self.node.address, self.token, now_ms, self.vault)
 
 
-def default_founding() -> Founding:
+def default_founding(node_key: KeySource | None = None) -> Founding:
     """The keys `operator`, `node` and `default`, the queue `default`, and credit for the key `default`."""
     operator, token = ensure_key("operator"), Token()
     instructions = [
         CreateQueue("default", (operator.address,)),
         Mint(ensure_key("default").address, token.to_units(STARTING_CREDIT)),
     ]
-    return Founding(operator, ensure_key("node"), instructions, token)
+    return Founding(operator, load_key(node_key) if node_key else ensure_key("node"), instructions, token)
