@@ -47,6 +47,11 @@ class HttpTransport:
             read_bufsize=1 << 20,
         )
 
+    @property
+    def url(self) -> str:
+        """The node that answered last, or that is to be tried next."""
+        return self._url
+
     async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
         base = self._url
         try:

@@ -19,6 +19,8 @@ from piecework.engine.founding import Founding
 from piecework.engine.lease import Heartbeat
 from piecework.engine.recovery import recover
 from piecework.engine.requests import Backlog, Decision, Request
+from piecework.engine.snapshot import log_snapshot_if_rules_changed
+from piecework.engine.samples import Samples
 from piecework.engine.waiting import WaitingClaims
 from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
@@ -60,6 +62,8 @@ class Engine:
         self._heartbeat.beat()
         self.market, unwritten = recover(store, genesis, self._heartbeat.keep)
         self.writer = Writer(store, self.market, unwritten, node)
+        log_snapshot_if_rules_changed(store, self.market, self.writer, self._heartbeat.keep)
+        self.samples = Samples(store, self.market)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
         self._crank = None if settings.sandbox else Crank(self.market)
@@ -192,6 +196,7 @@ class Engine:
             writer.feed.publish(commit)
             if self._crank is not None:
                 self._crank.note(commit)
+            self.samples.note(commit)
             for observer in self._observers:
                 observer(commit)
 

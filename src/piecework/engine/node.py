@@ -64,6 +64,10 @@ class Node:
             raise Unavailable(f"this node's log ends at entry {position}, but you have seen entry {seen_position}.")
         return self._service
 
+    def secret(self, purpose: str) -> bytes:
+        """A secret that every node of the market shares, through the node key."""
+        return load_key(self._node_key).derive(purpose)
+
     async def start(self) -> None:
         """Become the writer or a standby, or raise. From then on the node looks after itself."""
         try:

@@ -11,17 +11,17 @@ from piecework.protocol.limits import MAX_LIFETIME_MS
 _TOKEN: Final = re.compile(r"([0-9A-Za-z]{32,44})\.([0-9]{1,16})\.([0-9a-f]{128})")
 
 
-def _statement(market: str, expires_ms: int) -> bytes:
-    return f"piecework read 1\n{market}\n{expires_ms}".encode()
+def _statement(purpose: str, market: str, expires_ms: int) -> bytes:
+    return f"piecework {purpose} 1\n{market}\n{expires_ms}".encode()
 
 
-def issue_token(key: Key, market: str, expires_ms: int) -> str:
-    return f"{key.address}.{expires_ms}.{key.sign(_statement(market, expires_ms)).hex()}"
+def issue_token(key: Key, market: str, expires_ms: int, purpose: str = "read") -> str:
+    return f"{key.address}.{expires_ms}.{key.sign(_statement(purpose, market, expires_ms)).hex()}"
 
 
-def token_holder(token: str, market: str, now_ms: int) -> str:
+def token_holder(token: str, market: str, now_ms: int, purpose: str = "read") -> str:
     """The address that signed `token`, if it is in date."""
-    address, expires_ms = _verify(token, market)
+    address, expires_ms = _verify(token, market, purpose)
     if not now_ms <= expires_ms <= now_ms + MAX_LIFETIME_MS:
         raise Refused(
             "unauthenticated",
@@ -31,10 +31,10 @@ def token_holder(token: str, market: str, now_ms: int) -> str:
 
 
 @lru_cache(maxsize=16_384)
-def _verify(token: str, market: str) -> tuple[str, int]:
+def _verify(token: str, market: str, purpose: str) -> tuple[str, int]:
     parts = _TOKEN.fullmatch(token)
     try:
-        if parts and is_signed(parts[1], _statement(market, int(parts[2])), bytes.fromhex(parts[3])):
+        if parts and is_signed(parts[1], _statement(purpose, market, int(parts[2])), bytes.fromhex(parts[3])):
             return parts[1], int(parts[2])
     except Refused:
         pass

@@ -74,6 +74,11 @@ class Runs(Generic[T]):
                 break
         return ids[:limit]
 
+    def oldest_id(self, queue: str, state: str) -> int | None:
+        sql = f"SELECT id FROM {self._table.name} WHERE queue = ? AND state = ? ORDER BY id LIMIT 1"
+        rows = self._database.query(sql, queue, state)
+        return int(rows[0][0]) if rows else None
+
     def last_id(self) -> int:
         rows = self._database.query(f"SELECT last_id FROM {self._table.name} ORDER BY id DESC LIMIT 1")
         return int(rows[0][0]) if rows else 0

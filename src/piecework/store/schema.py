@@ -7,6 +7,8 @@ from piecework.protocol.attachments import ROLES
 
 # Raise this, and migrate, with any change to a table or to a stored record that an earlier release cannot read.
 FORMAT_VERSION: Final = 1
+# The format of a database while it is being copied into, so that half a market is never served.
+UNFINISHED: Final = 0
 
 ColumnType = Literal["int", "text", "bytes"]
 
@@ -51,9 +53,22 @@ TRANSACTIONS = Table(
     "transactions", {"id": "bytes", "position": "int", "expires_ms": "int"}, ("id",), (("expires_ms",),)
 )
 SUBJECTS = Table("subjects", {"subject": "text", "position": "int", "positions": "bytes"}, ("subject", "position"))
+SAMPLES = Table("samples", {"slot": "text", "sample": "bytes"}, ("slot",), replaces=True)
 ATTACHMENTS = {role: _runs(role) for role in ROLES}
 
-TABLES: Final = (MARKET, LOG, PENDING, RECORDS, JOBS, TASKS, KEYS, TRANSACTIONS, SUBJECTS, *ATTACHMENTS.values())
+TABLES: Final = (
+    MARKET,
+    LOG,
+    PENDING,
+    RECORDS,
+    JOBS,
+    TASKS,
+    KEYS,
+    TRANSACTIONS,
+    SUBJECTS,
+    SAMPLES,
+    *ATTACHMENTS.values(),
+)
 
 
 def definitions(table: Table, types: dict[ColumnType, str], suffix: str = "") -> list[str]:
