@@ -3,7 +3,8 @@
 import asyncio
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
 from urllib.parse import urlencode
 
@@ -21,6 +22,7 @@ from piecework.protocol.transactions import Envelope
 
 # Less than the 10 s that the market allows its clients to come back in after an outage.
 _SILENCE_S: Final = 5.0
+_PROBE_S: Final = 1.5
 _SLOWEST_BYTES_PER_S: Final = 100_000
 # aiohttp warns of bytes beyond this, and asks for a stream.
 _LARGE_BODY_BYTES: Final = 1 << 20
@@ -81,7 +83,7 @@ class HttpTransport:
         allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / _SLOWEST_BYTES_PER_S
         try:
             async with (
-                asyncio.timeout(allowed_s) as limit,
+                self._time_limit(base, allowed_s) as limit,
                 self._session.request(
                     method,
                     URL(base + path, encoded=True),
@@ -104,6 +106,38 @@ class HttpTransport:
         if response.status == 200 and response.content_type == MSGPACK:
             return reply
         raise _failure(base, response, reply)
+
+    @asynccontextmanager
+    async def _time_limit(self, base: str, allowed_s: float) -> AsyncIterator[asyncio.Timeout]:
+        """A large transfer is allowed minutes, which must not be spent on a frozen node while another one serves."""
+        lookout: asyncio.Task[None] | None = None
+
+        def look_out() -> None:
+            nonlocal lookout
+            lookout = asyncio.create_task(self._end_if_replaced(base, limit))
+
+        timer = asyncio.get_running_loop().call_later(_SILENCE_S, look_out) if len(self._urls) > 1 else None
+        try:
+            async with asyncio.timeout(allowed_s) as limit:
+                yield limit
+        finally:
+            for waiting in (timer, lookout):
+                if waiting is not None:
+                    waiting.cancel()
+
+    async def _end_if_replaced(self, base: str, limit: asyncio.Timeout) -> None:
+        while True:
+            here, *elsewhere = await asyncio.gather(*map(self._is_writer, (base, *self._urls)))
+            if any(elsewhere) and not here and not limit.expired():
+                limit.reschedule(0)
+                return
+            await asyncio.sleep(_PROBE_S)
+
+    async def _is_writer(self, url: str) -> bool:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_PROBE_S), self._session.get(f"{url}/readyz", allow_redirects=False) as response:
+                return response.status == 200
+        return False
 
     async def close(self) -> None:
         await self._session.close()

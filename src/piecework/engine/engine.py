@@ -19,8 +19,8 @@ from piecework.engine.founding import Founding
 from piecework.engine.lease import Heartbeat
 from piecework.engine.recovery import recover
 from piecework.engine.requests import Backlog, Decision, Request
-from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.engine.samples import Samples
+from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.engine.waiting import WaitingClaims
 from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
@@ -59,14 +59,14 @@ class Engine:
         self.clock = clock
         self.settings = settings
         self._heartbeat = Heartbeat(store, clock, settings.url)
-        self._heartbeat.beat()
-        self.market, unwritten = recover(store, genesis, self._heartbeat.keep)
-        self.writer = Writer(store, self.market, unwritten, node)
-        log_snapshot_if_rules_changed(store, self.market, self.writer, self._heartbeat.keep)
-        self.samples = Samples(store, self.market)
+        with self._heartbeat.kept_meanwhile():
+            self.market, unwritten = recover(store, genesis)
+            self.writer = Writer(store, self.market, unwritten, node)
+            log_snapshot_if_rules_changed(store, self.market, self.writer)
+            self.samples = Samples(store, self.market)
+            self._crank = None if settings.sandbox else Crank(self.market)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
-        self._crank = None if settings.sandbox else Crank(self.market)
         self._requests: dict[bytes, Request] = {}
         self._restarted = True
         self._wake_up: asyncio.Handle | None = None

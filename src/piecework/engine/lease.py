@@ -1,9 +1,13 @@
 """The writer's heartbeat, which also puts the market's time on disk."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Final
 
 from piecework.engine.clock import Clock
 from piecework.protocol.limits import SECOND
+from piecework.store.database import StoreError
 from piecework.store.store import Lease, Store
 
 BEAT_MS: Final = SECOND
@@ -32,3 +36,23 @@ class Heartbeat:
     def beat(self) -> None:
         self._beaten_ms = self._clock.now_ms()
         self._store.renew(Lease(self.alive_ms, self._url))
+
+    @contextmanager
+    def kept_meanwhile(self) -> Iterator[None]:
+        """Beat from another thread, or standbys would depose every node that took long to load the market."""
+        done = threading.Event()
+
+        def beat_until_done() -> None:
+            # The engine meets the same failure at its first beat.
+            with suppress(StoreError):
+                while not done.wait(BEAT_MS / SECOND):
+                    self.beat()
+
+        self.beat()
+        beater = threading.Thread(target=beat_until_done, name="piecework-heartbeat")
+        beater.start()
+        try:
+            yield
+        finally:
+            done.set()
+            beater.join()

@@ -44,6 +44,7 @@ class Node:
         self.observers: list[Observer] = []
         self.founded = False
         self._node_key = node_key
+        self._has_the_key = False
         self._found = found
         self._standby = standby
         self._store: Store | None = None
@@ -120,8 +121,8 @@ class Node:
         if self._store is None:
             self._store = await asyncio.to_thread(Store.open, self.location, create=True)
         store = self._store
-        if first and store.database.has_schema() and (genesis := store.log.genesis()):
-            self._key_for(genesis)
+        if not self._has_the_key:
+            await asyncio.to_thread(self._require_key, store)
         if await asyncio.to_thread(store.database.try_lease):
             self._writer_url = None
             await self._serve()
@@ -145,12 +146,20 @@ class Node:
         store = self._store
         assert store is not None
         store.prepare()
+        # A newer release may have written the market while this node stood by.
+        store.require_format()
         if genesis := store.log.genesis():
             return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
         founding = self._found()
         genesis = founding.genesis(self.clock.now_ms())
         self._node_key = founding.node
         return Engine(store, genesis, founding.node, self.clock, self.settings), founding
+
+    def _require_key(self, store: Store) -> None:
+        """A node that could not serve must not compete for the lease. The market may be founded while it stands by."""
+        if store.database.has_schema() and (genesis := store.log.genesis()):
+            self._key_for(genesis)
+            self._has_the_key = True
 
     def _key_for(self, genesis: Genesis) -> Key:
         way_out = "Copy keys/node.json from the PIECEWORK_HOME that first served it."
@@ -167,6 +176,8 @@ class Node:
         self._service = self._store = None
         if service is not None:
             service.engine.stop()
-            await asyncio.to_thread(service.slow.close)
+        # The lease goes first, so that no successor waits for a slow read.
         if store is not None:
             await asyncio.to_thread(store.close)
+        if service is not None:
+            await asyncio.to_thread(service.slow.close)

@@ -1,6 +1,5 @@
 """Loading a market from its tables and from what rides along with the log. No rule is run."""
 
-from collections.abc import Callable
 from typing import Any
 
 from piecework.engine.commit import Commit
@@ -9,8 +8,8 @@ from piecework.rules.market import Market
 from piecework.store.store import Store
 
 
-def recover(store: Store, genesis: Genesis, still_here: Callable[[], None]) -> tuple[Market, list[Commit]]:
-    """The market, and the commits that its tables lack. `still_here` is called often, to keep the lease."""
+def recover(store: Store, genesis: Genesis) -> tuple[Market, list[Commit]]:
+    """The market, and the commits that its tables lack."""
     market = Market(genesis)
     if records := store.records():
         market.install(records)
@@ -18,7 +17,6 @@ def recover(store: Store, genesis: Genesis, still_here: Callable[[], None]) -> t
     shared = seen.setdefault
     for state in LIVE:
         for jobs in store.jobs.scan("state", state):
-            still_here()
             for job in jobs:
                 # Decoding gives every job its own copy of values that are nearly always the same.
                 job.queue, job.kind = shared(job.queue, job.queue), shared(job.kind, job.kind)
@@ -28,17 +26,14 @@ def recover(store: Store, genesis: Genesis, still_here: Callable[[], None]) -> t
                 job.created_ms = shared(job.created_ms, job.created_ms)
                 market.jobs[job.id] = job
     for tasks in store.tasks.scan("activity", "live"):
-        still_here()
         market.tasks.update((task.id, task) for task in tasks)
 
     unwritten = []
     for position, pending in store.pending():
-        still_here()
         market.install(pending.delta)
         moment = store.log.moment(position)
         unwritten.append(Commit(position, moment.time_ms, pending.delta, moment.events, pending.transactions))
     if last := store.log.last():
         market.now_ms = last[1]
     market.book.rebuild(market.now_ms)
-    still_here()
     return market, unwritten

@@ -193,6 +193,8 @@ class Service:
     async def _changes(self, query: q.GetChanges, reader: str | None) -> r.Changes:
         after, until = query.after, time.monotonic() + query.wait_ms / SECOND
         if after > self._writer.position:
+            # The position may be a successor's, which this node has not heard of yet.
+            self.engine.settle_time()
             raise Refused("invalid", f"the log ends at {self._writer.position}, before position {after}.")
         while True:
             with self.engine.serving():

@@ -25,11 +25,14 @@ class SlowReader:
         self._writer_database = writer_store.database
         self._thread = ThreadPoolExecutor(1, "piecework-reader")
         self._store: Store | None = None
+        self._is_closed = False
 
     async def run(self, read: Callable[[Store], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, read)
 
     def _run(self, read: Callable[[Store], T]) -> T:
+        if self._is_closed:
+            raise Unavailable("the market's writer has stopped, and is starting again.")
         try:
             self._store = self._store or Store(self._writer_database.another())
             return read(self._store)
@@ -43,6 +46,7 @@ class SlowReader:
             store.close()
 
     def close(self) -> None:
+        self._is_closed = True
         self._thread.submit(self._disconnect)
         self._thread.shutdown()
 

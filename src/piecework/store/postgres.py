@@ -41,7 +41,8 @@ _SESSION: Final = """
            CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
 """
 _LEASE_HOLDER: Final = """
-    SELECT pid FROM pg_locks
+    SELECT pid, state_change, state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'
+    FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND granted AND classid::bigint = ? AND objid::bigint = ? AND objsubid = 1
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
@@ -156,11 +157,14 @@ class Postgres(Database):
     def try_lease(self) -> bool:
         if self.query("SELECT pg_try_advisory_lock(?::bigint)", self._lock_key)[0][0]:
             return True
+        # Taken before the queries, so that a stall of this node is never counted as the writer's silence.
+        asked_at = time.monotonic()
         holders = self.query(_LEASE_HOLDER, *divmod(self._lock_key, 1 << 32))
         sign_of_life = (holders, self.has_schema() and self.query("SELECT beat FROM market"))
-        if sign_of_life != self._last_sign:
+        # A writer that waits for the database is not at fault, and its successor would only wait as well.
+        if sign_of_life != self._last_sign or any(is_waiting for _, _, is_waiting in holders):
             self._last_sign, self._silent_since = sign_of_life, time.monotonic()
-        elif holders and time.monotonic() - self._silent_since > SILENCE_S:
+        elif holders and asked_at - self._silent_since > SILENCE_S:
             self.query("SELECT pg_terminate_backend(?::int)", holders[0][0])
         return False
 

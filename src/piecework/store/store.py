@@ -78,21 +78,26 @@ class Store:
     @classmethod
     def open(cls, location: str, *, create: bool = False) -> Self:
         """With `create`, the database may be empty, and `prepare` makes its tables."""
-        database = connect(location, create=create)
+        store = cls(connect(location, create=create))
         try:
-            if database.has_schema():
-                ((version,),) = database.query("SELECT format FROM market")
-                if version > schema.FORMAT_VERSION:
-                    raise FormatError(
-                        f"{database.name} has format {version}, and this release reads up to "
-                        f"{schema.FORMAT_VERSION}. Upgrade Piecework."
-                    )
+            if store.database.has_schema():
+                store.require_format()
             elif not create:
-                raise FormatError(f"there is no market in {database.name}.")
+                raise FormatError(f"there is no market in {store.database.name}.")
         except BaseException:
-            database.close()
+            store.close()
             raise
-        return cls(database)
+        return store
+
+    def require_format(self) -> None:
+        name = self.database.name
+        ((version,),) = self.database.query("SELECT format FROM market")
+        if version == schema.UNFINISHED:
+            raise FormatError(f"{name} holds an unfinished restore. Run `piecework restore` again.")
+        if version > schema.FORMAT_VERSION:
+            raise FormatError(
+                f"{name} has format {version}, and this release reads up to {schema.FORMAT_VERSION}. Upgrade Piecework."
+            )
 
     def close(self) -> None:
         self.database.close()

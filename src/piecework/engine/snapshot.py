@@ -1,0 +1,35 @@
+"""Logging the whole state when the rules have changed."""
+
+from collections.abc import Iterator
+
+from piecework import rules
+from piecework.engine.writer import Writer
+from piecework.protocol.delta import Delta
+from piecework.protocol.log import Snapshot
+from piecework.rules.market import Market
+from piecework.store.store import Store
+
+
+def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer) -> None:
+    """One that a crash cut short is begun again."""
+    last = store.log.entry(writer.position)
+    if last is None or (last.rules == rules.VERSION and (last.snapshot is None or last.snapshot.is_last)):
+        return
+    writer.checkpointer.write_all()
+    part = 0
+    for records in _numbered_records(store, market):
+        _commit(writer, Snapshot(part, False, records))
+        part += 1
+    _commit(writer, Snapshot(part, True, Delta(market.totals, market.accounts, market.queues, market.workers)))
+
+
+def _numbered_records(store: Store, market: Market) -> Iterator[Delta]:
+    for jobs in store.jobs.scan():
+        yield Delta(market.totals, jobs={job.id: job for job in jobs})
+    for tasks in store.tasks.scan():
+        yield Delta(market.totals, tasks={task.id: task for task in tasks})
+
+
+def _commit(writer: Writer, snapshot: Snapshot) -> None:
+    if commit := writer.commit(snapshot):
+        writer.feed.publish(commit)
