@@ -19,6 +19,9 @@ PIPE_CLOSED: Final = 141
 # Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
 COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
+    ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
+    ("backup", "backup:backup", "Copy a market to a file, while it serves."),
+    ("restore", "backup:restore", "Load a backup into a new database."),
 ]
 
 

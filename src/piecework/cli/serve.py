@@ -1,7 +1,6 @@
 """`piecework serve`."""
 
 import logging
-import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from piecework.cli.database import database_location
 from piecework.cli.dispute_alarm import DisputeAlarm
 from piecework.cli.output import UsageError, say
 from piecework.cli.welcome import welcome
 from piecework.engine.engine import Settings
 from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
-from piecework.protocol.home import private_folder
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
 from piecework.server import serving
 
@@ -64,7 +63,7 @@ def serve(
     if tls_key and not tls_cert:
         raise UsageError("--tls-key needs --tls-cert.")
     logging.basicConfig(level=logging.INFO)
-    location = db or os.environ.get("PIECEWORK_DB") or str(private_folder() / "market.db")
+    location = database_location(db)
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
     settings = Settings(url=(advertise or listener.url).rstrip("/"), public=public)
     node = Node(location, settings, node_key=node_key or "node", found=partial(default_founding, node_key))

@@ -19,9 +19,9 @@ _decode = msgspec.json.Decoder(Head).decode
 class Heads:
     """A file with a head on each line. Lines are only added, since any of them may turn out to be the evidence."""
 
-    def __init__(self, genesis: Genesis) -> None:
+    def __init__(self, genesis: Genesis, path: Path | None = None) -> None:
         self._genesis = genesis
-        self.path: Path = home() / "heads" / f"{bytes.fromhex(genesis.id).hex()}.jsonl"
+        self.path = path or home() / "heads" / f"{bytes.fromhex(genesis.id).hex()}.jsonl"
         self.latest = self._saved = max(self._read(tail_only=True), key=lambda head: head.position, default=None)
 
     def all(self) -> list[Head]:

@@ -12,7 +12,7 @@ from piecework.engine.feed import Feed
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MINUTE
-from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, StoredEntry, entry_hash, sign_head
+from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, StoredEntry, entry_hash, sign_head
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
 from piecework.store.packing import encode
@@ -61,18 +61,18 @@ class Writer:
         self.include(envelope, transaction_id(envelope.message), expires_ms, outcomes)
         return outcomes
 
-    def commit(self) -> Commit | None:
+    def commit(self, snapshot: Snapshot | None = None) -> Commit | None:
         """Put the entry on disk, if it has anything in it."""
         market = self._market
         effects, attachments = market.take_effects(), self.attachments
         logged, seen = self._logged, self._seen
         self._logged, self._seen, self.attachments = [], [], {}
-        if not logged and self.position:
+        if not logged and self.position and snapshot is None:
             return None
 
         position = self.position + 1
         genesis = market.genesis if position == 1 else None
-        body = encode(Entry(position, market.now_ms, rules.VERSION, self._hash, logged, genesis))
+        body = encode(Entry(position, market.now_ms, rules.VERSION, self._hash, logged, genesis, snapshot))
         entry = StoredEntry(position, market.now_ms, entry_hash(body), body, encode(effects.events))
         attached: Attached = {
             role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}

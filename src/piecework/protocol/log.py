@@ -5,6 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from piecework.protocol.delta import Delta
 from piecework.protocol.fields import Hash
 from piecework.protocol.keys import Key, is_signed
 from piecework.protocol.records import Genesis
@@ -21,6 +22,14 @@ class Logged(Struct, array_like=True):
     outcomes: list[Outcome]
 
 
+class Snapshot(Struct):
+    """A part of the whole state, logged when the rules change, so that an auditor with the new rules can go on."""
+
+    part: int
+    is_last: bool
+    records: Delta
+
+
 class Entry(Struct, omit_defaults=True):
     """One commit. The first, at position 1, carries the genesis."""
 
@@ -30,6 +39,7 @@ class Entry(Struct, omit_defaults=True):
     previous: Hash
     transactions: list[Logged] = []
     genesis: Genesis | None = None
+    snapshot: Snapshot | None = None
 
 
 class StoredEntry(Struct):

@@ -14,11 +14,13 @@ from piecework.store.packing import compress, decompress, encode
 from piecework.store.schema import Table
 
 T = TypeVar("T")
+S = TypeVar("S")
 Facets = tuple[str, ...]
 
 # A run never crosses a multiple of this, which bounds both the search for an id and the cost of changing one item.
 BLOCK: Final = 128
 _PAGE_ROWS: Final = 2000
+_LARGE_PAGE_ROWS: Final = 32
 _MOST_RUN_BYTES: Final = 128 * 1024
 
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
@@ -63,6 +65,14 @@ class Runs(Generic[T]):
         while rows := self._database.query(sql, *params, after):
             yield [self._decode(raw) for _, items in rows for raw in _split(decompress(items))]
             after = rows[-1][0]
+
+    def each(self, summary: Callable[[T], S]) -> Iterator[tuple[int, S]]:
+        """Every id with a summary of its item, holding few items at a time, since they may be large."""
+        sql = f"SELECT id, items FROM {self._table.name} WHERE id > ? ORDER BY id LIMIT {_LARGE_PAGE_ROWS}"
+        after = 0
+        while rows := self._database.query(sql, after):
+            for after, items in rows:
+                yield from enumerate([summary(self._decode(raw)) for raw in _split(decompress(items))], after)
 
     def newest_ids(self, where: Mapping[str, str], before: int, limit: int) -> list[int]:
         conditions = "".join(f"{column} = ? AND " for column in where)

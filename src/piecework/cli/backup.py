@@ -1,0 +1,57 @@
+"""`piecework backup` and `piecework restore`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.progress import FileSizeColumn, Progress, SpinnerColumn
+
+from piecework.cli.database import database_location
+from piecework.cli.output import say
+from piecework.store import transfer
+
+Database = Annotated[str | None, Parameter(metavar="PATH|URL")]
+
+
+def backup(file: Path, /, *, db: Database = None) -> None:
+    """Copy a market to a file, as it is at one moment. It can go on serving.
+
+    The copy holds every payload and result, and no key. Back up the keys apart.
+
+    Parameters
+    ----------
+    file
+        A new file.
+    db
+        The market's database. Default: PIECEWORK_DB, then market.db in PIECEWORK_HOME.
+    """
+    with _progress() as on_progress:
+        position = transfer.backup(database_location(db), file, on_progress)
+    say(f"Backed up {position:,} entries to {file}. Check it with: piecework audit {file}")
+
+
+def restore(file: Path, /, *, db: Database = None) -> None:
+    """Load a backup into a database that has no market yet, on SQLite or PostgreSQL.
+
+    Parameters
+    ----------
+    file
+        What `piecework backup` wrote.
+    db
+        Where it goes. Default: PIECEWORK_DB, then market.db in PIECEWORK_HOME.
+    """
+    with _progress() as on_progress:
+        position = transfer.restore(file, database_location(db), on_progress)
+    say(f"Restored {position:,} entries. Serve it with the market's node key, and never beside the original.")
+
+
+@contextmanager
+def _progress() -> Iterator[transfer.Progress]:
+    console = Console(stderr=True)
+    columns = (SpinnerColumn(), "Copied", FileSizeColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+        yield lambda size: progress.update(task, completed=size)

@@ -1,0 +1,107 @@
+"""Comparing what a market serves or stores with what its log gives."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Final
+
+from msgspec import Struct
+
+from piecework.engine.audit.auditor import Auditor
+from piecework.engine.audit.conservation import vault_complaint
+from piecework.engine.audit.failure import AuditFailure
+from piecework.protocol.attachments import Role, digest
+from piecework.protocol.delta import Delta, worker_key
+from piecework.protocol.records import Job, Task
+from piecework.protocol.replies import Ledger
+from piecework.rules.market import Market
+from piecework.store.runs import Runs
+from piecework.store.store import Store
+
+_KEYS_PER_QUERY: Final = 10_000
+
+
+def compare_served(auditor: Auditor, ledger: Ledger) -> None:
+    """`ledger` was read at the auditor's position."""
+    served = Delta(
+        ledger.totals,
+        {account.address: account for account in ledger.accounts},
+        {queue.name: queue for queue in ledger.queues},
+        {worker_key(worker.queue, worker.address): worker for worker in ledger.workers},
+    )
+    _raise_first(auditor, _balance_complaints(auditor.market, served))
+
+
+def compare_stored(auditor: Auditor, store: Store) -> None:
+    """`store` is held at the auditor's position."""
+    _raise_first(auditor, _stored_complaints(auditor, store))
+
+
+def _raise_first(auditor: Auditor, complaints: Iterator[str]) -> None:
+    if complaint := next(complaints, None):
+        raise AuditFailure(auditor.position, complaint)
+
+
+def _balance_complaints(market: Market, found: Delta) -> Iterator[str]:
+    if complaint := vault_complaint(market):
+        yield complaint
+    yield from _differences("account", market.accounts, found.accounts.items())
+    yield from _differences("queue", market.queues, found.queues.items())
+    yield from _differences("worker", market.workers, found.workers.items())
+    yield from _differences("market's", {"totals": market.totals}, [("totals", found.totals)])
+
+
+def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
+    market, stored = auditor.market, Market(auditor.market.genesis)
+    if records := store.records():
+        stored.install(records)
+    jobs: dict[int, Job | None] = {}
+    tasks: dict[int, Task | None] = {}
+    for _, pending in store.pending():
+        stored.install(pending.delta)
+        jobs |= pending.delta.jobs
+        tasks |= pending.delta.tasks
+    yield from _balance_complaints(market, Delta(stored.totals, stored.accounts, stored.queues, stored.workers))
+    yield from _differences("job", market.jobs, _current(store.jobs, jobs))
+    yield from _differences("task", market.tasks, _current(store.tasks, tasks))
+    keys = list(market.keys)
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        some = keys[start : start + _KEYS_PER_QUERY]
+        found = store.find_keys(some)
+        if any(stored.keys.get(key, found.get(key, 0)) != market.keys[key] for key in some):
+            yield "an idempotency key does not lead to the job or task that the log gives it."
+    for role, hashes in _attachment_hashes(market).items():
+        yield from _differences(f"attachment in {role} of", hashes, store.attachments[role].each(digest))
+
+
+def _current(table: Runs[Any], pending: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
+    yield from ((record.id, record) for page in table.scan() for record in page if record.id not in pending)
+    yield from ((id, record) for id, record in pending.items() if record is not None)
+
+
+def _attachment_hashes(market: Market) -> dict[Role, dict[int, bytes]]:
+    jobs = market.jobs.values()
+    return {
+        "payloads": {job.id: job.payload_hash for job in jobs if job.payload_hash and not job.task},
+        "results": {job.id: job.result_hash for job in jobs if job.result_hash},
+        "errors": {job.id: job.error_hash for job in jobs if job.error_hash},
+        "reasons": {job.id: job.reason_hash for job in jobs if job.reason_hash},
+        "task_payloads": {task.id: task.payload_hash for task in market.tasks.values() if task.payload_hash},
+    }
+
+
+def _differences(noun: str, expected: Mapping[Any, Any], found: Iterable[tuple[Any, Any]]) -> Iterator[str]:
+    missing = set(expected)
+    for name, value in found:
+        if name not in missing:
+            yield f"the {noun} {name} is there, and the log does not give it."
+        elif value != expected[name]:
+            yield f"the {noun} {name} {_first_difference(value, expected[name])}."
+        missing.discard(name)
+    if missing:
+        yield f"the {noun} {min(missing)} is missing, and the log gives it."
+
+
+def _first_difference(found: Any, expected: Any) -> str:
+    if not isinstance(found, Struct):
+        return "does not match its hash in the log"
+    field = next(name for name in found.__struct_fields__ if getattr(found, name) != getattr(expected, name))
+    return f"has {field} {getattr(found, field)!r}, and the log gives {getattr(expected, field)!r}"

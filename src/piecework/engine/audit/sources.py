@@ -1,0 +1,112 @@
+"""An audit from start to end, of a running market or of a database."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from piecework.engine.audit.auditor import Auditor
+from piecework.engine.audit.comparison import compare_served, compare_stored
+from piecework.engine.audit.failure import AuditFailure
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.log import Head, StoredEntry
+from piecework.protocol.queries import GetLedger, GetLog, Query
+from piecework.protocol.records import Genesis
+from piecework.protocol.transactions import MALFORMED
+from piecework.store.database import FormatError
+from piecework.store.store import Store
+
+
+@dataclass(frozen=True)
+class Source:
+    """A market, held at the position `end`."""
+
+    genesis: Genesis
+    end: int
+    page: Callable[[int, int], list[StoredEntry]]
+    compare: Callable[[Auditor], None]
+    head: Head | None = None
+
+
+def served_source(genesis: Genesis, read: Callable[[Query[Any]], Any]) -> Source:
+    ledger = read(GetLedger())
+    return Source(
+        genesis,
+        ledger.head.position,
+        lambda after, limit: read(GetLog(after, limit)).entries,
+        lambda auditor: compare_served(auditor, ledger),
+        ledger.head,
+    )
+
+
+@contextmanager
+def stored_source(location: str) -> Iterator[Source]:
+    """A database or a backup. It may be serving meanwhile."""
+    with closing(Store.open(location)) as store, store.database.snapshot():
+        with _readable(1):
+            last, genesis = store.log.last(), store.log.genesis()
+        if last is None or genesis is None:
+            raise AuditFailure(1, "it is missing, or does not say what the market is.")
+        yield Source(genesis, last[0], store.log.page, lambda auditor: compare_stored(auditor, store))
+
+
+@contextmanager
+def _readable(position: int) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, *MALFORMED) as error:
+        raise AuditFailure(position, f"what is stored cannot be read: {error}") from None
+
+
+def audit(source: Source, auditor: Auditor, kept: Iterable[Head], on_progress: Callable[[int], None]) -> None:
+    """Take `auditor` to the end of `source`. `kept` are heads that the node signed earlier."""
+    if source.head is not None and not source.head.is_signed_for(source.genesis):
+        raise AuditFailure(source.end, "the head that is served does not bear the node's signature.")
+    heads: dict[int, list[Head]] = {}
+    for head in [*kept, *filter(None, [source.head])]:
+        heads.setdefault(head.position, []).append(head)
+
+    def require_hash(position: int, hash: bytes | None) -> None:
+        for head in heads.pop(position, ()):
+            if head.hash != hash and head.is_signed_for(source.genesis):
+                now = f"the log ends at entry {source.end}" if hash is None else f"the log has {hash.hex()}"
+                raise AuditFailure(
+                    position,
+                    f"the node signed for the hash {head.hash.hex()}, with the signature {head.signature.hex()}, "
+                    f"and {now}. History was rewritten or rolled back.",
+                )
+
+    if auditor.position:
+        for position in [position for position in heads if position < auditor.position]:
+            require_hash(position, _hash_at(source, position))
+        if _hash_at(source, auditor.position) != auditor.hash:
+            raise AuditFailure(auditor.position, "it is not the entry that the last audit ended at.")
+        require_hash(auditor.position, auditor.hash)
+    while auditor.position < source.end:
+        for stored in _next_page(source, auditor):
+            auditor.check(stored)
+            require_hash(stored.position, stored.hash)
+        on_progress(auditor.position)
+    if auditor.market.genesis != source.genesis:
+        raise AuditFailure(1, "it describes another market than the one that is served.")
+    for position in sorted(heads):
+        require_hash(position, None)
+    if auditor.in_step:
+        with _readable(source.end):
+            source.compare(auditor)
+
+
+def _hash_at(source: Source, position: int) -> bytes | None:
+    return next((entry.hash for entry in source.page(position - 1, 1) if entry.position == position), None)
+
+
+def _next_page(source: Source, auditor: Auditor) -> list[StoredEntry]:
+    try:
+        page = source.page(auditor.position, min(MAX_PAGE, source.end - auditor.position))
+    except FormatError:
+        # One of the page's entries is damaged. Going singly names it.
+        with _readable(auditor.position + 1):
+            page = source.page(auditor.position, 1)
+    if not page:
+        raise auditor.failure(f"it is missing, though the market stands at entry {source.end}.")
+    return page

@@ -1,0 +1,92 @@
+"""Backing up and restoring. A backup is the market's tables in a SQLite file, whichever database they came from."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Final
+
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.home import sync_folder
+from piecework.protocol.limits import MIB
+from piecework.store import schema
+from piecework.store.database import Database, Row, Write, marks
+from piecework.store.schema import Table
+from piecework.store.store import Store, connect
+
+Progress = Callable[[int], None]
+
+_WRITE_BYTES: Final = 16 * MIB
+_LARGE_ROWS: Final = (schema.LOG, schema.PENDING, *schema.ATTACHMENTS.values())
+
+
+class TransferError(PieceworkError):
+    """The copy would overwrite something."""
+
+
+def backup(location: str, file: Path, on_progress: Progress = lambda _: None) -> int:
+    """Copy the market as it is at one moment, while it serves. Returns the position of that moment."""
+    taken = TransferError(f"{file} exists, and a backup overwrites nothing. Name a new file.")
+    if os.path.lexists(file):
+        raise taken
+    with closing(Store.open(location)) as source, tempfile.TemporaryDirectory(".part", dir=file.parent) as folder:
+        draft = Path(folder) / file.name
+        with closing(connect(str(draft), create=True)) as target:
+            position = _copy(source, target, on_progress)
+        if os.path.lexists(file):
+            raise taken
+        draft.rename(file)
+    sync_folder(file.parent)
+    return position
+
+
+def restore(file: Path, location: str, on_progress: Progress = lambda _: None) -> int:
+    """Load a backup into a database that has no market. Returns the position that it stands at."""
+    with closing(Store.open(str(file))) as source, closing(connect(location, create=True)) as target:
+        if not target.try_lease():
+            raise TransferError(f"a server is running on {target.name}. Restore into a new database.")
+        if target.has_schema():
+            unfinished = target.query("SELECT format FROM market") == [(schema.UNFINISHED,)]
+            if not unfinished and target.query("SELECT position FROM log LIMIT 1"):
+                raise TransferError(f"{target.name} holds a market, and a restore overwrites none. Name a new one.")
+        return _copy(source, target, on_progress)
+
+
+def _copy(source: Store, target: Database, on_progress: Progress) -> int:
+    """`on_progress` gets the number of bytes copied so far."""
+    Store(target).prepare()
+    write, size, copied = Write(), 0, 0
+    write.execute("UPDATE market SET format = ?", schema.UNFINISHED)
+    tables = [table for table in schema.TABLES if table is not schema.MARKET]
+    for table in tables:
+        write.execute(f"DELETE FROM {table.name}")
+    target.write(write)
+
+    write = Write()
+    with source.database.snapshot():
+        last = source.log.last()
+        if last is None:
+            raise TransferError(f"there is no market in {source.database.name}.")
+        for table in tables:
+            for rows in _pages(source.database, table):
+                write.insert(table, rows)
+                size += sum(len(value) if isinstance(value, bytes | str) else 8 for row in rows for value in row)
+                if size >= _WRITE_BYTES:
+                    target.write(write)
+                    write, size, copied = Write(), 0, copied + size
+                    on_progress(copied)
+        (state,) = source.database.query("SELECT format, checkpoint, clock_ms FROM market")
+    write.execute("UPDATE market SET format = ?, checkpoint = ?, clock_ms = ?", *state)
+    target.write(write)
+    return last[0]
+
+
+def _pages(database: Database, table: Table) -> Iterator[list[Row]]:
+    key, key_at = ", ".join(table.key), [list(table.columns).index(name) for name in table.key]
+    select, order = f"SELECT * FROM {table.name}", f"ORDER BY {key} LIMIT {32 if table in _LARGE_ROWS else 2048}"
+    rows = database.query(f"{select} {order}")
+    while rows:
+        yield rows
+        after = [rows[-1][at] for at in key_at]
+        rows = database.query(f"{select} WHERE ({key}) > ({marks(len(after))}) {order}", *after)

@@ -1,0 +1,78 @@
+"""A small market with jobs and tasks in every state, and ways to tamper with its database."""
+
+from contextlib import closing, contextmanager
+
+import msgspec
+
+from piecework.protocol.attachments import digest, pack
+from piecework.protocol.instructions import FailJob, SubmitResult
+from piecework.protocol.log import Entry, StoredEntry, entry_hash
+from piecework.store import schema
+from piecework.store.database import Write
+from piecework.store.log import log_row
+from piecework.store.store import Store
+
+
+def deliver(box, worker, job, value, instruction=SubmitResult):
+    attachment = pack(value)
+    field = "hash" if instruction is SubmitResult else "reason_hash"
+    session = box.client(worker)._inner.session
+    box.client(worker)._thread.run(session.do(instruction(job, **{field: digest(attachment)}), attachment))
+
+
+def play(box):
+    operator, alice = box.client("operator"), box.client("alice")
+    judge = box.client("judge").address
+    operator.send("create_queue", queue="default", arbiters=[judge], fee_bps=100, dispute_bond_bps=1000)
+    for name in ("alice", "bob", "carol"):
+        operator.mint(box.client(name).address, 100)
+    for name in ("bob", "carol"):
+        box.client(name).send("register_worker", queue="default", stake=20_000_000, max_active=10)
+
+    jobs = [alice.post("echo", {"n": n}, reward="0.1", timeout=60, idempotency_key=f"job {n}") for n in range(9)]
+    slashed, paid, closed, submitted, disputed, given_back, claimed, cancelled, _ = jobs
+    box.client("bob").send("claim_job", job=slashed.id)
+    box.advance(ms=60_001)
+    box.client("carol").send("reclaim_expired", job=slashed.id)
+    for job in (paid, closed, submitted, disputed, given_back, claimed):
+        box.client("bob").send("claim_job", job=job.id)
+    for job in (paid, closed, submitted, disputed):
+        deliver(box, "bob", job.id, f"result {job.id}")
+    deliver(box, "bob", given_back.id, "out of memory", FailJob)
+    paid.approve()
+    closed.approve()
+    box.checkpoint()
+    closed.close()
+    disputed.dispute("wrong")
+    cancelled.cancel()
+
+    won, bidding = (alice.auction("echo", b"\x00scene", price="1", seats=2) for _ in range(2))
+    for task in (won, bidding):
+        box.client("carol").send("place_bid", task=task.id, price=500_000)
+    won.close_bidding()
+    deliver(box, "carol", won.jobs[0].id, [1, 2])
+    alice.transfer(judge, "1.5")
+    alice.burn("0.5", "cash")
+
+
+@contextmanager
+def tampering(database):
+    with closing(Store.open(database)) as store:
+        write = Write()
+        yield store, write
+        store.database.write(write)
+
+
+def rewrite_log(database, change):
+    """Let `change` edit the entries and their histories, and then mend the hash chain, as a careful forger would."""
+    with tampering(database) as (store, write):
+        pairs = [(msgspec.msgpack.decode(row.body, type=Entry), row.history) for row in store.log.page(0, 1000)]
+        change(pairs)
+        previous, rows = bytes(32), []
+        for position, (entry, history) in enumerate(pairs, 1):
+            entry.position, entry.previous = position, previous
+            body = msgspec.msgpack.encode(entry)
+            previous = entry_hash(body)
+            rows.append(log_row(StoredEntry(position, entry.time_ms, previous, body, history)))
+        write.execute("DELETE FROM log")
+        write.insert(schema.LOG, rows)
