@@ -61,6 +61,10 @@ class _Handle(_Front[H]):
         return self._inner.payload
 
     @property
+    def key(self) -> str | None:
+        return self._inner.key
+
+    @property
     def closed(self) -> bool:
         return self._inner.closed
 

@@ -22,13 +22,15 @@ UNREAD: Final[Any] = object()
 
 
 class Handle(Tracked, Generic[RecordT]):
-    __slots__ = ("_listener", "_payload", "_position", "_session", "_waiters", "closed", "id", "record")
+    __slots__ = ("_listener", "_payload", "_position", "_session", "_waiters", "closed", "id", "key", "record")
 
     noun: ClassVar[str]
 
     def __init__(self, session: Session, record: RecordT, position: int, payload: Any = UNREAD) -> None:
         self._session = session
         self.id = record.id
+        # In a `map`, the key of its item, if that was `Keyed`.
+        self.key: str | None = None
         # The latest record seen, in base units. Once the handle is `closed`, the last.
         self.record: RecordT = record
         self.closed = False

@@ -11,6 +11,7 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from piecework.client.background import Background
 from piecework.client.errors import BudgetExceeded, RunStopped
+from piecework.client.handle import Handle
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
 from piecework.protocol.attachments import SALT_BYTES, pack, salts
@@ -19,7 +20,7 @@ from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
 
 log = logging.getLogger("piecework")
 
-H = TypeVar("H")
+H = TypeVar("H", bound=Handle[Any])
 
 WINDOW: Final = 8000
 WINDOW_BYTES: Final = 64 * MIB
@@ -37,13 +38,23 @@ class Keyed(NamedTuple):
     payload: Any
 
 
+def _run_secret(session: Session, kind: str, name: str) -> bytes:
+    return session.connection.key.derive(f"run {session.connection.genesis.id} {kind} {name}")
+
+
+def key_prefix(session: Session, kind: str, name: str) -> str:
+    """What the idempotency keys of a named run begin with, by which its jobs can be told from others."""
+    return hmac.digest(_run_secret(session, kind, name), b"", "sha256")[:4].hex()
+
+
 class Item(Generic[H]):
-    __slots__ = ("attachment", "cost", "done", "handle", "key", "payload", "size")
+    __slots__ = ("attachment", "cost", "done", "given", "handle", "key", "payload", "size")
 
     handle: H
 
-    def __init__(self, payload: Any, attachment: bytes, key: str | None) -> None:
+    def __init__(self, payload: Any, attachment: bytes, key: str | None, given: str | None) -> None:
         self.payload = payload
+        self.given = given
         # Dropped once the market has it.
         self.attachment = attachment
         self.key = key
@@ -65,14 +76,14 @@ class Run(ABC, Generic[H]):
         self._budget = budget
         self._ordered = ordered
         self._window = window
-        purpose = f"run {session.connection.genesis.id} {kind} {name}"
-        self._name_secret = None if name is None else session.connection.key.derive(purpose)
+        self._name_secret = None if name is None else _run_secret(session, kind, name)
+        self._key_prefix = "" if name is None else key_prefix(session, kind, name)
         self._occurrences: Counter[bytes] = Counter()
         self._unposted: deque[Item[H]] = deque()
         # Ordered: all that was posted and not handed back. Otherwise only what is done.
         self._line: deque[Item[H]] = deque()
         self._held = self._held_bytes = self._unfinished = self._committed = self._failures = 0
-        self._pulled = 0
+        self._pulled = self._newest_success = 0
         self._input_ended = False
         # `_ending` is raised once the work under way has been handed back; `_abort` does not wait for that.
         self._ending: BaseException | None = None
@@ -134,14 +145,14 @@ class Run(ABC, Generic[H]):
         except Refused as refusal:
             raise Refused(refusal.code, f"item {self._pulled}: {refusal}") from None
         if self._name_secret is None:
-            return Item(payload, attachment, None)
+            return Item(payload, attachment, None, given)
         content = attachment[SALT_BYTES:]
-        identity = hmac.digest(self._name_secret, content if given is None else b"%a" % given + content, "sha256")[:16]
+        identity = hmac.digest(self._name_secret, content if given is None else b"%a" % given + content, "sha256")[:12]
         occurrence = 0
         if given is None:
             occurrence = self._occurrences[identity] = self._occurrences[identity] + 1
-        key = f"{identity.hex()}.{occurrence}"
-        return Item(payload, self._session.salt_for(key) + content, key)
+        key = f"{self._key_prefix}{identity.hex()}.{occurrence}"
+        return Item(payload, self._session.salt_for(key) + content, key, given)
 
     def end_input(self, error: BaseException | None = None) -> None:
         self._input_ended = True
@@ -280,6 +291,7 @@ class Run(ABC, Generic[H]):
 
     def _started(self, item: Item[H], handle: H, cost: int) -> None:
         item.handle, item.cost, item.attachment = handle, cost, b""
+        handle.key = item.given
         self._committed += cost
         self._unfinished += 1
         if self._ordered:
@@ -291,7 +303,12 @@ class Run(ABC, Generic[H]):
         self._unfinished -= 1
         if not self._ordered:
             self._line.append(item)
-        self._failures = self._failures + 1 if failure else 0
+        if not failure:
+            self._failures = 0
+            self._newest_success = max(self._newest_success, item.handle.id)
+        elif item.handle.id > self._newest_success:
+            # Retries make scattered failures finish last and together, although later items have succeeded.
+            self._failures += 1
         if self._failures == MOST_FAILURES_IN_A_ROW:
             self._fail(
                 RunStopped(f"{MOST_FAILURES_IN_A_ROW} items in a row failed, so the run stopped. Last: {failure}")
