@@ -121,6 +121,10 @@ class Connection:
                 return receipt
             await self.read(GetMarket())
 
+    async def send_lasting(self, envelope: Envelope) -> Receipt:
+        """Send a transaction that has no expiry. However often that is done, it commits once."""
+        return await self._persist(envelope, Receipt)
+
     async def claim_waiting(self, claim: ClaimJob, stop: asyncio.Event) -> Receipt | None:
         """Claim as soon as there is a job. None means that nothing was claimed, and never will be by this call.
 

@@ -18,7 +18,7 @@ from piecework.engine.crank import Crank
 from piecework.engine.founding import Founding
 from piecework.engine.lease import Heartbeat
 from piecework.engine.recovery import recover
-from piecework.engine.requests import Backlog, Decision, Request
+from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.samples import Samples
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.engine.waiting import WaitingClaims
@@ -26,7 +26,7 @@ from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
 from piecework.protocol.instructions import Resume
 from piecework.protocol.keys import Key
-from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, SECOND
+from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, MIB, SECOND
 from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import Envelope, open_message
 from piecework.store.database import StoreError
@@ -37,6 +37,7 @@ log = logging.getLogger("piecework.engine")
 OUTAGE_MS: Final = 5 * SECOND
 COMEBACK_MS: Final = 10 * SECOND
 _ENTRY_INSTRUCTIONS: Final = 2000
+_ENTRY_MESSAGE_BYTES: Final = MIB
 
 Observer = Callable[[Commit], None]
 Answers = list[tuple[Request, Decision | Refused]]
@@ -68,6 +69,8 @@ class Engine:
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
         self._requests: dict[bytes, Request] = {}
+        # Why no transaction is taken any more, once the market's vault has frozen.
+        self.ended: str | None = None
         self._restarted = True
         self._wake_up: asyncio.Handle | None = None
         self._step_is_next = False
@@ -111,10 +114,19 @@ class Engine:
             self.stop(error)
             raise Unavailable("the market's database failed, and its writer is starting again.") from error
 
+    def party(self, address: str | None) -> str:
+        """Whose share of the server a request uses."""
+        return address if address is not None and self.market.is_member(address) else STRANGERS
+
     async def submit(self, envelope: Envelope) -> tuple[bytes, Decision]:
         """The transaction's id and its outcomes, once they are on disk."""
-        request = Request(envelope, open_message(envelope.message, envelope.signature, self.market.genesis.id))
+        message = open_message(envelope.message, envelope.signature, self.market.genesis.id)
+        request = Request(envelope, message, self.party(message.signer))
+        await request.check_attachments()
         with self.serving() as now_ms:
+            # Any member can replay what is in the log, so a replay must take no room in its signer's line.
+            if decision := self.writer.committed.find(request.id, may_have_expired=message.expires_ms < now_ms):
+                return request.id, decision
             request = self._admit(request, now_ms)
         answer: asyncio.Future[Decision] = self._loop.create_future()
         request.senders.add(answer)
@@ -130,10 +142,12 @@ class Engine:
             if not request.may_wait:
                 self._stop_waiting(first)
             return first
+        if self.ended is not None:
+            raise Refused("not_allowed", self.ended)
         message = request.message
         if message.expires_ms > now_ms + MAX_LIFETIME_MS:
             raise Refused("invalid", f"a transaction expires within 5 minutes of the market's time, which is {now_ms}.")
-        self.backlog.require_room(message.signer)
+        self.backlog.require_room(request.party)
         if request.may_wait:
             self.waiting.require_room(message.signer)
         self._requests[request.id] = request
@@ -202,17 +216,19 @@ class Engine:
 
     def _take_requests(self, answers: Answers) -> list[Request]:
         requests: list[Request] = []
-        instructions = size = 0
-        while self.backlog and instructions < _ENTRY_INSTRUCTIONS and size < MAX_REQUEST_BYTES:
+        instructions = size = logged = 0
+        while (
+            self.backlog
+            and instructions < _ENTRY_INSTRUCTIONS
+            and size < MAX_REQUEST_BYTES
+            and logged < _ENTRY_MESSAGE_BYTES
+        ):
             request = self.backlog.take()
             instructions += len(request.message.instructions)
             size += request.size
-            expired = request.message.expires_ms < self.market.now_ms
-            if decision := self.writer.committed.find(request.id, may_have_expired=expired):
-                answers.append((request, decision))
-                continue
+            logged += len(request.envelope.message)
             try:
-                if expired:
+                if request.message.expires_ms < self.market.now_ms and not request.message.lasts:
                     raise Refused("expired", "this transaction has expired and was never committed. Sign it again.")
                 self.writer.attachments |= request.open(needs_attachments=not self.settings.sandbox)
             except Refused as refusal:
@@ -265,9 +281,8 @@ class Engine:
         market = self.market
         fresh, market.book.fresh = market.book.fresh, set()
         for queue, kind in fresh if self.waiting else ():
-            for request in self.waiting.wanting(queue, kind):
-                if not any(market.book.best_first(queue, [kind], 0, market.now_ms)):
-                    break
+            best = next(market.book.best_first(queue, [kind], 0, market.now_ms), None)
+            for request in self.waiting.wanting(queue, kind, best.reward) if best else ():
                 message = request.message
                 if message.expires_ms < market.now_ms:
                     continue
@@ -276,6 +291,8 @@ class Engine:
                     self.waiting.remove(request)
                     position = self.writer.include(request.envelope, request.id, message.expires_ms, outcomes)
                     answers.append((request, Decision(outcomes, position)))
+                    if not any(market.book.best_first(queue, [kind], 0, market.now_ms)):
+                        break
 
     def _answer(self, request: Request, answer: Decision | Exception) -> None:
         del self._requests[request.id]

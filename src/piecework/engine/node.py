@@ -9,6 +9,7 @@ from typing import Final
 from piecework.engine.clock import Clock
 from piecework.engine.engine import Engine, Observer, Settings
 from piecework.engine.founding import Founding, default_founding
+from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
 from piecework.protocol.errors import PieceworkError, Unavailable
 from piecework.protocol.home import KeyFileError, KeySource, load_key
@@ -43,6 +44,8 @@ class Node:
         self.clock = clock or Clock()
         self.observers: list[Observer] = []
         self.founded = False
+        # In a market on a chain, the bridge keeps this up while the node is the writer.
+        self.reserves: Reserves | None = None
         self._node_key = node_key
         self._has_the_key = False
         self._found = found

@@ -10,10 +10,13 @@ from piecework.protocol.instructions import ClaimJob, Instruction
 from piecework.protocol.limits import MIB
 from piecework.protocol.transactions import Envelope, Message, Outcome, read_instructions, transaction_id
 
+# Keys cost nothing, so all that are not members have one key's share between them.
+STRANGERS: Final = ""
 MOST_PER_SIGNER: Final = 64
 MOST_BYTES_PER_SIGNER: Final = 64 * MIB
 MOST_IN_ALL: Final = 8192
 MOST_BYTES_IN_ALL: Final = 512 * MIB
+_QUICKLY_CHECKED_BYTES: Final = 256 * 1024
 
 
 class Decision(NamedTuple):
@@ -26,19 +29,27 @@ class Decision(NamedTuple):
 class Request:
     """One transaction, however many times it was sent."""
 
-    def __init__(self, envelope: Envelope, message: Message) -> None:
+    def __init__(self, envelope: Envelope, message: Message, party: str) -> None:
+        self.party = party
         self.id = transaction_id(envelope.message)
         self.envelope = envelope
         self.message = message
         self.size = len(envelope.message) + sum(map(len, envelope.attachments))
         self.orders: list[Instruction | Outcome] = []
-        self.may_wait = bool(envelope.wait_ms)
+        self.may_wait = bool(envelope.wait_ms) and not message.lasts
         self.senders: set[asyncio.Future[Decision]] = set()
+        self._by_hash: dict[bytes, bytes] = {}
+
+    async def check_attachments(self) -> None:
+        if self.size - len(self.envelope.message) <= _QUICKLY_CHECKED_BYTES:
+            self._by_hash = attachments.by_hash(self.envelope.attachments)
+        else:
+            self._by_hash = await asyncio.to_thread(attachments.by_hash, self.envelope.attachments)
 
     def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
         """Decode the instructions, and return the attachments by hash once every hash has its own."""
         self.orders = read_instructions(self.envelope.message, self.message)
-        by_hash = attachments.by_hash(self.envelope.attachments)
+        by_hash = self._by_hash
         for order in self.orders:
             if isinstance(order, Outcome) or (field := order.attaches) is None:
                 continue
@@ -78,7 +89,7 @@ class Backlog:
             raise Refused("busy", "the market's backlog is full. Send it again in a moment.")
 
     def add(self, request: Request) -> None:
-        signer = request.message.signer
+        signer = request.party
         self._lines.setdefault(signer, deque()).append(request)
         self._bytes[signer] = self._bytes.get(signer, 0) + request.size
         self._total += 1

@@ -19,7 +19,16 @@ from piecework.protocol.fields import (
     Slots,
 )
 from piecework.protocol.keys import public_key
-from piecework.protocol.limits import DAY, MAX_CLAIM, MAX_DURATION_MS, MAX_KEY_CHARS, MAX_SEATS, MINUTE, SECOND
+from piecework.protocol.limits import (
+    DAY,
+    MAX_CLAIM,
+    MAX_DURATION_MS,
+    MAX_KEY_CHARS,
+    MAX_KINDS,
+    MAX_SEATS,
+    MINUTE,
+    SECOND,
+)
 
 Timeout = Annotated[int, Meta(ge=1, le=MAX_DURATION_MS)]
 Seats = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
@@ -95,6 +104,10 @@ class Withdraw(Instruction, frozen=True):
     """A holder moves tokens from its wallet to what it may collect from the chain's vault."""
 
     amount: Payment
+
+
+class MarkRoot(Instruction, frozen=True):
+    """The node marks this entry as one whose balances it will propose to the chain's vault."""
 
 
 # The market and its queues
@@ -211,7 +224,7 @@ class ClaimJob(Instruction, frozen=True):
 
     job: Count | None = None
     queue: QueueName | None = None
-    kinds: Annotated[tuple[Name, ...], Meta(max_length=1000)] | None = None
+    kinds: Annotated[tuple[Name, ...], Meta(max_length=MAX_KINDS)] | None = None
     min_reward: Amount = 0
     limit: Annotated[int, Meta(ge=1, le=MAX_CLAIM)] = 1
     holder: Name | None = None

@@ -12,8 +12,11 @@ MAX_INTEGER: Final = 2**64 - 1
 MAX_DURATION_MS: Final = 30 * DAY
 MAX_ACTIVE: Final = 10_000
 MAX_CLAIM: Final = 1000
+MAX_KINDS: Final = 100
 MAX_SEATS: Final = 3
 MAX_ROUNDS: Final = 100
+# In a market on a chain, so that the proof of a balance fits a transaction there.
+MAX_ACCOUNTS: Final = 1 << 24
 
 MAX_NAME_CHARS: Final = 64
 MAX_KEY_CHARS: Final = 200

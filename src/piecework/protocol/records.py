@@ -38,6 +38,7 @@ class Totals(Struct, array_like=True):
     supply: Amount = 0
     last_job: int = 0
     last_task: int = 0
+    marks: int = 0
 
 
 class Account(Struct, array_like=True, gc=False):

@@ -22,6 +22,7 @@ from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_MESSAGE_BYTES, MAX_W
 
 # The same keys sign Solana transactions. The prefix keeps one kind of signature from passing as the other.
 SIGNING_PREFIX: Final = b"piecework transaction 1\n"
+LASTING_NONCE: Final = "lasting:"
 MALFORMED: Final = (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError)
 
 AnyInstruction: Any = reduce(operator.or_, INSTRUCTIONS.values())
@@ -35,6 +36,11 @@ class Message(Struct, forbid_unknown_fields=True):
     nonce: Annotated[str, Meta(max_length=64)]
     expires_ms: Annotated[int, Meta(ge=0, le=2**53)]
     instructions: Annotated[list[Raw], Meta(min_length=1, max_length=MAX_INSTRUCTIONS)]
+
+    @property
+    def lasts(self) -> bool:
+        """Whether its signer has waived the expiry, so that a market can take it after any outage, but only once."""
+        return self.expires_ms == 0 and self.nonce.startswith(LASTING_NONCE)
 
 
 class Envelope(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -79,9 +85,11 @@ def transaction_id(message: bytes) -> bytes:
     return sha256(message).digest()
 
 
-def sign(key: Key, market: str, expires_ms: int, instructions: Sequence[Instruction]) -> Envelope:
+def sign(key: Key, market: str, expires_ms: int | None, instructions: Sequence[Instruction]) -> Envelope:
+    """With no `expires_ms`, the transaction lasts."""
+    nonce = (LASTING_NONCE if expires_ms is None else "") + os.urandom(12).hex()
     untyped: Any = instructions  # They encode to the same bytes as their raw forms would.
-    message = _encode(Message(market, key.address, os.urandom(12).hex(), expires_ms, untyped))
+    message = _encode(Message(market, key.address, nonce, expires_ms or 0, untyped))
     return Envelope(message, key.sign(SIGNING_PREFIX + transaction_id(message)))
 
 
@@ -92,7 +100,7 @@ def open_message(message: bytes, signature: bytes, market: str) -> Message:
     try:
         opened = _decode_json_message(message) if _is_json(message) else _decode_message(message)
     except MALFORMED as error:
-        raise Refused("invalid", f"the message is malformed: {error}") from None
+        raise Refused("invalid", f"the message is malformed: {str(error)[:300]}") from None
     if not is_signed(opened.signer, SIGNING_PREFIX + transaction_id(message), signature):
         raise Refused("bad_signature", f"{opened.signer} did not sign this message.")
     if opened.market != market:

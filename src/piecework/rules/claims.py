@@ -8,7 +8,14 @@ from piecework.protocol.limits import HOUR
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
-from piecework.rules.guards import require_in_time, require_passed, require_standalone, require_unpaused, wrong_state
+from piecework.rules.guards import (
+    require_accounts,
+    require_in_time,
+    require_passed,
+    require_standalone,
+    require_unpaused,
+    wrong_state,
+)
 from piecework.rules.market import Market
 from piecework.rules.settlement import bind, deactivate, expire, share, start, take_slash, unbind, worker_of
 from piecework.rules.workers import has_room, registered_worker, require_access, require_room
@@ -88,6 +95,7 @@ def reclaim_expired(market: Market, cranker: str, order: ReclaimExpired) -> None
     if job.state != "claimed":
         raise wrong_state(job, "claimed")
     require_passed(market, job, "deadline")
+    require_accounts(market, cranker)
 
     queue = market.queue(job.queue)
     worker = worker_of(market, queue, job)

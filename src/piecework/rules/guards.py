@@ -2,6 +2,7 @@
 
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import short
+from piecework.protocol.limits import MAX_ACCOUNTS
 from piecework.protocol.records import Account, Job, JobState, Queue, Task, TaskState
 from piecework.protocol.units import show_duration
 from piecework.rules.market import Market
@@ -19,6 +20,12 @@ def require_operator(market: Market, signer: str) -> None:
 def require_node(market: Market, signer: str) -> None:
     if signer != market.genesis.node:
         raise Refused("not_allowed", "only the node may, and the server does it by itself.")
+
+
+def require_accounts(market: Market, *addresses: str) -> None:
+    """That each address has an account or can be given one."""
+    if market.genesis.vault and len(market.accounts) + sum(a not in market.accounts for a in addresses) > MAX_ACCOUNTS:
+        raise Refused("at_capacity", f"this market has its {MAX_ACCOUNTS:,} accounts. Use a key that has one.")
 
 
 def require_party(market: Market, queue: Queue, signer: str) -> Account:

@@ -1,10 +1,10 @@
 """Money that enters, leaves or goes from wallet to wallet."""
 
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import Burn, CreditDeposit, Mint, Transfer, Withdraw
+from piecework.protocol.instructions import Burn, CreditDeposit, MarkRoot, Mint, Transfer, Withdraw
 from piecework.protocol.keys import short
 from piecework.protocol.limits import MAX_INTEGER
-from piecework.rules.guards import require_node, require_operator
+from piecework.rules.guards import require_accounts, require_node, require_operator
 from piecework.rules.market import Market
 
 
@@ -44,6 +44,7 @@ def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
         raise Refused("already_exists", f"{short(order.to)} has been credited {market.show(credited)} already.")
     amount = order.total - credited
     _require_room(market, market.totals.supply, amount)
+    require_accounts(market, order.to)
 
     account = market.account(order.to)
     account.member = True
@@ -61,6 +62,13 @@ def withdraw(market: Market, holder: str, order: Withdraw) -> None:
     account.withdrawn += order.amount
     market.totals.supply -= order.amount
     market.debit("withdrew", account, order.amount)
+
+
+def mark_root(market: Market, node: str, order: MarkRoot) -> None:
+    require_node(market, node)
+    _require_vault(market, "piecework audit")
+
+    market.totals.marks += 1
 
 
 def _require_room(market: Market, total: int, amount: int) -> None:

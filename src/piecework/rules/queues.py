@@ -5,7 +5,7 @@ from typing import get_args
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateQueue, PauseQueue, Resume, SetAccess
 from piecework.protocol.records import JobState, Queue, TaskState, Terms
-from piecework.rules.guards import require_node, require_operator
+from piecework.rules.guards import require_accounts, require_node, require_operator
 from piecework.rules.market import Market
 from piecework.rules.workers import worker_record
 
@@ -24,6 +24,7 @@ def create_queue(market: Market, operator: str, order: CreateQueue) -> None:
     require_operator(market, operator)
     if order.queue in market.queues:
         raise Refused("already_exists", f"queue {order.queue} exists, and its terms cannot change. Use another name.")
+    require_accounts(market, *order.arbiters)
 
     one_token = 10**market.genesis.token.decimals
     terms = {name: getattr(order, name) for name in Terms.__struct_fields__}
@@ -49,6 +50,8 @@ def pause_queue(market: Market, operator: str, order: PauseQueue) -> None:
 def set_access(market: Market, operator: str, order: SetAccess) -> None:
     require_operator(market, operator)
     queue = market.queue(order.queue)
+    if order.allowed:
+        require_accounts(market, order.worker)
 
     worker_record(market, queue, order.worker).allowed = order.allowed
     if order.allowed:

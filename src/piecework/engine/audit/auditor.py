@@ -41,6 +41,7 @@ class _Saved(Struct):
     genesis: Genesis
     records: Delta
     unexpired: list[tuple[int, bytes]]
+    lasting: set[bytes]
 
 
 def _whole(market: Market) -> Delta:
@@ -57,6 +58,8 @@ class Auditor:
         self._progress = _Progress()
         self._unexpired: deque[tuple[int, bytes]] = deque()
         self._seen: set[bytes] = set()
+        # The ids of the transactions that have no expiry.
+        self.lasting: set[bytes] = set()
         self._snapshot: list[Delta] = []
 
     @property
@@ -133,12 +136,15 @@ class Auditor:
             message = open_message(logged.message, logged.signature, self.market.genesis.id)
         except Refused as refusal:
             raise self.failure(f"transaction {id.hex()} is not genuine: {refusal}") from None
-        if not entry.time_ms <= message.expires_ms <= entry.time_ms + MAX_LIFETIME_MS:
+        if not (message.lasts or entry.time_ms <= message.expires_ms <= entry.time_ms + MAX_LIFETIME_MS):
             raise self.failure(f"transaction {id.hex()} was taken outside the 5 minutes before its expiry.")
-        if id in self._seen:
+        if id in self._seen or id in self.lasting:
             raise self.failure(f"transaction {id.hex()} is in the log twice.")
-        self._seen.add(id)
-        self._unexpired.append((message.expires_ms, id))
+        if message.lasts:
+            self.lasting.add(id)
+        else:
+            self._seen.add(id)
+            self._unexpired.append((message.expires_ms, id))
         return message
 
     def _rerun(self, entry: Entry, messages: list[Message], history: bytes) -> None:
@@ -207,7 +213,8 @@ class Auditor:
             return
         draft = path.with_name(f"{path.name}.{os.getpid()}.part")
         with draft.open("wb") as file:
-            file.write(pack(_Saved(self._progress, self.market.genesis, _whole(self.market), list(self._unexpired))))
+            records, unexpired = _whole(self.market), list(self._unexpired)
+            file.write(pack(_Saved(self._progress, self.market.genesis, records, unexpired, self.lasting)))
             os.fsync(file.fileno())
         draft.replace(path)
 
@@ -218,7 +225,7 @@ class Auditor:
         except (PieceworkError, *MALFORMED):
             raise PieceworkError(f"{path} is damaged. Delete it to audit from the first entry.") from None
         auditor = cls()
-        auditor._progress = saved.progress
+        auditor._progress, auditor.lasting = saved.progress, saved.lasting
         auditor._unexpired.extend(saved.unexpired)
         auditor._seen.update(id for _, id in saved.unexpired)
         auditor._adopt(cls._rebuilt(saved.genesis, [saved.records], saved.progress.time_ms))
