@@ -125,7 +125,8 @@ class Engine:
         await request.check_attachments()
         with self.serving() as now_ms:
             # Any member can replay what is in the log, so a replay must take no room in its signer's line.
-            if decision := self.writer.committed.find(request.id, may_have_expired=message.expires_ms < now_ms):
+            expired = message.expires_ms < self.clock.now_ms()
+            if decision := self.writer.committed.find(request.id, may_have_expired=expired):
                 return request.id, decision
             request = self._admit(request, now_ms)
         answer: asyncio.Future[Decision] = self._loop.create_future()

@@ -16,10 +16,13 @@ _RECENT_RECORDS: Final = 50_000
 _RECENT_ENTRIES: Final = 5000
 _PAGE_RECORDS: Final = 4000
 _OLD_PAGE_ENTRIES: Final = 1000
+_OLD_PAGE_EVENTS: Final = 20_000
 
 # A field of a job or a task, and its value.
 Topic = tuple[str, str]
 _EVERYTHING: Final[Topic] = ("", "")
+# The group of the records that are gone. Their queue is not known, so every queue's readers are told.
+_GONE: Final = ""
 
 
 class Page(NamedTuple):
@@ -52,14 +55,15 @@ class _Recent:
         records = self.tasks if tasks else self.jobs
         if topic == _EVERYTHING or not records:
             return records
-        return self.grouped(topic[0], tasks=tasks).get(topic[1], ())
+        groups = self.grouped(topic[0], tasks=tasks)
+        return [*groups.get(topic[1], ()), *(groups.get(_GONE, ()) if topic[0] == "queue" else ())]
 
     def grouped(self, field: str, *, tasks: bool) -> dict[str, list[int]]:
         """Ids by their record's value of `field`. Of one that is gone, only its creator is still known."""
         if (field, tasks) not in self._groups:
             groups = self._groups[field, tasks] = defaultdict(list)
             for id, record in (self.tasks if tasks else self.jobs).items():
-                groups[getattr(record, field, "")].append(id)
+                groups[getattr(record, field, _GONE)].append(id)
             for event in self._closings if field == "creator" else ():
                 if tasks == (event.what == "task_closed"):
                     groups[event.address].append(event.task if tasks else event.job)
@@ -85,7 +89,8 @@ class Feed:
             self._recent_records -= len(oldest.jobs) + len(oldest.tasks)
         for field, by_value in self._waiters.items():
             if by_value:
-                for value in entry.grouped(field, tasks=False).keys() | entry.grouped(field, tasks=True).keys():
+                values = entry.grouped(field, tasks=False).keys() | entry.grouped(field, tasks=True).keys()
+                for value in set(by_value) if field == "queue" and _GONE in values else values:
                     _wake(by_value.pop(value, ()), commit.position - 1)
 
     def close(self) -> None:
@@ -150,11 +155,13 @@ class Feed:
     def _old_ids(self, after: int) -> tuple[int, dict[int, None], dict[int, None]]:
         jobs: dict[int, None] = {}
         tasks: dict[int, None] = {}
+        events = 0
         for moment in islice(self._log.moments(after), _OLD_PAGE_ENTRIES):
             after = moment.position
+            events += len(moment.events)
             jobs |= {event.job: None for event in moment.events if event.job}
             tasks |= {event.task: None for event in moment.events if event.task}
-            if len(jobs) + len(tasks) >= _PAGE_RECORDS:
+            if len(jobs) + len(tasks) >= _PAGE_RECORDS or events >= _OLD_PAGE_EVENTS:
                 break
         return after, jobs, tasks
 

@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from piecework.engine import slow_reads
 from piecework.engine.engine import Engine
+from piecework.engine.requests import STRANGERS
 from piecework.engine.slow_reads import SlowReader
+from piecework.engine.turns import Turns
 from piecework.engine.visibility import Viewer
 from piecework.protocol import queries as q
 from piecework.protocol import replies as r
@@ -18,7 +21,9 @@ from piecework.protocol.keys import public_key, short
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Account
 from piecework.protocol.transactions import Envelope
+from piecework.store.store import Store
 
+T = TypeVar("T")
 R = TypeVar("R", bound=r.Reply)
 
 
@@ -28,6 +33,7 @@ class Service:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.slow = SlowReader(engine.store)
+        self._turns = Turns()
         self._market = engine.market
         self._writer = engine.writer
         self._archive = engine.writer.archive
@@ -35,14 +41,19 @@ class Service:
     def authenticate(self, token: str | None) -> str | None:
         return None if token is None else token_holder(token, self._market.genesis.id, self.engine.clock.now_ms())
 
+    async def turn(self, reader: str | None) -> None:
+        """Await this before work for `reader` that does not yield."""
+        await self._turns.take(self.engine.party(reader))
+
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
         id, (outcomes, position) = await self.engine.submit(envelope)
+        claimed = [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
+        if claimed:
+            await self.turn(reader)
         with self.engine.serving():
             receipt = r.Receipt(id=id, outcomes=outcomes, committed_at=position, head=self._writer.head())
             # The log is open to every member, so having a transaction proves nothing. Only the token does.
-            if reader is not None and (
-                claimed := [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
-            ):
+            if claimed and self.engine.party(reader) != STRANGERS:
                 receipt.jobs = self._archive.jobs(claimed)
                 self._attach(receipt, reader, ("payloads",))
         return self._stamp(receipt)
@@ -80,11 +91,12 @@ class Service:
             case q.ListJobs() | q.ListTasks():
                 return await self._listing(query, reader)
             case q.GetHistory():
-                await self.catch_up()
-                return await self.slow.run(lambda store: slow_reads.history(store, query))
+                return await self._search(reader, lambda store: slow_reads.history(store, query))
             case q.GetLog():
                 head = self._writer.head()
-                entries = await self.slow.run(lambda store: store.log.page(query.after, query.limit))
+                entries = await self._search(
+                    reader, lambda store: store.log.page(query.after, query.limit), in_tables=False
+                )
                 return r.LogPage(entries=[entry for entry in entries if entry.position <= head.position], head=head)
         with self.engine.serving():
             return self._from_memory(query)
@@ -155,6 +167,15 @@ class Service:
         more = len(keys) > len(page)
         return r.Workers(workers=[self._market.workers[key] for key in page], next=page[-1] if more else None)
 
+    async def _search(self, reader: str | None, read: Callable[[Store], T], *, in_tables: bool = True) -> T:
+        """One at a time for each key, so that one with many searches to do holds up another's by one."""
+        async with self._turns.line(self.engine.party(reader)):
+            if in_tables:
+                await self.catch_up()
+            found = await self.slow.run(read)
+            await self.turn(reader)
+            return found
+
     async def catch_up(self) -> None:
         """Wait until the tables have everything that has been committed."""
         checkpointer, target = self._writer.checkpointer, self._writer.position
@@ -171,8 +192,7 @@ class Service:
         records, ids = r.Records(), list(dict.fromkeys(query.ids))
         searching = not (query.ids or query.keys)
         if searching:
-            await self.catch_up()
-            ids = await self.slow.run(lambda store: slow_reads.listed_ids(store, query))
+            ids = await self._search(reader, lambda store: slow_reads.listed_ids(store, query))
             records.next = ids[-1] if len(ids) == query.limit else None
         with self.engine.serving():
             if query.keys:
@@ -208,3 +228,4 @@ class Service:
                     changes.jobs = jobs
                     return changes
             after = await self._writer.feed.wait(query, left_s)
+            await self.turn(reader)

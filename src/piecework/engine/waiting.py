@@ -51,8 +51,13 @@ class WaitingClaims:
                 del self._by_interest[interest]
         return True
 
-    def wanting(self, queue: str, kind: str) -> list[Request]:
-        return [*self._by_interest.get((queue, kind), ()), *self._by_interest.get((queue, None), ())]
+    def wanting(self, queue: str, kind: str, reward: int) -> list[Request]:
+        return [
+            request
+            for interest in ((queue, kind), (queue, None))
+            for request, claim in self._by_interest.get(interest, {}).items()
+            if claim.min_reward <= reward
+        ]
 
     def count(self, queue: str, kind: str, reward: int) -> int:
-        return sum(self._waiting[request][0].min_reward <= reward for request in self.wanting(queue, kind))
+        return len(self.wanting(queue, kind, reward))

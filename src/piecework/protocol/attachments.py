@@ -24,7 +24,8 @@ _encode_sorted_json = msgspec.json.Encoder(order="sorted").encode
 _decode_json = msgspec.json.Decoder().decode
 
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_SCAN_BYTES: Final = 32 * 1024
 # Nothing shorter can be too deep or too large.
 _SURELY_WITHIN_LIMITS: Final = HEADER_BYTES + 2 * MAX_JSON_DEPTH
 
@@ -130,6 +131,13 @@ def _is_too_deep(json: bytes) -> bool:
     """Counts brackets without parsing, which would build millions of objects from a large document."""
     if json.count(b"[") + json.count(b"{") <= MAX_JSON_DEPTH:
         return False
-    outside_strings = b"".join(json.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = array("b", outside_strings.translate(_BRACKET_STEPS, _NOT_BRACKETS))
-    return max(accumulate(steps), default=0) > MAX_JSON_DEPTH
+    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKET_STEPS, _NOT_STRUCTURE)
+    depth = in_string = 0
+    for start in range(0, len(structure), _SCAN_BYTES):
+        parts = structure[start : start + _SCAN_BYTES].replace(b'""', b"").split(b'"')
+        steps = b"".join(parts[in_string::2])
+        if max(accumulate(array("b", steps), initial=depth)) > MAX_JSON_DEPTH:
+            return True
+        depth += 2 * steps.count(1) - len(steps)
+        in_string = (in_string + len(parts) - 1) % 2
+    return False

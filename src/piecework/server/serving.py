@@ -14,6 +14,7 @@ from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
 from piecework.server.app import create_app
+from piecework.server.connections import BoundedConnection
 
 
 class ListenError(PieceworkError):
@@ -76,7 +77,7 @@ def serve(node: Node, listener: Listener, on_ready: Callable[[], None] = lambda:
     """Serve until SIGINT or SIGTERM. `on_ready` runs on the event loop, once requests are being answered."""
     config = uvicorn.Config(
         create_app(node),
-        http="httptools",
+        http=BoundedConnection,
         ws="none",
         lifespan="off",
         log_config=None,

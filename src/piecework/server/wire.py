@@ -1,22 +1,20 @@
 """Requests and replies over ASGI, as JSON or as MessagePack."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, Final, get_origin, get_type_hints
 from urllib.parse import parse_qsl
 
 import msgspec
 
-from piecework.protocol.errors import Code, Refused
+from piecework.protocol.errors import Code, Refused, Unavailable
 from piecework.protocol.http import JSON, MSGPACK
 from piecework.protocol.json_form import to_json
-from piecework.protocol.limits import MAX_PAGE, MAX_REQUEST_BYTES, MIB
+from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE, MAX_REQUEST_BYTES
 from piecework.protocol.queries import Query
 from piecework.protocol.replies import Problem
 from piecework.protocol.transactions import MALFORMED, Envelope
+from piecework.server.connections import STALL_S
 
 STATUS: Final[dict[Code, int]] = {
     "invalid": 400,
@@ -33,9 +31,9 @@ STATUS: Final[dict[Code, int]] = {
 
 # What may be sent without a member's token.
 SMALL_BODY_BYTES: Final = 256 * 1024
-_UPLOAD_BYTES_PER_KEY: Final = 96 * MIB
-_UPLOAD_BYTES_IN_ALL: Final = 384 * MIB
-_UPLOAD_SILENCE_S: Final = 20
+PIECE_BYTES: Final = 128 * 1024
+_SLOWEST_BYTES_PER_S: Final = 50_000
+_MOST_QUOTES: Final = 2 * (MAX_INSTRUCTIONS + 10)
 
 _encode_msgpack = msgspec.msgpack.Encoder().encode
 _decode_msgpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
@@ -44,26 +42,6 @@ _decode_json_envelope = msgspec.json.Decoder(Envelope).decode
 
 class HungUp(Exception):
     """The client has gone."""
-
-
-class Uploads:
-    """The memory that large request bodies hold, from their first byte to their answer."""
-
-    def __init__(self) -> None:
-        self._held: Counter[str | None] = Counter()
-
-    @contextmanager
-    def holding(self, reader: str | None, size: int) -> Iterator[None]:
-        held = self._held[reader]
-        if held and (held + size > _UPLOAD_BYTES_PER_KEY or self._held.total() + size > _UPLOAD_BYTES_IN_ALL):
-            raise Refused("busy", "too many large requests are under way. Send it again in a moment.")
-        self._held[reader] += size
-        try:
-            yield
-        finally:
-            self._held[reader] -= size
-            if not self._held[reader]:
-                del self._held[reader]
 
 
 class Exchange:
@@ -75,6 +53,7 @@ class Exchange:
         self._send = send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self.method: str = scope["method"]
+        self._reply_type = MSGPACK if self.header(b"accept") == MSGPACK else JSON
 
     def header(self, name: bytes) -> str | None:
         value = self._headers.get(name)
@@ -104,15 +83,18 @@ class Exchange:
             raise Refused("invalid", f"the query is malformed: {error}") from None
         return query
 
-    async def envelope(self, most_bytes: int) -> Envelope:
+    async def body(self, most_bytes: int) -> bytes:
         parts, size, more = [], 0, True
+        clock = asyncio.get_running_loop().time
+        started = clock()
         while more:
-            # The first part mostly arrives with the headers, but a client may also send nothing for ever.
             try:
-                async with asyncio.timeout(_UPLOAD_SILENCE_S):
+                async with asyncio.timeout_at(min(clock(), started + size / _SLOWEST_BYTES_PER_S) + STALL_S):
                     message = await self._receive()
             except TimeoutError:
-                raise Refused("invalid", f"the request's body stalled for {_UPLOAD_SILENCE_S} s.") from None
+                raise Unavailable(
+                    f"the body stalled for {STALL_S} s or came at under 50 kB/s. Resend it."
+                ) from None
             if message["type"] == "http.disconnect":
                 raise HungUp
             parts.append(message["body"])
@@ -120,29 +102,39 @@ class Exchange:
             if size > most_bytes:
                 raise too_large(size)
             more = message.get("more_body", False)
+        return b"".join(parts)
+
+    def envelope(self, body: bytes) -> Envelope:
         is_msgpack = self.header(b"content-type") == MSGPACK
+        # The JSON decoder would build millions of attachments before it counted them.
+        if not is_msgpack and body.count(b'"') > _MOST_QUOTES:
+            raise Refused(
+                "invalid", f"the body is no envelope with at most {MAX_INSTRUCTIONS:,} attachments."
+            )
         try:
-            return (_decode_msgpack_envelope if is_msgpack else _decode_json_envelope)(b"".join(parts))
+            return (_decode_msgpack_envelope if is_msgpack else _decode_json_envelope)(body)
         except MALFORMED as error:
-            raise Refused("invalid", f"the request's body is malformed: {error}") from None
+            raise Refused("invalid", f"the request's body is malformed: {str(error)[:300]}") from None
 
     async def hang_up(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def reply(self, value: object, status: int = 200, *extra: tuple[bytes, bytes]) -> None:
-        if self.header(b"accept") == MSGPACK:
-            content_type, body = MSGPACK, _encode_msgpack(value)
-        else:
-            content_type, body = JSON, msgspec.json.encode(to_json(value))
+    def encode(self, value: object) -> bytes:
+        return _encode_msgpack(value) if self._reply_type == MSGPACK else msgspec.json.encode(to_json(value))
+
+    async def reply(self, body: bytes, status: int = 200, *extra: tuple[bytes, bytes]) -> None:
+        """Returns when all but the last piece has left, so that a slow reader's share of memory can be counted."""
         headers = [
-            (b"content-type", content_type.encode()),
+            (b"content-type", self._reply_type.encode()),
             (b"content-length", b"%d" % len(body)),
             (b"cache-control", b"no-store"),
             *extra,
         ]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        for start in range(0, len(body), PIECE_BYTES):
+            end = start + PIECE_BYTES
+            await self._send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def refuse(self, problem: Problem) -> None:
         status = STATUS.get(problem.code, 400)
@@ -150,7 +142,7 @@ class Exchange:
         if status == 413:
             # Otherwise the server would have to read the rest of the body.
             extra.append((b"connection", b"close"))
-        await self.reply(problem, status, *extra)
+        await self.reply(self.encode(problem), status, *extra)
 
 
 def too_large(size: int) -> Refused:
