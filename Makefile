@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint vault
+.PHONY: run test lint bench vault
 
 run: .venv/.run
 	@$(BIN)/piecework serve
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 vault: .venv/.dev
 	$(MAKE) -C vault
@@ -31,4 +34,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable '.[postgres,solana]' --group dev
+	@touch $@
+
+# The peers stay out of the environment that the tests run in.
+.venv-bench/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[postgres]' --group bench
 	@touch $@

@@ -1,0 +1,1 @@
+"""Piecework's creators and workers, on the public SDK."""
