@@ -19,32 +19,54 @@ PIPE_CLOSED: Final = 141
 # Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
 COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
+    ("post", "post:post", "Post one job, and wait for its result if asked."),
+    ("auction", "auction:auction", "Auction one task to up to three workers."),
+    ("job", "job:app", "List, show, review and settle jobs."),
+    ("task", "task:app", "List, show and steer bidding tasks."),
+    ("queue", "queue:app", "List, show, create and pause queues."),
+    ("stake", "stake:app", "List workers, and manage this key's stake."),
+    ("keygen", "keys:keygen", "Make a key."),
+    ("keys", "keys:keys", "List your keys."),
+    ("balance", "money:balance", "Show a key's money, and what waits for it."),
+    ("statement", "statement:statement", "List every movement of a key's money."),
+    ("invite", "money:invite", "For the operator: make a key a member."),
+    ("mint", "money:mint", "For the operator: make new credit."),
+    ("transfer", "money:transfer", "Pay another member."),
+    ("burn", "money:burn", "Destroy your own credit, to cash out."),
+    ("crank", "crank:crank", "Send whatever has fallen due."),
+    ("transaction", "transaction:transaction", "Find out what became of a transaction."),
     ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
     ("backup", "backup:backup", "Copy a market to a file, while it serves."),
     ("restore", "backup:restore", "Load a backup into a new database."),
 ]
 
 
-def build_app() -> App:
+def _shown_default(default: object) -> str | None:
+    return None if default is None or default is False or default == () else str(default)
+
+
+def build_app(chosen: str | None = None) -> App:
+    """The `chosen` command's help is its docstring, as Markdown. The front page needs neither, and is quicker so."""
+    is_command = any(chosen == name for name, _, _ in COMMANDS)
     app = App(
         name="piecework",
         help="A job queue in which work is paid for.",
-        help_format="plaintext",
-        default_parameter=Parameter(negative=()),
+        help_format="markdown" if is_command else "plaintext",
+        default_parameter=Parameter(negative=(), show_default=_shown_default),
         result_action="return_value",
         print_error=False,
         exit_on_error=False,
         suppress_keyboard_interrupt=False,
     )
     for name, target, summary in COMMANDS:
-        app.command(f"piecework.cli.{target}", name=name, help=summary)
+        app.command(f"piecework.cli.{target}", name=name, help=None if name == chosen else summary)
     return app
 
 
 def run(arguments: list[str]) -> int:
     """Run one command line, and return its exit code."""
     try:
-        code = int(build_app()(arguments) or DONE)
+        code = int(build_app(next(iter(arguments), None))(arguments) or DONE)
         sys.stdout.flush()
     except CycloptsError as error:
         complain(f"{error}\nSee: {' '.join(['piecework', *(error.command_chain or ())])} --help")
@@ -58,6 +80,9 @@ def run(arguments: list[str]) -> int:
         # Python flushes stdout again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
+    except UnicodeEncodeError as error:
+        complain(f"{error.object[:80]!r} cannot be written as {error.encoding}. Check the text, and the locale.")
+        return FAILED
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}." if error.filename else error)
         return FAILED

@@ -33,6 +33,10 @@ def complain(message: object) -> None:
     say("error: " + str(message).replace("\n", "\n       "))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def json_text(value: object, indent: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     return _UNSAFE_IN_TEXT.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
@@ -42,13 +46,25 @@ def print_json(value: object) -> None:
     print(json_text(value, indent=2))
 
 
-def print_json_array(items: Iterable[object]) -> None:
+class JsonArray:
     """An array with an item on each line, written as the items come."""
-    before = "[\n"
+
+    def __init__(self) -> None:
+        self._is_empty = True
+
+    def add(self, item: object) -> None:
+        sys.stdout.write(f"{'[' if self._is_empty else ','}\n  {json_text(item)}")
+        self._is_empty = False
+
+    def close(self) -> None:
+        print("[]" if self._is_empty else "\n]")
+
+
+def print_json_array(items: Iterable[object]) -> None:
+    array = JsonArray()
     for item in items:
-        sys.stdout.write(f"{before}  {json_text(item)}")
-        before = ",\n"
-    print("[]" if before == "[\n" else "\n]")
+        array.add(item)
+    array.close()
 
 
 class Table:

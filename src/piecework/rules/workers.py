@@ -119,7 +119,8 @@ def require_room(market: Market, queue: Queue, worker: Worker) -> None:
     raise Refused(
         "stake_too_low",
         f"{short(worker.address)} has a free stake of {market.show(max(0, worker.free_stake))}, and queue {queue.name} "
-        f"asks {market.show(queue.terms.min_stake)}. Finish a job, or run: piecework stake add {missing}",
+        f"asks {market.show(queue.terms.min_stake)}. Finish a job, or run: "
+        f"piecework stake add {missing} --queue {queue.name}",
     )
 
 

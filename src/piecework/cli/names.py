@@ -1,0 +1,32 @@
+"""Between addresses and the names of the keys in this home."""
+
+from contextlib import suppress
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.home import KeyFileError, key_names, load_key
+from piecework.protocol.keys import public_key, short
+
+
+def address_of(who: str) -> str:
+    """`who` itself if it is an address, or else the address of the local key with that name."""
+    with suppress(Refused):
+        public_key(who)
+        return who
+    if who not in key_names():
+        raise Refused("invalid", f"{who!r} is neither an address nor the name of a key here. See: piecework keys")
+    return load_key(who).address
+
+
+class Names:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        for name in key_names():
+            # A damaged key is reported when it is used, and is no reason to show nothing.
+            with suppress(KeyFileError):
+                self._names.setdefault(load_key(name).address, name)
+
+    def brief(self, address: str | None) -> str | None:
+        return address and (self._names.get(address) or short(address))
+
+    def full(self, address: str | None) -> str | None:
+        return f"{address} ({self._names[address]})" if address in self._names else address

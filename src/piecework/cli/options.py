@@ -1,0 +1,47 @@
+"""The types of arguments that several of the market's commands take."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Annotated
+
+from cyclopts import Parameter, Token, validators
+
+from piecework.cli.common import Client, parse_duration
+from piecework.protocol.home import key_path
+
+Id = Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63), metavar="ID")]
+Amount = Annotated[str, Parameter(metavar="AMOUNT")]
+Who = Annotated[str, Parameter(metavar="ADDRESS")]
+Name = Annotated[str, Parameter(metavar="NAME")]
+Text = Annotated[str, Parameter(metavar="TEXT")]
+
+
+def _moment(text: str, direction: int) -> datetime:
+    try:
+        if text[-1:] in "dhms":
+            return datetime.now(UTC) + direction * parse_duration(text)
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("Write a time like 2030-01-31, 2030-01-31T09:00 or 2030-01-31T09:00Z, or like 2h.") from None
+
+
+def _past(_: object, tokens: Sequence[Token]) -> datetime:
+    return _moment(tokens[0].value, -1)
+
+
+def _future(_: object, tokens: Sequence[Token]) -> datetime:
+    return _moment(tokens[0].value, 1)
+
+
+# A date, a time, or a duration before or after now.
+Past = Annotated[datetime, Parameter(converter=_past, metavar="TIME")]
+Future = Annotated[datetime, Parameter(converter=_future, metavar="TIME")]
+
+
+def as_operator(client: Client) -> Client:
+    """For what only the operator may do: its key, if this home has it and the user has named no other."""
+    if client.key or os.environ.get("PIECEWORK_KEY") or not key_path("operator").exists():
+        return client
+    return replace(client, key="operator")

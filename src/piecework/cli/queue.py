@@ -1,0 +1,226 @@
+"""`piecework queue …`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Annotated, Any, Final
+
+from cyclopts import App, Parameter
+
+from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
+from piecework.cli.names import Names, address_of
+from piecework.cli.options import Amount, Name, Who, as_operator
+from piecework.cli.output import UsageError, print_fields, print_json, print_table, say
+from piecework.protocol.json_form import to_json
+from piecework.protocol.queries import ListQueues
+from piecework.protocol.records import LIVE, Queue
+from piecework.protocol.units import Token, show_duration, to_ms
+
+app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who may work.")
+
+Rate = Annotated[int, Parameter(metavar="BPS")]
+QueueName = Annotated[str, Parameter(help="The queue's name.")]
+WorkerAddress = Annotated[str, Parameter(help="The worker's address, or a local key's name.")]
+
+
+@app.command(name="list")
+def list_queues(*, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """List the queues, with their jobs by state."""
+    with client.connect() as market:
+        queues, text = market.read(ListQueues()).queues, market.token.to_text
+    if json:
+        print_json(to_json(queues, text))
+        return
+    numbers = (*LIVE, "min stake", "vault")
+    rows = [
+        (queue.name, _status(queue), *map(queue.jobs.get, LIVE), text(queue.terms.min_stake), text(queue.vault))
+        for queue in queues
+    ]
+    print_table(("name", "status", *numbers), rows, right=numbers)
+
+
+def _status(queue: Queue) -> str:
+    return "paused" if queue.paused else "invite-only" if queue.terms.invite_only else "running"
+
+
+@app.command
+async def show(name: QueueName = "default", /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """Show a queue's terms and arbiters, its jobs and tasks by state, and its vault."""
+    async with client.connect_async() as market:
+        await market.session.terms(name)
+        (queue,) = (await market.read(ListQueues(name))).queues
+    if json:
+        print_json(to_json(queue, market.token.to_text))
+    else:
+        print_fields(_fields(queue, market.token))
+
+
+def _percent(bps: int) -> str:
+    return f"{Token(decimals=2).to_text(bps)}%"
+
+
+def _counts(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or "none"
+
+
+def _fields(queue: Queue, token: Token) -> dict[str, object]:
+    terms, names, show = queue.terms, Names(), token.show
+    cap = "" if terms.slash_cap_bps is None else f", and at most {_percent(terms.slash_cap_bps)} of the reward"
+    held = {"stakes": queue.stakes, "rents": queue.rents, "bonds": queue.bonds, "bidding": queue.bidding}
+    held["rewards"] = queue.vault - sum(held.values())
+    reasons = ", ".join(f"{name} {token.to_text(amount)}" for name, amount in held.items() if amount)
+    return {
+        "queue": queue.name,
+        "status": _status(queue),
+        "jobs": _counts(queue.jobs),
+        "tasks": _counts(queue.tasks),
+        "vault": show(queue.vault) + f" ({reasons})" * bool(reasons),
+        "paid so far": show(queue.paid),
+        "slashed so far": show(queue.slashed),
+        **{f"arbiter {number}": names.full(arbiter) for number, arbiter in enumerate(terms.arbiters, 1)},
+        "votes needed": terms.arbiter_threshold,
+        "min stake": show(terms.min_stake),
+        "slash": f"{_percent(terms.slash_rate_bps)} of the stake{cap}",
+        "crank reward": f"{_percent(terms.crank_reward_bps)} of a slash",
+        "giving back": f"costs {_percent(terms.fail_slash_bps)} of the slash",
+        "dispute bond": f"{_percent(terms.dispute_bond_bps)} of the reward",
+        "fee": f"{_percent(terms.fee_bps)} of each payment",
+        "rent": show(terms.job_rent),
+        "min timeout": show_duration(terms.min_timeout_ms),
+        "review": show_duration(terms.review_ms),
+        "arbitration": show_duration(terms.arbitration_ms),
+        "retry back-off": show_duration(terms.retry_backoff_ms),
+        "invite only": "yes" if terms.invite_only else "no",
+    }
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class NewTerms:
+    """Those that are left out get the market's defaults."""
+
+    arbiter_threshold: int | None = None
+    """Equal votes that decide a dispute. Default: a bare majority."""
+
+    min_stake: Amount | None = None
+    """The free stake that a worker needs. Default: 10."""
+
+    slash_rate_bps: Rate | None = None
+    """A job's slash, in basis points of the stake. Default: 1000, which is 10%."""
+
+    slash_cap_bps: Rate | None = None
+    """The most that a slash can be, in basis points of the reward. Default: 100000, which is ten times."""
+
+    crank_reward_bps: Rate | None = None
+    """The share of a slash for whoever reclaims the job. Default: 2000."""
+
+    fail_slash_bps: Rate | None = None
+    """The share of the slash that giving a job back costs. Default: 0."""
+
+    dispute_bond_bps: Rate | None = None
+    """The share of the reward that a creator puts up to dispute. Default: 0."""
+
+    fee_bps: Rate | None = None
+    """The operator's share of each payment. Default: 0."""
+
+    job_rent: Amount | None = None
+    """The deposit for each job and task, returned on close. Default: 0.002."""
+
+    min_timeout: Duration | None = None
+    """The shortest timeout that a job may have. Default: 10s."""
+
+    review: Duration | None = None
+    """How long a creator has to approve or dispute. Default: 24h."""
+
+    arbitration: Duration | None = None
+    """How long the arbiters have. Default: 7d."""
+
+    retry_backoff: Duration | None = None
+    """The wait after a job is given back, which doubles each time. Default: 1s."""
+
+    invite_only: bool = False
+    """A worker has no access until the operator gives it."""
+
+    def fields(self, token: Token) -> dict[str, Any]:
+        fields = {}
+        for name, value in asdict(self).items():
+            if isinstance(value, timedelta):
+                fields[f"{name}_ms"] = to_ms(value)
+            elif value is not None:
+                fields[name] = token.to_units(value) if isinstance(value, str) else value
+        return fields
+
+
+_DEFAULT_TERMS: Final = NewTerms()
+
+
+@app.command
+def create(
+    name: QueueName,
+    /,
+    *,
+    arbiter: tuple[Who, ...] = (),
+    terms: NewTerms = _DEFAULT_TERMS,
+    no_slash_cap: bool = False,
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """For the operator: open a queue. Its terms can never change.
+
+    Parameters
+    ----------
+    arbiter
+        An address or local key that rules on disputes. Give it again for a panel of up to 11. Default: the operator.
+    no_slash_cap
+        Let a slash be any multiple of the reward.
+    """
+    if no_slash_cap and terms.slash_cap_bps is not None:
+        raise UsageError("give either --slash-cap-bps or --no-slash-cap, not both.")
+    with as_operator(client).connect() as market:
+        fields = terms.fields(market.token) | ({"slash_cap_bps": None} if no_slash_cap else {})
+        arbiters = [address_of(who) for who in arbiter] or [market.genesis.operator]
+        market.send("create_queue", queue=name, arbiters=arbiters, **fields)
+    say(f"Created queue {name}. See its terms with: piecework queue show {name}")
+
+
+def _order(client: Client, op: str, done: str, **fields: Any) -> None:
+    with as_operator(client).connect() as market:
+        market.send(op, **fields)
+    say(done)
+
+
+@app.command
+def pause(name: QueueName, /, *, client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: stop new jobs, claims, tasks and bids. Work under way can finish."""
+    _order(client, "pause_queue", f"Queue {name} is paused.", queue=name, paused=True)
+
+
+@app.command
+def unpause(name: QueueName, /, *, client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: end a pause."""
+    _order(client, "pause_queue", f"Queue {name} is running.", queue=name, paused=False)
+
+
+@app.command
+def allow(worker: WorkerAddress, /, *, queue: Name = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: let a worker register, claim and bid.
+
+    Parameters
+    ----------
+    queue
+        Where.
+    """
+    done = f"{worker} has access to queue {queue}."
+    _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=True)
+
+
+@app.command
+def deny(worker: WorkerAddress, /, *, queue: Name = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: stop a worker from registering, claiming and bidding. It can still finish, be paid and leave.
+
+    Parameters
+    ----------
+    queue
+        Where.
+    """
+    done = f"{worker} has no access to queue {queue}."
+    _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=False)

@@ -1,0 +1,161 @@
+"""`piecework stake …`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import App, Parameter
+from msgspec.structs import replace
+
+from piecework.cli.common import DEFAULT_CLIENT, Client, Json
+from piecework.cli.names import Names, address_of
+from piecework.cli.options import Amount, Name, Who
+from piecework.cli.output import Table, print_fields, print_json, print_json_array, say
+from piecework.protocol.errors import Refused
+from piecework.protocol.json_form import to_json
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.queries import ListWorkers
+from piecework.protocol.records import Worker
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Market
+
+app = App(name="stake", help="List workers, and manage this key's stake. `piecework worker` registers by itself.")
+
+InQueue = Annotated[Name, Parameter(help="The queue that the stake is in.")]
+Tokens = Annotated[Amount, Parameter(help="How many tokens.")]
+Slots = Annotated[int, Parameter(help="The most jobs and bids that this key may hold at once.")]
+
+
+def _pages(market: "Market", query: ListWorkers) -> Iterator[list[Worker]]:
+    while True:
+        page = market.read(query)
+        yield page.workers
+        if page.next is None:
+            return
+        query = replace(query, after=page.next)
+
+
+def _status(worker: Worker) -> str:
+    return "denied" if worker.allowed is False else "registered" if worker.registered else "unregistered"
+
+
+@app.command(name="list")
+def list_workers(
+    *, queue: Name | None = None, mine: bool = False, json: Json = False, client: Client = DEFAULT_CLIENT
+) -> None:
+    """List workers with their stakes, loads and records.
+
+    Parameters
+    ----------
+    queue
+        Only in this queue.
+    mine
+        Only this key's.
+    """
+    with client.connect() as market:
+        pages = _pages(market, ListWorkers(queue=queue, address=market.address if mine else None, limit=MAX_PAGE))
+        text = market.token.to_text
+        if json:
+            print_json_array(to_json(worker, text) for page in pages for worker in page)
+            return
+        numbers = ("stake", "load", "done", "gave back", "expired", "lost", "earned")
+        table = Table(("queue", "worker", "status", *numbers), right=numbers)
+        for page in pages:
+            table.print(
+                (
+                    *(worker.queue, worker.address, _status(worker), text(worker.stake)),
+                    f"{worker.active}/{worker.max_active}",
+                    *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost, text(worker.earned)),
+                )
+                for worker in page
+            )
+    if not table.rows:
+        say("No workers match.")
+
+
+@app.command
+def show(
+    address: Who | None = None, /, *, queue: InQueue = "default", json: Json = False, client: Client = DEFAULT_CLIENT
+) -> None:
+    """Show one worker's stake, what can be withdrawn, and its record.
+
+    Parameters
+    ----------
+    address
+        Another worker's address, or a local key's name.
+    """
+    with client.connect() as market:
+        owner, token = address_of(address) if address else market.address, market.token
+        found = market.read(ListWorkers(queue=queue, address=owner)).workers
+    if not found:
+        raise Refused("not_registered", f"{owner} has never staked in queue {queue}. See: piecework stake list")
+    (worker,) = found
+    spare = {"free_stake": max(0, worker.free_stake), "withdrawable": max(0, worker.stake - worker.unsettled_slash)}
+    if json:
+        print_json(to_json(worker, token.to_text) | {name: token.to_text(units) for name, units in spare.items()})
+        return
+    print_fields(
+        {
+            "worker": Names().full(owner),
+            "queue": queue,
+            "status": _status(worker),
+            "stake": token.show(worker.stake),
+            **{name.replace("_", " "): token.show(units) for name, units in spare.items()},
+            "active": f"{worker.active} of {worker.max_active}",
+            "unsettled": worker.unsettled,
+            "completed": worker.completed,
+            "given back": worker.given_back,
+            "expired": worker.expired,
+            "disputes lost": worker.disputes_lost,
+            "earned": token.show(worker.earned),
+            "slashed": token.show(worker.slashed),
+        }
+    )
+
+
+def _send(client: Client, op: str, queue: str, **fields: Any) -> None:
+    """Fields that are text are amounts of tokens."""
+    with client.connect() as market:
+        token = market.token
+        units = {name: token.to_units(value) for name, value in fields.items() if isinstance(value, str)}
+        market.send(op, queue=queue, **fields | units)
+        (worker,) = market.read(ListWorkers(queue=queue, address=market.address)).workers
+        wallet = f"The wallet has {market.balance():f} {token.symbol}."
+    if worker.registered:
+        say(
+            f"The stake in queue {queue} is {token.show(worker.stake)}, for up to {worker.max_active} at once. {wallet}"
+        )
+    else:
+        say(f"Left queue {queue}, with the whole stake. {wallet}")
+
+
+@app.command
+def register(
+    amount: Tokens, /, *, max_active: Slots = 1, queue: InQueue = "default", client: Client = DEFAULT_CLIENT
+) -> None:
+    """Stake in a queue, to work there."""
+    _send(client, "register_worker", queue, stake=amount, max_active=max_active)
+
+
+@app.command
+def update(*, max_active: Slots, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """Set how many jobs this key may hold. Lowering it ends nothing that is under way."""
+    _send(client, "update_worker", queue, max_active=max_active)
+
+
+@app.command
+def add(amount: Tokens, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """Move money from the wallet to the stake."""
+    _send(client, "add_stake", queue, amount=amount)
+
+
+@app.command
+def withdraw(amount: Tokens, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """Take back stake that no unsettled job needs."""
+    _send(client, "withdraw_stake", queue, amount=amount)
+
+
+@app.command
+def deregister(*, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """Leave a queue with the whole stake, once every job is settled."""
+    _send(client, "deregister_worker", queue)

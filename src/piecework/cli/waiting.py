@@ -1,0 +1,37 @@
+"""What `post --wait` and `auction` share: a commentary on the side, and a Ctrl-C that leaves nothing behind."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from piecework.protocol.errors import PieceworkError
+
+H = TypeVar("H")
+
+
+@asynccontextmanager
+async def alongside(commentary: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    running = asyncio.create_task(commentary)
+    try:
+        yield
+    finally:
+        running.cancel()
+        # The main wait meets the same failure, and reports it.
+        with suppress(PieceworkError):
+            await asyncio.wait([running])
+            if not running.cancelled():
+                running.result()
+
+
+@asynccontextmanager
+async def undone_on_interrupt(
+    creating: Coroutine[Any, Any, H], undo: Callable[[H], Awaitable[None]]
+) -> AsyncIterator[H]:
+    """Ctrl-C lets `creating` finish first, since its transaction may be on its way and would commit regardless."""
+    created = asyncio.create_task(creating)
+    try:
+        yield await asyncio.shield(created)
+    except asyncio.CancelledError:
+        await undo(await created)
+        raise
