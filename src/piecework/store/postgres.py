@@ -112,7 +112,7 @@ class Postgres(Database):
         execute = self._cursor.execute
         with self._errors():
             # A single statement is a transaction by itself, which saves two round trips.
-            if not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
+            if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
                 sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
                 execute(_numbered(sql), [value for _, rows in write.inserts for row in rows for value in row])
                 return

@@ -11,7 +11,7 @@ from typing import Any, Final
 from filelock import FileLock, Timeout
 
 from piecework.store.database import Database, FormatError, Row, StoreError, Write, chunks, insert_statement
-from piecework.store.schema import TABLES, ColumnType, definitions
+from piecework.store.schema import LOG, MARKET, TABLES, ColumnType, definitions
 
 IN_MEMORY: Final = ":memory:"
 
@@ -76,7 +76,7 @@ class SQLite(Database):
 
     def has_schema(self) -> bool:
         names = {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type = 'table'")}
-        if names and "market" not in names:
+        if names and not names >= {MARKET.name, LOG.name}:
             raise FormatError(f"{self.name} is another program's database. Name another file.")
         return bool(names)
 

@@ -1,0 +1,16 @@
+import pytest
+
+from piecework.engine import checkpoint
+from tests.engine.rig import Rig
+
+
+@pytest.fixture(autouse=True)
+def _no_checkpoint_unasked(monkeypatch):
+    monkeypatch.setattr(checkpoint, "LAG_S", 3600.0)
+
+
+@pytest.fixture
+async def rig(database):
+    async with Rig(database) as rig:
+        await rig.register()
+        yield rig
