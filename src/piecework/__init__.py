@@ -15,9 +15,9 @@ if TYPE_CHECKING:
         RunStopped,
         TaskFailed,
     )
+    from piecework.client.items import Keyed
     from piecework.client.job import AsyncJob
     from piecework.client.market import AsyncMarket, connect_async
-    from piecework.client.run import Keyed
     from piecework.client.task import AsyncTask
     from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 
@@ -48,7 +48,7 @@ __all__ = [
 _MODULES = (
     "protocol.errors",
     "client.errors",
-    "client.run",
+    "client.items",
     "client.job",
     "client.task",
     "client.market",

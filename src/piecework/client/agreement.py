@@ -10,6 +10,21 @@ def equal(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
+class Comparison:
+    """Results that `same` raises on differ, or a worker could stop a run by sending one of the wrong type."""
+
+    def __init__(self, same: Same) -> None:
+        self._same = same
+        self.error: Exception | None = None
+
+    def __call__(self, one: Any, other: Any) -> bool:
+        try:
+            return bool(self._same(one, other))
+        except Exception as error:
+            self.error = error
+            return False
+
+
 def find_agreement(results: Mapping[int, Any], needed: int, same: Same) -> tuple[int, set[int]] | None:
     """The job whose answer stands and the jobs that agree with it, if they are enough and outnumber every other answer.
 

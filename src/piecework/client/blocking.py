@@ -1,5 +1,6 @@
 """The blocking client: the asynchronous one, on a thread of its own."""
 
+import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from decimal import Decimal
@@ -7,10 +8,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Location
+from piecework.client.intake import Intake
 from piecework.client.job import AsyncJob
 from piecework.client.market import AsyncMarket
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
-from piecework.client.run import Run
 from piecework.client.task import AsyncTask, Bid
 from piecework.protocol.home import KeySource
 from piecework.protocol.loop_thread import LoopThread
@@ -126,7 +127,13 @@ class Task(_Handle[AsyncTask]):
     def jobs(self) -> list[Job]:
         return [Job(job, self._thread) for job in self._current().jobs]
 
-    result = _blocking(AsyncTask.result)
+    def result(self, timeout: Seconds | None = None) -> Any:
+        """Wait for every seat. Approve the results that agree, dispute the others, and return the answer."""
+        answer = self._inner._answer
+        if isinstance(answer, AsyncJob) and answer._is_ready:
+            return answer._value()
+        return self._thread.run(self._inner.result(timeout))
+
     close_bidding = _blocking(AsyncTask.close_bidding)
     cancel = _blocking(AsyncTask.cancel)
     close = _blocking(AsyncTask.close)
@@ -217,18 +224,23 @@ class Market(_Front[AsyncMarket]):
     def map(self, kind: str, items: Iterable[Any], **options: Any) -> Generator[Any, None, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
         front = Job if "reward" in options else Task
-        return self._drive(self._inner._new_run(kind, items, options), items, front)
+        return self._drive(self._inner._new_run(kind, items, options), front)
 
-    def _drive(self, run: Run[Any], items: Iterable[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
-        source, thread = iter(items), self._thread
-        self._inner._runs.add(run)
+    def _drive(self, intake: Intake[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
+        thread = self._thread
+        self._inner._runs.add(intake)
         try:
-            while (done := thread.run(run.step(run.pull(source)))) is not None:
+            intake.pull()
+            while (done := thread.run(intake.step())) is not None:
                 for handle in done:
                     yield front(handle, thread)
+                intake.pull()
         finally:
             if self._is_open:
-                thread.run(self._inner._end_run(run))
+                ending = asyncio.run_coroutine_threadsafe(self._inner._end_run(intake), thread.loop)
+                # The garbage collector can close this generator on any thread, and the loop's cannot wait for itself.
+                if not thread.is_current():
+                    ending.result()
 
     def job(self, id: int) -> Job:
         """A handle on any job that has not been closed."""

@@ -10,10 +10,10 @@ from typing import Any, Final, Self, TypeVar
 
 import msgspec
 
-from piecework.client.errors import HistoryRewritten, OutcomeUnknown
+from piecework.client.errors import Closed, HistoryRewritten, OutcomeUnknown
 from piecework.client.heads import Heads
 from piecework.client.retry import retry
-from piecework.client.transport import Request, Transport, Unreachable
+from piecework.client.transport import SLOWEST_BYTES_PER_S, Request, Transport, Unreachable
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.home import KeySource, load_key
@@ -34,6 +34,7 @@ DEFAULT_PATIENCE_S: Final = 60.0
 # Long enough for a server that was started a moment ago, and short enough for a person who forgot to start one.
 _FIRST_CONTACT_S: Final = 2.0
 _LIFETIME_MS: Final = MINUTE
+_LONGEST_UPLOAD_MS: Final = 2 * MINUTE
 _TOKEN_MS: Final = 4 * MINUTE
 _RESYNC_S: Final = 120.0
 _SAVE_HEAD_S: Final = 60.0
@@ -72,6 +73,7 @@ class Connection:
         self.position = self.outage_ms = 0
         self.heads: Heads | None = None
         self._transport = transport
+        self._is_closed = False
         self._heard_ms, self._heard_at = 0, 0.0
         self._token: str | None = None
         self._token_until_ms = 0
@@ -100,6 +102,9 @@ class Connection:
         return connection
 
     async def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self.heads is not None:
             self.heads.save()
         await self._transport.close()
@@ -113,8 +118,10 @@ class Connection:
 
     async def commit(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Receipt:
         """Send one transaction. It is signed again only when the market has said that it can never commit."""
+        # A transaction has to outlive its own upload, or it would be signed again for ever.
+        upload_ms = min(_LONGEST_UPLOAD_MS, sum(map(len, attachments)) * SECOND // SLOWEST_BYTES_PER_S)
         while True:
-            expires_ms = await self._expiry(_LIFETIME_MS)
+            expires_ms = await self._expiry(_LIFETIME_MS + upload_ms)
             envelope = sign(self.key, self.genesis.id, expires_ms, instructions)
             envelope.attachments = list(attachments)
             if receipt := await self._deliver(envelope, expires_ms):
@@ -202,6 +209,8 @@ class Connection:
             raise HistoryRewritten(kept, served, self.heads.path)
 
     async def _exchange(self, request: Request, reply_type: type[R]) -> R:
+        if self._is_closed:
+            raise Closed
         anonymous = isinstance(request, GetMarket | GetHead)
         try:
             body = await self._transport.exchange(request, None if anonymous else self._fresh_token(), self.position)

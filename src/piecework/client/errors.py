@@ -32,6 +32,13 @@ class HistoryRewritten(PieceworkError):
         self.served = served
 
 
+class Closed(PieceworkError):
+    """The connection was used after its end."""
+
+    def __init__(self) -> None:
+        super().__init__("this connection is closed. Use it inside its `with` block.")
+
+
 class ResultTimeout(PieceworkError, TimeoutError):
     """The wait ended. The work goes on."""
 

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from piecework.client.transport import Busy, Request, Unreachable
+from piecework.client.transport import SLOWEST_BYTES_PER_S, Busy, Request, Unreachable
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.http import MSGPACK, SEEN_HEADER, TRANSACTIONS_PATH
 from piecework.protocol.limits import SECOND
@@ -23,7 +23,6 @@ from piecework.protocol.transactions import Envelope
 # Less than the 10 s that the market allows its clients to come back in after an outage.
 _SILENCE_S: Final = 5.0
 _PROBE_S: Final = 1.5
-_SLOWEST_BYTES_PER_S: Final = 100_000
 # aiohttp warns of bytes beyond this, and asks for a stream.
 _LARGE_BODY_BYTES: Final = 1 << 20
 
@@ -80,7 +79,7 @@ class HttpTransport:
             method, path, body = "POST", TRANSACTIONS_PATH, _encode(request)
         else:
             method, path, body = "GET", f"{request.path}?{_query_string(request)}", None
-        allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / _SLOWEST_BYTES_PER_S
+        allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / SLOWEST_BYTES_PER_S
         try:
             async with (
                 self._time_limit(base, allowed_s) as limit,
@@ -92,8 +91,8 @@ class HttpTransport:
                     allow_redirects=False,
                 ) as response,
             ):
-                if (size := response.content_length or 0) > _SLOWEST_BYTES_PER_S:
-                    limit.reschedule(asyncio.get_running_loop().time() + _SILENCE_S + size / _SLOWEST_BYTES_PER_S)
+                if (size := response.content_length or 0) > SLOWEST_BYTES_PER_S:
+                    limit.reschedule(asyncio.get_running_loop().time() + _SILENCE_S + size / SLOWEST_BYTES_PER_S)
                 reply = await response.read()
         except aiohttp.ClientSSLError as error:
             raise PieceworkError(f"cannot trust {base}: {error}. SSL_CERT_FILE names a private authority.") from None

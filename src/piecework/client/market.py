@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Connection, Location
+from piecework.client.intake import Intake
+from piecework.client.items import Encoder
 from piecework.client.job import AsyncJob, posted_record
 from piecework.client.job_run import JobRun
 from piecework.client.options import (
@@ -23,12 +25,12 @@ from piecework.client.options import (
 )
 from piecework.client.run import WINDOW, Run
 from piecework.client.session import Session
-from piecework.client.task import AsyncTask, created_record, require_rounds
+from piecework.client.task import AsyncTask, create_task, require_rounds
 from piecework.client.task_run import TaskRun
 from piecework.protocol.attachments import digest
 from piecework.protocol.errors import Refused
 from piecework.protocol.home import KeySource
-from piecework.protocol.instructions import CloseTask, Instruction
+from piecework.protocol.instructions import Instruction
 from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListTasks, Query
 from piecework.protocol.records import Genesis
 from piecework.protocol.replies import Changes, Reply
@@ -46,11 +48,12 @@ class AsyncMarket:
     def __init__(self, url: Location | None, key: KeySource | None, patience: Seconds) -> None:
         patience_s = float("inf") if patience == float("inf") else to_ms(patience) / 1000
         self._open: Callable[[], Any] = lambda: Connection.open(url, key, patience_s=patience_s)
-        self._runs: set[Run[Any]] = set()
+        self._runs: set[Intake[Any]] = set()
 
     async def __aenter__(self) -> Self:
         if not hasattr(self, "session"):
             self.session = Session(await self._open())
+            self._loop = asyncio.get_running_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -61,8 +64,7 @@ class AsyncMarket:
 
     async def close(self) -> None:
         # Leaving an `async for` early does not close its generator.
-        while self._runs:
-            await self._runs.pop().stop()
+        await asyncio.gather(*[intake.stop() for intake in list(self._runs)])
         await self.session.close()
 
     @property
@@ -115,19 +117,7 @@ class AsyncMarket:
         order = task_order(session, kind, price, options, idempotency_key)
         if attachment := session.pack_payload(payload, idempotency_key):
             order = replace(order, payload_hash=digest(attachment))
-        outcome, position = await session.do(order, attachment)
-        record = created_record(session, outcome.task or 0, order, session.connection.now_ms())
-        task = AsyncTask(session, record, position, payload, same)
-        if outcome.existing:
-            await task.refresh()
-        try:
-            await task._start(order, rounds)
-        except Refused:
-            if not outcome.existing:
-                # The caller never gets the handle, so it could not take back the rent.
-                await session.do(CloseTask(task.id))
-            raise
-        return task
+        return await create_task(session, order, attachment, payload, same, rounds)
 
     @overload
     def map(
@@ -141,44 +131,43 @@ class AsyncMarket:
 
     def map(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Any, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
-        return self._drive(self._new_run(kind, items, options), items)
+        return self._drive(self._new_run(kind, items, options))
 
-    def _new_run(self, kind: str, items: object, options: dict[str, Any]) -> Run[Any]:
+    def _new_run(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], options: dict[str, Any]) -> Intake[Any]:
         if ("reward" in options) == ("price" in options):
             raise TypeError("map takes either reward=, for jobs, or price=, for auctions.")
         if isinstance(items, str | bytes | dict):
             raise TypeError(f"map would pay for each element of this {type(items).__name__}. Pass a list of payloads.")
-        session, budget, rest = self.session, options.pop("budget", None), options
+        encoder = Encoder(self.session, kind, options.pop("name", None))
+        return Intake(self._run_for(kind, options), encoder, items, self._loop)
+
+    def _run_for(self, kind: str, options: Any) -> Run[Any]:
+        session, budget = self.session, options.pop("budget", None)
         shared = {
             "budget": None if budget is None else self.token.to_units(budget),
-            "name": rest.pop("name", None),
-            "ordered": rest.pop("ordered", True),
-            "window": rest.pop("window", WINDOW),
+            "ordered": options.pop("ordered", True),
+            "window": options.pop("window", WINDOW),
         }
-        given: Any = rest
-        if "reward" in rest:
-            check: Check | None = rest.pop("check", None)
-            return JobRun(session, job_order(session, kind, rest.pop("reward"), given), check, **shared)
-        same, rounds = rest.pop("same", None), rest.pop("rounds", 1)
-        return TaskRun(session, task_order(session, kind, rest.pop("price"), given), same, rounds, **shared)
+        if "reward" in options:
+            check: Check | None = options.pop("check", None)
+            return JobRun(session, job_order(session, kind, options.pop("reward"), options), check, **shared)
+        same, rounds = options.pop("same", None), options.pop("rounds", 1)
+        return TaskRun(session, task_order(session, kind, options.pop("price"), options), same, rounds, **shared)
 
-    async def _drive(self, run: Run[Any], items: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
-        feeder = asyncio.create_task(run.feed(items)) if isinstance(items, AsyncIterable) else None
-        source = None if isinstance(items, AsyncIterable) else iter(items)
-        self._runs.add(run)
+    async def _drive(self, intake: Intake[Any]) -> AsyncGenerator[Any, None]:
+        self._runs.add(intake)
         try:
-            while (done := await run.step(run.pull(source) if source else [], wants_room=not feeder)) is not None:
+            intake.pull()
+            while (done := await intake.step()) is not None:
                 for handle in done:
                     yield handle
+                intake.pull()
         finally:
-            if feeder is not None:
-                feeder.cancel()
-            await self._end_run(run)
+            await self._end_run(intake)
 
-    async def _end_run(self, run: Run[Any]) -> None:
-        if run in self._runs:
-            await run.stop()
-            self._runs.discard(run)
+    async def _end_run(self, intake: Intake[Any]) -> None:
+        await intake.stop()
+        self._runs.discard(intake)
 
     async def job(self, id: int) -> AsyncJob:
         """A handle on any job that has not been closed."""

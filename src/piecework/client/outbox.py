@@ -50,12 +50,19 @@ class Outbox:
             outcomes += (await self.send(instructions[start : start + MAX_INSTRUCTIONS])).outcomes
         return outcomes
 
+    async def flush(self) -> None:
+        """Wait for the transactions that are on their way, whose callers may have been cancelled."""
+        if self._senders:
+            await asyncio.wait(self._senders)
+
     async def close(self) -> None:
         for sender in self._senders:
             sender.cancel()
         await asyncio.gather(*self._senders, return_exceptions=True)
-        for call in self._calls:
-            call.answer.cancel()
+        self._senders.clear()
+        self._sender_is_starting = False
+        while self._calls:
+            self._calls.popleft().answer.cancel()
 
     def _start_sender(self) -> None:
         if self._calls and not self._sender_is_starting and len(self._senders) < _MOST_IN_FLIGHT:

@@ -1,14 +1,16 @@
 """A handle on a bidding task."""
 
 import asyncio
+from collections import Counter
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from piecework.client.agreement import Same, equal, find_agreement
+from piecework.client.agreement import Comparison, Same, equal, find_agreement
 from piecework.client.errors import NoAgreement, TaskFailed
 from piecework.client.handle import UNREAD, Handle
 from piecework.client.job import AsyncJob
 from piecework.client.session import Session
+from piecework.client.tracker import Tracked
 from piecework.protocol.attachments import BadAttachment, WrongHash, digest, pack_reason
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import (
@@ -24,7 +26,6 @@ from piecework.protocol.instructions import (
     ResetFailedBidsToCreated,
 )
 from piecework.protocol.limits import MAX_ROUNDS
-from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job, Task, TaskState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds
@@ -38,10 +39,20 @@ class Bid(NamedTuple):
     job: int
 
 
-def created_record(session: Session, id: int, order: CreateTask, now_ms: int) -> Task:
-    """What a task's record is known to be once `order` has made it, which saves reading it."""
-    given = {name: getattr(order, name) for name in order.__struct_fields__}
-    return Task(id=id, creator=session.address, created_ms=now_ms, counts={}, **given)
+class _Seat(Tracked):
+    """Stands in for a task's job that has no handle yet, so that many tasks read their jobs together."""
+
+    is_task = False
+
+    def __init__(self, task: "AsyncTask", id: int) -> None:
+        self.id, self._task = id, task
+
+    def _update(self, record: Job | None, page: Records) -> None:
+        if record is not None:
+            self._task._update(record, page)
+
+    def _lose_touch(self, error: BaseException) -> None:
+        self._task._lose_touch(error)
 
 
 def require_rounds(rounds: int) -> None:
@@ -50,7 +61,7 @@ def require_rounds(rounds: int) -> None:
 
 
 class AsyncTask(Handle[Task]):
-    __slots__ = ("_answer", "_jobs", "_last_round", "_price", "_same", "_seats", "_settling")
+    __slots__ = ("_agree", "_answer", "_inherited", "_jobs", "_last_round", "_price", "_same", "_seats", "_settling")
 
     is_task = True
     noun = "task"
@@ -65,6 +76,9 @@ class AsyncTask(Handle[Task]):
         # The job whose result was agreed on, or why there is none.
         self._answer: AsyncJob | TaskFailed | None = None
         self._price, self._seats, self._last_round = record.price, record.seats, 0
+        self._agree = record.min_results
+        # Whether an earlier call with the same key opened its latest round.
+        self._inherited = False
 
     @property
     def state(self) -> TaskState:
@@ -83,10 +97,8 @@ class AsyncTask(Handle[Task]):
 
     async def refresh(self) -> "AsyncTask":
         await super().refresh()
-        if self.record.jobs and not self.closed:
-            page = await self._session.connection.read(ListJobs(ids=self.record.jobs, include=("errors",)))
-            for job in page.jobs:
-                self._update(job, page)
+        if not self.closed:
+            await self._session.tracker.refresh([_Seat(self, id) for id in self.record.jobs], ("errors",))
         return self
 
     async def result(self, timeout: Seconds | None = None) -> Any:
@@ -120,10 +132,12 @@ class AsyncTask(Handle[Task]):
         """Open the first of up to `rounds` rounds, unless the task is under way or done from an earlier call."""
         task = self.record
         self._price, self._seats, self._last_round = order.price, order.seats, task.round + rounds
+        self._agree = max(task.min_results, order.min_results)
         if task.state in ("created", "failed", "cancelled") and task.round < MAX_ROUNDS:
             await self._open_round()
         else:
             self._last_round -= 1
+            self._inherited = True
 
     async def _open_round(self) -> None:
         task = self.record
@@ -147,11 +161,22 @@ class AsyncTask(Handle[Task]):
         async with self._settling:
             if isinstance(self._answer, AsyncJob):
                 return
-            await self._until(self._is_idle)
-            while self._deserves_another_round():
-                await self._open_round()
+            if self._answer is not None:
+                # The creator may have opened another round since.
+                await self.refresh()
+            while True:
                 await self._until(self._is_idle)
+                if self._deserves_another_round():
+                    await self._open_round()
+                    continue
+                if not self._knows_its_jobs():
+                    await self.refresh()
+                if self._is_idle():
+                    break
             self._answer = await self._judge()
+
+    def _knows_its_jobs(self) -> bool:
+        return Counter(job.state for job in self.jobs) == Counter(self.record.counts)
 
     def _deserves_another_round(self) -> bool:
         task = self.record
@@ -159,10 +184,7 @@ class AsyncTask(Handle[Task]):
         return task.standing < task.min_results and task.round < min(self._last_round, MAX_ROUNDS) and not stopped
 
     async def _judge(self) -> AsyncJob | TaskFailed:
-        if sum(job.state in _STANDING for job in self.jobs) != self.record.standing or not self.record.standing:
-            await self.refresh()
         self._require_unclosed()
-        task = self.record
         standing = [job for job in self.jobs if job.state in _STANDING]
         results = {}
         for job in standing:
@@ -173,9 +195,10 @@ class AsyncTask(Handle[Task]):
             except BadAttachment:
                 # A result that cannot be read agrees with nothing.
                 continue
-        agreement = find_agreement(results, task.min_results, self._same)
+        comparison = Comparison(self._same)
+        agreement = find_agreement(results, self._agree, comparison)
         if agreement is None:
-            return self._failure(results)
+            return self._failure(results, comparison.error)
         answer, agreeing = agreement
         reason = f"This result differs from that of job {answer}, on which {len(agreeing)} workers agree."
         await self._review([job for job in standing if job.state == "submitted"], agreeing, reason)
@@ -196,14 +219,17 @@ class AsyncTask(Handle[Task]):
                 outcome.accepted()
                 job._moved("completed" if job.id in agreeing else "disputed", receipt.committed_at or 0)
 
-    def _failure(self, results: dict[int, Any]) -> TaskFailed:
+    def _failure(self, results: dict[int, Any], error: Exception | None) -> TaskFailed:
         task = self.record
         if task.standing:
-            return NoAgreement(
-                f"task {task.id} has {task.standing} results, but not {task.min_results} that agree and outnumber "
-                "the rest. Approve or dispute each of its jobs: a result that is left alone is paid after the review.",
+            failure = NoAgreement(
+                f"task {task.id} has {task.standing} results, but not {self._agree} that agree and outnumber "
+                "the rest. Approve or dispute each of its jobs: a result that is left alone is paid after the review."
+                + (f" Comparing them raised {error!r}." if error else ""),
                 results,
             )
+            failure.__cause__ = error
+            return failure
         if task.called_off or task.state == "created":
             return TaskFailed(f"task {task.id} was called off.")
         if task.state == "cancelled":
@@ -224,3 +250,32 @@ class AsyncTask(Handle[Task]):
         if self._payload is UNREAD:
             self._take_payload(page.task_payloads.get(self.id))
         self._announce()
+
+
+async def create_task(
+    session: Session, order: CreateTask, attachment: bytes | None, payload: Any, same: Same | None, rounds: int
+) -> AsyncTask:
+    """Create a task and open its bidding, or take up the task that has its idempotency key."""
+    outcome, position = await session.do(order, attachment)
+    given = {name: getattr(order, name) for name in order.__struct_fields__}
+    now_ms = session.connection.now_ms()
+    record = Task(id=outcome.task or 0, creator=session.address, created_ms=now_ms, counts={}, **given)
+    task = AsyncTask(session, record, position, payload, same)
+    if outcome.existing and _is_spent((await task.refresh()).record, order):
+        await task.close()
+        return await create_task(session, order, attachment, payload, same, rounds)
+    try:
+        await task._start(order, rounds)
+    except Refused:
+        if not outcome.existing:
+            # The caller never gets the handle, so it could not take back the rent.
+            await task.close()
+        raise
+    return task
+
+
+def _is_spent(task: Task, order: CreateTask) -> bool:
+    """Whether a task has nothing to show, and another round could not give it the terms that are asked for now."""
+    fixed = ("timeout_ms", "bidding_ms", "min_results")
+    outdated = task.round == MAX_ROUNDS or any(getattr(task, name) != getattr(order, name) for name in fixed)
+    return outdated and task.at_rest and not task.standing

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Final
 
 from piecework.client.background import Background
 from piecework.client.connection import Connection
+from piecework.client.errors import Closed
 from piecework.protocol.attachments import Role
 from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
 from piecework.protocol.replies import Changes, Records
@@ -44,7 +45,7 @@ class _Stream:
         self._connection = connection
         self._creator = creator
         self.watched: dict[bool, dict[int, list[Tracked]]] = {False: {}, True: {}}
-        self.background = Background(self._fail)
+        self.background = Background(self.fail)
         self._cursor: int | None = None
 
     def watch(self, handles: Sequence[Tracked]) -> None:
@@ -92,7 +93,7 @@ class _Stream:
                 for handle in tuple(watched.get(id, ())):
                     handle._update(None, changes)
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         for handle in [handle for watched in self.watched.values() for same in watched.values() for handle in same]:
             handle._lose_touch(error)
 
@@ -156,3 +157,4 @@ class Tracker:
     async def close(self) -> None:
         for stream in self._streams.values():
             await stream.background.cancel()
+            stream.fail(Closed())

@@ -1,12 +1,14 @@
 """How a request reaches the market."""
 
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from piecework.protocol.errors import Unavailable
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
 
 Request = Envelope | Query[Any]
+
+SLOWEST_BYTES_PER_S: Final = 100_000
 
 
 class Unreachable(Unavailable):

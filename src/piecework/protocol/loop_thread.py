@@ -16,11 +16,17 @@ class LoopThread:
         self._thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Block until `coroutine` is done. Ctrl-C cancels it."""
         if self.loop.is_closed():
             coroutine.close()
             raise RuntimeError("this connection is closed. Use it inside its `with` block.")
+        if self.is_current():
+            coroutine.close()
+            raise RuntimeError("the blocking client cannot be used in `same=` or in an async `check=`.")
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
             return future.result()
