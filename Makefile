@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint bench vault
+.PHONY: run test faults lint bench vault
 
 run: .venv/.run
 	@$(BIN)/piecework serve
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+faults: .venv/.dev
+	$(BIN)/python -m tests.faults $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
