@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from piecework.client.market import AsyncMarket, connect_async
     from piecework.client.task import AsyncTask
     from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+    from piecework.worker.context import current_job
+    from piecework.worker.worker import Worker
 
 __all__ = [
     "AsyncJob",
@@ -40,13 +42,17 @@ __all__ = [
     "Task",
     "TaskFailed",
     "Unavailable",
+    "Worker",
     "connect",
     "connect_async",
+    "current_job",
 ]
 
 # Names load on first use, so that the command line and a worker's child processes start quickly.
 _MODULES = (
     "protocol.errors",
+    "worker.context",
+    "worker.worker",
     "client.errors",
     "client.items",
     "client.job",

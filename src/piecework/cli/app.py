@@ -19,7 +19,9 @@ PIPE_CLOSED: Final = 141
 # Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
 COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
+    ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
     ("post", "post:post", "Post one job, and wait for its result if asked."),
+    ("map", "map.command:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
     ("auction", "auction:auction", "Auction one task to up to three workers."),
     ("job", "job:app", "List, show, review and settle jobs."),
     ("task", "task:app", "List, show and steer bidding tasks."),

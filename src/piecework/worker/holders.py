@@ -1,0 +1,65 @@
+"""Which of a key's processes holds a job.
+
+Claims and bids carry their process's name, which it keeps locked in PIECEWORK_HOME. A name whose lock is free
+belonged to a process that died.
+"""
+
+import secrets
+from collections.abc import Collection
+from hashlib import sha256
+
+from filelock import FileLock, Timeout
+
+from piecework.client.connection import Connection
+from piecework.protocol.home import private_folder
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.queries import ListJobs
+from piecework.protocol.records import Job
+
+
+class Holders:
+    """This process's name, and those of the dead processes that it answers for."""
+
+    def __init__(self, connection: Connection, queue: str) -> None:
+        place = sha256(f"{connection.genesis.id} {connection.address} {queue}".encode()).hexdigest()[:24]
+        self._folder = private_folder("workers", place)
+        self._locks: dict[str, FileLock] = {}
+        self.inherited = {path.stem for path in self._folder.glob("*.holder") if self._lock(path.stem)}
+        self.name = secrets.token_urlsafe(6).replace("-", "_")
+        self._lock(self.name)
+        (self._folder / f"{self.name}.holder").touch()
+        self.names = self.inherited | {self.name}
+
+    def _lock(self, name: str) -> bool:
+        lock = FileLock(self._folder / f"{name}.lock", thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        self._locks[name] = lock
+        return True
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drop names that hold nothing."""
+        for name in names:
+            (self._folder / f"{name}.holder").unlink(missing_ok=True)
+            self._locks.pop(name).release()
+            (self._folder / f"{name}.lock").unlink(missing_ok=True)
+        self.names = self.names.difference(names)
+
+    def release(self) -> None:
+        for lock in self._locks.values():
+            lock.release()
+
+
+async def held_by(connection: Connection, queue: str, names: Collection[str]) -> list[Job]:
+    """The claimed jobs, and the open jobs of standing bids, under these names. Oldest first."""
+    jobs: list[Job] = []
+    before = None
+    while True:
+        page = await connection.read(
+            ListJobs(queue=queue, worker=connection.address, states=("open", "claimed"), before=before, limit=MAX_PAGE)
+        )
+        jobs += [job for job in page.jobs if job.holder in names]
+        if (before := page.next) is None:
+            return jobs[::-1]

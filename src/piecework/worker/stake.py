@@ -1,0 +1,134 @@
+"""The worker's registration: its stake, its `max_active`, and what to do when the market says that it has no room."""
+
+import time
+from typing import Final
+
+from piecework.client.session import Session
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import Instruction, RegisterWorker, UpdateWorker
+from piecework.protocol.limits import MAX_ACTIVE
+from piecework.protocol.queries import ListWorkers
+from piecework.protocol.records import Job, Terms, Worker
+from piecework.protocol.transactions import Outcome
+from piecework.protocol.units import Token, show_duration
+from piecework.worker.plan import Plan
+from piecework.worker.voice import log
+
+NO_ROOM: Final = ("at_capacity", "stake_too_low", "paused", "not_allowed", "not_registered")
+_FIRST_WAIT_S: Final = 0.05
+_LONGEST_WAIT_S: Final = 3.0
+
+
+def describe(queue: str, terms: Terms, token: Token) -> str:
+    cap = "" if terms.slash_cap_bps is None else f", at most {terms.slash_cap_bps / 10_000:g} times the reward"
+    rows = {
+        "minimum stake": token.show(terms.min_stake),
+        "slash": f"{terms.slash_rate_bps / 100:g}% of the stake{cap}, for a missed deadline or a lost dispute",
+        "giving a job back": f"{terms.fail_slash_bps / 100:g}% of its slash" if terms.fail_slash_bps else "free",
+        "fee": f"{terms.fee_bps / 100:g}% of each payment",
+        "payment": f"on approval, or after {show_duration(terms.review_ms)} without a dispute",
+        "arbiters": f"{terms.arbiter_threshold} of {', '.join(terms.arbiters)}, "
+        f"within {show_duration(terms.arbitration_ms)}",
+    }
+    return "\n".join([f"Terms of queue {queue}:", *(f"  {name:<19}{value}" for name, value in rows.items())])
+
+
+class Stake:
+    terms: Terms
+
+    def __init__(self, plan: Plan, session: Session) -> None:
+        self._plan = plan
+        self._session = session
+        self._amount = 0
+        # The key's `max_active` as last known, and how much of it the key's other processes use.
+        self._max_active = self._used_elsewhere = 0
+        self._wait_s = self._wait_until = 0.0
+        self._said: set[str] = set()
+
+    async def enrol(self) -> None:
+        plan, token = self._plan, self._session.token
+        self.terms = await self._session.terms(plan.queue)
+        log.info("%s", describe(plan.queue, self.terms, token))
+        wanted = 2 * self.terms.min_stake if plan.stake is None else token.to_units(plan.stake)
+        slots = plan.max_active or plan.concurrency
+        (registered, updated), _ = await self._session.outbox.send(
+            [RegisterWorker(plan.queue, wanted, slots), UpdateWorker(plan.queue, slots, plan.max_active is None)]
+        )
+        if updated.code is not None:
+            registered.accepted()
+        await self._read()
+        if registered.code is None:
+            log.info("Registered %s with a stake of %s.", self._session.address, token.show(wanted))
+            return
+        log.info("%s is registered already, with a stake of %s.", self._session.address, token.show(self._amount))
+        if plan.stake is not None and wanted > self._amount:
+            log.info("A worker never tops up by itself. To stake more: %s", self._top_up(wanted - self._amount))
+
+    def _top_up(self, amount: int | None = None) -> str:
+        queue = "" if self._plan.queue == "default" else f" --queue {self._plan.queue}"
+        return f"piecework stake add {self._session.token.to_text(amount) if amount else 'AMOUNT'}{queue}"
+
+    async def _read(self) -> Worker:
+        page = await self._session.connection.read(ListWorkers(self._plan.queue, self._session.address))
+        record = page.workers[0]
+        self._amount, self._max_active = record.stake, record.max_active
+        return record
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether a refusal was so recent that asking again would only fill the log."""
+        return time.monotonic() < self._wait_until
+
+    def slots_left(self, active: int) -> int:
+        return (self._plan.max_active or MAX_ACTIVE) - active
+
+    def make_room(self, active: int) -> list[Instruction]:
+        """What has to go before a claim or a bid that may bring this process to `active` jobs."""
+        needed = min(active + self._used_elsewhere, MAX_ACTIVE)
+        if self._plan.max_active is not None or needed <= self._max_active:
+            return []
+        self._max_active = min(needed + max(0, active - self._plan.concurrency), MAX_ACTIVE)
+        return [UpdateWorker(self._plan.queue, self._max_active, only_raise=True)]
+
+    def granted(self) -> None:
+        self._wait_s = self._wait_until = 0.0
+
+    def note_short_claim(self, last: Job, active: int) -> None:
+        if self._amount - active * last.slash < self.terms.min_stake:
+            self._say_stake_binds(active)
+
+    async def refused(self, outcome: Outcome, active: int) -> None:
+        assert outcome.code is not None
+        if outcome.code not in NO_ROOM or outcome.code == "not_registered":
+            raise Refused(outcome.code, f"{outcome.message}")
+        self._wait_s = min(2 * self._wait_s or _FIRST_WAIT_S, _LONGEST_WAIT_S)
+        self._wait_until = time.monotonic() + self._wait_s
+        if outcome.code not in ("at_capacity", "stake_too_low"):
+            self._say_once(outcome.code, f"Waiting: {outcome.message}")
+            return
+        record = await self._read()
+        if record.stake < self.terms.min_stake:
+            show, missing = self._session.token.show, self.terms.min_stake - record.stake
+            self._say_once(
+                "below",
+                f"The stake is {show(record.stake)}, below the queue's minimum of {show(self.terms.min_stake)}, so "
+                f"this worker can take no job. To go on: {self._top_up(missing)}",
+            )
+        elif outcome.code == "stake_too_low":
+            self._say_stake_binds(max(record.active, active))
+        elif self._plan.max_active is None and record.max_active < MAX_ACTIVE:
+            self._used_elsewhere = max(record.active, record.max_active) - active
+            self._wait_until = 0.0
+
+    def _say_stake_binds(self, active: int) -> None:
+        show = self._session.token.show
+        self._say_once(
+            "binds",
+            f"Free stake is what holds this worker back: {show(self._amount)}, less the minimum of "
+            f"{show(self.terms.min_stake)}, covers {active} jobs at a time. To hold more: {self._top_up()}",
+        )
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.warning("%s", message)
