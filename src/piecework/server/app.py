@@ -1,12 +1,21 @@
 """The web application of one node."""
 
+import logging
 from typing import Any
 
 from litestar import Litestar, Response, get
+from litestar.exceptions import HTTPException
+from litestar.types import Scope
 
 from piecework.engine.node import Node
+from piecework.protocol.errors import PieceworkError
 from piecework.server.api import api_routes
+from piecework.server.dashboard.routes import Dashboard
+from piecework.server.logs import warn_if_slow
+from piecework.server.metrics import metrics_route
 from piecework.server.openapi import document
+
+log = logging.getLogger("piecework.server")
 
 
 def create_app(node: Node) -> Litestar:
@@ -22,4 +31,13 @@ def create_app(node: Node) -> Litestar:
     def openapi() -> dict[str, Any]:
         return document()
 
-    return Litestar([liveness, readiness, openapi, *api_routes(node)], openapi_config=None, logging_config=None)
+    node.observers.append(warn_if_slow)
+    routes = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *api_routes(node)]
+    return Litestar(routes, after_exception=[_log_failure], openapi_config=None, logging_config=None)
+
+
+async def _log_failure(error: Exception, scope: Scope) -> None:
+    if not isinstance(error, HTTPException | PieceworkError):
+        # The route, since a URL can hold what a user searched for.
+        route = scope.get("path_template")
+        log.error("a request for %s failed", route, exc_info=error, extra={"event": "request_failed", "route": route})
