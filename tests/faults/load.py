@@ -1,5 +1,6 @@
 """The processes that use the market, and their journals."""
 
+import os
 import subprocess
 import sys
 import time
@@ -27,7 +28,8 @@ class Load:
             operator.send("create_queue", queue="races", arbiters=[operator.address], min_timeout_ms=1)
             for address in self.addresses.values():
                 operator.mint(address, 10**6)
-        env = site.env | {"PYTHONPATH": str(Path(__file__).parents[2])}
+        folders = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+        env = site.env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
         self._processes = {}
         for name, role in _ROLES.items():
             for journal in ("results", "receipts"):
