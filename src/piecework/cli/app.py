@@ -40,6 +40,8 @@ COMMANDS = [
     ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
     ("backup", "backup:backup", "Copy a market to a file, while it serves."),
     ("restore", "backup:restore", "Load a backup into a new database."),
+    ("dashboard", "dashboard:dashboard", "Open the dashboard, logged in as your key."),
+    ("metrics-token", "dashboard:metrics_token", "Print the token that Prometheus needs for /metrics."),
 ]
 
 

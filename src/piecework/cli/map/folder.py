@@ -1,0 +1,144 @@
+"""A folder as input: each file is a payload of bytes, and its result is a file of the same name in another folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from piecework.cli.map.lines import Line, encode_json, fingerprint
+from piecework.cli.map.output import Output
+from piecework.cli.map.plan import Plan
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.home import sync_folder
+from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
+
+_RECORDS: Final = ".piecework"
+_LEFT_BY_WINDOWS: Final = ("thumbs.db", "desktop.ini")
+
+
+def folder_rows(root: Path) -> Iterator[tuple[str, bytes]]:
+    """The key of each file, and its name as JSON."""
+    for path in _files(root):
+        name = path.relative_to(root).as_posix()
+        try:
+            input = encode_json(name)
+        except UnicodeEncodeError:
+            raise PieceworkError(f"the name {os.fsencode(name)!r} is not UTF-8. Rename the file.") from None
+        yield _key(input, _content(path)), input
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208 (names take less memory than paths)
+        path = folder / name
+        if name.startswith(".") or name.lower() in _LEFT_BY_WINDOWS:
+            continue
+        if path.is_symlink() or not (path.is_dir() or path.is_file()):
+            # A link could send a file from anywhere on this machine to a stranger.
+            raise PieceworkError(f"{path} is a link or a device. Put a copy of the file there, or move it away.")
+        yield from _files(path) if path.is_dir() else (path,)
+
+
+def _content(path: Path) -> bytes:
+    if (size := path.stat().st_size) > MAX_ATTACHMENT_BYTES:
+        raise PieceworkError(
+            f"{path} has {size:,} bytes, over the limit of 8 MiB for a payload. Put such files elsewhere, and map "
+            "over their URLs and hashes."
+        )
+    return path.read_bytes()
+
+
+def _key(input: bytes, content: bytes) -> str:
+    return fingerprint(input + content)
+
+
+class Folder(Output):
+    """The lines are kept in a hidden folder among the results, and say which input each file answers."""
+
+    def __init__(self, source: Path, root: Path, plan: Plan, origin: str) -> None:
+        self._source, self._root, self._records = source, root, root / _RECORDS
+        if root.exists() and not (root.is_dir() and (self._records.is_dir() or not any(root.iterdir()))):
+            raise PieceworkError(
+                f"{root} is not a folder that `piecework map` made, so it is left as it is. "
+                "Give a new or empty folder with -o."
+            )
+        super().__init__(self._records / "results.jsonl", plan, origin)
+
+    def begin(self) -> None:
+        _make_folder(self._records)
+        super().begin()
+
+    def payload(self, key: str, input: bytes) -> Any:
+        path = self._source / msgspec.json.decode(input, type=str)
+        content = _content(path)
+        if _key(input, content) != key:
+            raise PieceworkError(f"{path} has changed since it was checked. Run the command again.")
+        return content
+
+    def _store(self, lines: list[Line]) -> tuple[int, list[bytes]]:
+        folders = set()
+        for line in lines:
+            if line.is_done:
+                folders.add(self._write(line).parent)
+                line.result = _name(line)
+        for folder in folders:
+            sync_folder(folder)
+        return self._append(lines)
+
+    def _write(self, line: Line) -> Path:
+        result, draft = line.result, self._records / "draft"
+        content = result.encode() if isinstance(result, str) else result
+        content = content if isinstance(content, bytes) else encode_json(content) + b"\n"
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        target = self._vacated(line, content)
+        return draft.replace(target)
+
+    def _vacated(self, line: Line, content: bytes | None = None) -> Path:
+        """Where a result goes. Anything else that is there is moved, never overwritten."""
+        target = self._root / _name(line)
+        if target.exists() and not (target.is_file() and target.read_bytes() == content):
+            _move(target, self._records / "dropped" / os.urandom(6).hex() / _name(line))
+        _make_folder(target.parent)
+        return target
+
+    def _away(self, line: Line) -> Path:
+        return self._records / "dropped" / fingerprint(line.key.encode()) / _name(line)
+
+    def _has_result(self, line: Line, aside: bool) -> bool:
+        if bytes(line.input) == b"null":
+            # Its file was gone before the result came, so its name is not known.
+            return False
+        is_away = self._away(line).is_file()
+        return is_away if aside else not is_away and (self._root / _name(line)).is_file()
+
+    def _put_away(self, line: Line) -> None:
+        _move(path := self._root / _name(line), self._away(line))
+        while (path := path.parent) != self._root and not any(path.iterdir()):
+            path.rmdir()
+
+    def _take_back(self, line: Line) -> None:
+        _move(self._away(line), self._vacated(line))
+
+
+def _name(line: Line) -> str:
+    name = msgspec.json.decode(line.input)
+    if not isinstance(name, str) or any(not part or part.startswith(".") for part in name.split("/")):
+        raise PieceworkError(f"the output's records name {name!r}, which is not a file in it. Give another -o.")
+    return name
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def _move(path: Path, target: Path) -> None:
+    _make_folder(target.parent)
+    path.replace(target)
+    sync_folder(target.parent)

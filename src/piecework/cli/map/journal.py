@@ -1,0 +1,121 @@
+"""A file of result lines that one process at a time adds to, and that survives a kill at any moment."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Final
+
+import msgspec
+
+from piecework.cli.map.lines import Line, decode_line
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.home import sync_folder
+
+_LINE_START: Final = b'{"input":'
+
+
+class Journal:
+    """Nothing is made or changed on disk before `begin`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Where the last whole line ends, once `scan` has run.
+        self.end = 0
+        self._file: BinaryIO | None = None
+        with suppress(FileNotFoundError):
+            self._file = self._locked(path, "r+b")
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def beside(self, purpose: str) -> Path:
+        return self.path.with_name(f".{self.path.name}.{purpose}")
+
+    def scan(self, *, is_ours: bool) -> Iterator[tuple[int, int, Line]]:
+        """Each line with its offset and size. `is_ours` vouches for a file that holds nothing but a torn line."""
+        self.end = 0
+        if self._file is None:
+            return
+        self._file.seek(0)
+        for number, text in enumerate(self._file, 1):
+            if content := text.rstrip():
+                try:
+                    line = decode_line(content)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    if is_ours and _is_torn(text):
+                        return
+                    raise PieceworkError(
+                        f"line {number} of {self.path} is not a line that `piecework map` wrote, so the file is left "
+                        "as it is. Give another output with -o, or move this one away."
+                    ) from None
+                is_ours = True
+                yield self.end, len(content), line
+            self.end += len(text)
+
+    def begin(self) -> None:
+        """Make the file, or cut off a torn last line."""
+        if self._file is None:
+            try:
+                self._file = self._locked(self.path, "x+b")
+            except FileExistsError:
+                raise self._in_use() from None
+            sync_folder(self.path.parent)
+        self._file.truncate(self.end)
+        if self.end and self.read(self.end - 1, 1) != b"\n":
+            self.append([b""])
+        # A run that was killed may have written lines that it never synced.
+        os.fsync(self._file.fileno())
+
+    def append(self, lines: list[bytes]) -> int:
+        """Add lines and sync them. Returns the offset of the first."""
+        assert self._file is not None
+        start, text = self.end, b"\n".join([*lines, b""])
+        while self.end - start < len(text):
+            self.end += os.pwrite(self._file.fileno(), memoryview(text)[self.end - start :], self.end)
+        os.fsync(self._file.fileno())
+        return start
+
+    def read(self, offset: int, size: int) -> bytes:
+        assert self._file is not None
+        return os.pread(self._file.fileno(), size, offset)
+
+    def keep_only(self, places: Iterable[tuple[int, int]]) -> None:
+        """Replace the file, in one step, with the lines at these offsets and of these sizes."""
+        draft_path = self.beside("new")
+        # The draft is locked before it takes the name, so that the name is never free.
+        draft = self._locked(draft_path, "w+b")
+        try:
+            shutil.copymode(self.path, draft_path)
+            draft.writelines(self.read(offset, size) + b"\n" for offset, size in places)
+            draft.flush()
+            os.fsync(draft.fileno())
+            draft_path.replace(self.path)
+        except BaseException:
+            draft_path.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.close()
+            raise
+        self.close()
+        self._file, self.end = draft, draft.tell()
+        sync_folder(self.path.parent)
+
+    def _locked(self, path: Path, mode: str) -> BinaryIO:
+        file: BinaryIO = path.open(mode)  # type: ignore[assignment]
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
+        raise self._in_use()
+
+    def _in_use(self) -> PieceworkError:
+        return PieceworkError(f"another `piecework map` is writing {self.path}. Wait for it, or give another -o.")
+
+
+def _is_torn(text: bytes) -> bool:
+    """Whether it is the beginning of a line. After a power cut, what was not synced can read as zeros."""
+    return not text.endswith(b"\n") and _LINE_START.startswith(text[: len(_LINE_START)].rstrip(b"\0"))

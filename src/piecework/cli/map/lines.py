@@ -1,0 +1,94 @@
+"""A line of the output, and how a finished job or task becomes one."""
+
+import base64
+from hashlib import sha256
+from typing import Any, Final
+
+import msgspec
+from msgspec import Raw, Struct
+
+from piecework.client.errors import JobFailed, NoAgreement, TaskFailed
+from piecework.client.job import AsyncJob
+from piecework.client.task import AsyncTask
+from piecework.protocol.attachments import SALT_BYTES, BadAttachment, WrongHash, pack
+from piecework.protocol.records import Job
+
+Work = AsyncJob | AsyncTask
+
+NO_SALT: Final = bytes(SALT_BYTES)
+
+
+class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """`key` is the origin of the result, a dot, and the row's key. `results` are those that did not agree, by job."""
+
+    input: Raw
+    state: str
+    result: Any
+    encoding: str | None = None
+    error: str | None = None
+    results: dict[str, dict[str, Any]] | None = None
+    job: int = 0
+    task: int = 0
+    cost: str
+    key: str
+
+    @property
+    def id(self) -> int:
+        return self.job or self.task
+
+    @property
+    def is_done(self) -> bool:
+        return self.state == "completed"
+
+
+decode_line: Final = msgspec.json.Decoder(Line).decode
+encode_json: Final = msgspec.json.Encoder().encode
+
+
+def fingerprint(content: bytes) -> str:
+    return sha256(content).hexdigest()[:24]
+
+
+def row_key(payload: object) -> str:
+    """The same for the same payload, whatever the order of its fields. Refuses one that the market would."""
+    return fingerprint(pack(payload, NO_SALT, sort_keys=True))
+
+
+def inline(line: Line) -> None:
+    """JSON cannot hold bytes, and a reader has to be able to tell them from text."""
+    if isinstance(line.result, bytes):
+        line.result, line.encoding = base64.b64encode(line.result).decode(), "base64"
+
+
+def cost_of(job: Job) -> int:
+    """What a job has taken from its creator, or will if its result stands."""
+    if job.state == "expired" and job.contested:
+        # Half, if nobody ruled.
+        return job.reward - job.reward // 2
+    return job.reward + job.bond if job.state in ("submitted", "disputed", "completed") else 0
+
+
+async def fill_in(line: Line, work: Work) -> int:
+    """Put the outcome of finished work into its line, and return its cost."""
+    try:
+        line.result = await work.result()
+    except WrongHash:
+        raise
+    except NoAgreement as error:
+        line.state, line.error = "no_agreement", str(error)
+        line.results = {str(job): _with_encoding(result) for job, result in error.results.items()}
+    except (JobFailed, TaskFailed, BadAttachment) as error:
+        line.state, line.error = "failed", str(error)
+    if isinstance(work, AsyncTask):
+        line.task = work.id
+        return sum([cost_of(job.record) for job in work.jobs])
+    line.job = work.id
+    if work.state != "completed":
+        line.state, line.result = work.state, None
+        line.error = line.error or f"the result of job {work.id} is disputed."
+    return cost_of(work.record)
+
+
+def _with_encoding(result: object) -> dict[str, Any]:
+    # The encoder writes bytes as base64.
+    return {"result": result, "encoding": "base64"} if isinstance(result, bytes) else {"result": result}

@@ -1,0 +1,167 @@
+"""The output: a line for each row, and beside it the paid results that no row needs any more."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from piecework.cli.map.journal import Journal
+from piecework.cli.map.lines import Line, decode_line, encode_json, inline
+from piecework.cli.map.plan import Plan
+from piecework.cli.output import json_text
+from piecework.protocol.errors import PieceworkError
+
+_BATCH: Final = 1000
+
+
+class Output:
+    """A JSON Lines file. `origin` stands for the market, the kind and the way of checking that made its results."""
+
+    def __init__(self, path: Path, plan: Plan, origin: str) -> None:
+        self.plan = plan
+        self.origin = origin
+        self.journal = Journal(path)
+        self.aside = Journal(path.with_name(f"{path.stem}.dropped{path.suffix}"))
+        # Says which jobs are this output's, for as long as any may be in the market.
+        self.note_path = self.journal.beside("run")
+        self.set_aside = 0
+
+    def close(self) -> None:
+        self.journal.close()
+        self.aside.close()
+
+    def load(self) -> None:
+        """Match what earlier runs wrote to the rows. This changes nothing."""
+        self.plan.take_lines(self._lines())
+
+    def begin(self) -> None:
+        self.journal.begin()
+        if next(self.plan.unused(), None):
+            self._tidy()
+            self.load()
+        while revivable := self.plan.revivable():
+            rows = [(n, decode_line(self.aside.read(offset, size))) for n, offset, size in revivable]
+            self._place(rows, *self._append([line for _, line in rows]))
+            for _, line in rows:
+                self._take_back(line)
+
+    async def record(self, rows: list[tuple[int, Line]]) -> None:
+        """When this returns, the results are on disk."""
+        self._place(rows, *await asyncio.to_thread(self._store, [line for _, line in rows]))
+
+    def keep_aside(self, lines: list[bytes]) -> None:
+        if lines:
+            self.aside.begin()
+            self.aside.append(lines)
+
+    def recorded(self, ids: list[int]) -> Iterator[tuple[Line, bool]]:
+        """The latest line that earlier runs wrote for each of these jobs or tasks, and whether its result is safe."""
+        for done, aside, offset, size in self.plan.recorded(ids).values():
+            yield decode_line((self.aside if aside else self.journal).read(offset, size)), done or aside
+
+    async def finish(self) -> None:
+        """Leave exactly the current rows, in their order."""
+        self._tidy()
+
+    def payload(self, key: str, input: bytes) -> Any:
+        return msgspec.json.decode(input)
+
+    def _lines(self) -> Iterator[tuple[str, Line, bool, bool, int, int]]:
+        for journal in (self.aside, self.journal):
+            aside = journal is self.aside
+            for offset, size, line in journal.scan(is_ours=self.note_path.exists()):
+                origin, _, key = line.key.partition(".")
+                if origin == self.origin:
+                    yield key, line, line.is_done and self._has_result(line, aside), aside, offset, size
+                elif not aside:
+                    raise PieceworkError(
+                        f"{journal.path} holds results of another kind or market, or from a run that differed in "
+                        "--reward, --price or --agree in how they were checked. Give another output with -o."
+                    )
+
+    def _tidy(self) -> None:
+        unused = self.plan.unused()
+        while batch := list(islice(unused, _BATCH)):
+            texts = [(self.journal.read(offset, size), done, kept) for offset, size, done, kept in batch]
+            self.keep_aside([text for text, _, kept in texts if not kept])
+            self.set_aside += len(batch)
+            for text, done, _ in texts:
+                if done:
+                    self._put_away(decode_line(text))
+        self.journal.keep_only((offset, size) for _, _, offset, size in self.plan.in_order())
+
+    def _store(self, lines: list[Line]) -> tuple[int, list[bytes]]:
+        for line in lines:
+            inline(line)
+        return self._append(lines)
+
+    def _append(self, lines: list[Line]) -> tuple[int, list[bytes]]:
+        texts = [encode_json(line) for line in lines]
+        return self.journal.append(texts), texts
+
+    def _place(self, rows: list[tuple[int, Line]], offset: int, texts: list[bytes]) -> None:
+        places = []
+        for (n, line), text in zip(rows, texts, strict=True):
+            places.append((n, line.id, line.is_done, offset, len(text), line.cost))
+            offset += len(text) + 1
+        self.plan.place(places)
+
+    # For an output whose results are not in its lines
+
+    def _has_result(self, line: Line, aside: bool) -> bool:
+        return True
+
+    def _put_away(self, line: Line) -> None:
+        """Follow a line that has been set aside."""
+
+    def _take_back(self, line: Line) -> None:
+        """Follow a line that has come back from there."""
+
+
+class Printed(Output):
+    """Stdout. A pipe cannot be synced or read again, so a file stands behind it until every row is done and printed."""
+
+    _printed = _fresh_from = 0
+    _is_broken = False
+
+    def begin(self) -> None:
+        super().begin()
+        self._fresh_from = self.journal.end
+
+    async def record(self, rows: list[tuple[int, Line]]) -> None:
+        await super().record(rows)
+        await self._print(to_the_end=False)
+
+    async def finish(self) -> None:
+        if not self._is_broken:
+            await self._print(to_the_end=True)
+            if self.plan.count(done=True) == self.plan.rows and not self.note_path.exists():
+                self.journal.path.unlink()
+
+    async def _print(self, *, to_the_end: bool) -> None:
+        while texts := list(islice(self._next_lines(to_the_end), _BATCH)):
+            if sys.stdout.isatty():
+                texts = [json_text(json.loads(text)).encode() for text in texts]
+            self._is_broken = True
+            await asyncio.to_thread(_write_out, b"\n".join([*texts, b""]))
+            self._is_broken = False
+
+    def _next_lines(self, to_the_end: bool) -> Iterator[bytes]:
+        held = 0
+        for n, done, offset, size in self.plan.in_order(self._printed):
+            # A failure from an earlier run is about to be replaced.
+            is_next = n == self._printed + 1 and (done or offset >= self._fresh_from)
+            if held > 1 << 20 or not (is_next or to_the_end):
+                return
+            self._printed, held = n, held + size
+            yield self.journal.read(offset, size)
+
+
+def _write_out(text: bytes) -> None:
+    sys.stdout.buffer.write(text)
+    sys.stdout.buffer.flush()

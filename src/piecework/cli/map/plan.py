@@ -1,0 +1,147 @@
+"""The checked rows, and which line of the output answers each. It is kept in a temporary database, not in memory."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from hashlib import sha256
+from itertools import count
+from typing import Final
+
+from piecework.cli.map.lines import Line
+
+# A row's number, key and input as JSON.
+Pending = tuple[int, str, bytes]
+# A row's number, and its line's id, whether that is done, its offset, its size and its cost.
+Place = tuple[int, int, bool, int, int, str]
+
+_TABLES: Final = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (n INTEGER PRIMARY KEY, key TEXT, input BLOB);
+-- What earlier runs wrote, in the output or `aside` in its file of dropped results.
+CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost);
+-- The best line of each row that has one.
+CREATE TABLE places (n INTEGER PRIMARY KEY, id INTEGER, done, offset, size, cost, aside DEFAULT 0);
+"""
+# The second of two equal rows is told from the first by a suffix, wherever in the input they stand.
+_NUMBER_COPIES: Final = """
+CREATE INDEX rows_by_key ON rows (key);
+CREATE TABLE copies (n INTEGER PRIMARY KEY, copy);
+INSERT INTO copies SELECT n, row_number() OVER (PARTITION BY key ORDER BY n) FROM rows
+    WHERE key IN (SELECT key FROM rows GROUP BY key HAVING count(*) > 1);
+UPDATE rows SET key = key || '.' || (SELECT copy FROM copies WHERE copies.n = rows.n)
+    WHERE n IN (SELECT n FROM copies WHERE copy > 1);
+"""
+_MATCH: Final = """
+DELETE FROM places;
+INSERT OR REPLACE INTO places SELECT n, id, done, offset, size, cost, aside FROM lines CROSS JOIN rows USING (key)
+    WHERE done OR NOT aside ORDER BY n, done, NOT aside, offset;
+"""
+_PAGE_ROWS: Final = 1000
+_PAGE_BYTES: Final = 1 << 20
+
+
+class Plan:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.executescript(_TABLES)
+        self.rows = 0
+
+    def close(self) -> None:
+        self._db.close()
+
+    # The input
+
+    def take_rows(self, rows: Iterable[tuple[str, bytes]]) -> None:
+        self.rows = self._db.executemany("INSERT INTO rows (key, input) VALUES (?, ?)", rows).rowcount
+        self._db.executescript(_NUMBER_COPIES)
+
+    def first_input(self) -> bytes:
+        return bytes(self._db.execute("SELECT input FROM rows WHERE n = 1").fetchone()[0])
+
+    def fingerprint(self) -> str:
+        """The same for the same rows in the same order."""
+        whole = sha256()
+        for (key,) in self._db.execute("SELECT key FROM rows ORDER BY n"):
+            whole.update(key.encode())
+        return whole.hexdigest()
+
+    # What earlier runs did
+
+    def take_lines(self, lines: Iterable[tuple[str, Line, bool, bool, int, int]]) -> None:
+        """Each with its row's key, whether it is done, whether it is aside, its offset and its size."""
+        self._db.execute("DELETE FROM lines")
+        self._db.executemany(
+            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
+            ((key, line.id, done, aside, offset, size, line.cost) for key, line, done, aside, offset, size in lines),
+        )
+        self._db.executescript(_MATCH)
+
+    def count(self, *, done: bool) -> int:
+        return int(self._db.execute("SELECT count(*) FROM places WHERE done = ?", (done,)).fetchone()[0])
+
+    def costs_of_done(self) -> Iterator[tuple[Decimal, int]]:
+        """Each amount, and how many rows cost that."""
+        found = self._db.execute("SELECT cost, count(*) FROM places WHERE done GROUP BY cost")
+        return ((Decimal(cost), rows) for cost, rows in found)
+
+    def recorded(self, ids: Iterable[int]) -> dict[int, tuple[bool, bool, int, int]]:
+        """The latest line of each of these jobs or tasks: whether it is done and aside, its offset and its size."""
+        wanted = set(ids)
+        found = self._db.execute("SELECT id, done, aside, offset, size FROM lines ORDER BY rowid") if wanted else ()
+        return {id: tuple(line) for id, *line in found if id in wanted}
+
+    def unused(self) -> Iterator[tuple[int, int, bool, bool]]:
+        """Paid lines of the output that answer no row: offset, size, whether done, and whether also kept aside."""
+        return self._db.execute(
+            """SELECT offset, size, done, id IN (SELECT id FROM lines WHERE aside) FROM lines
+            WHERE NOT aside AND cost != '0' AND id NOT IN (SELECT id FROM places)"""
+        )
+
+    def revivable(self) -> list[tuple[int, int, int]]:
+        """Some of the rows that a line aside answers, with its offset and size."""
+        return self._db.execute("SELECT n, offset, size FROM places WHERE aside LIMIT ?", (_PAGE_ROWS,)).fetchall()
+
+    def spare_key(self, key: str) -> str:
+        """The first copy of `key` that is neither a row nor done, which it then counts as."""
+        self._db.execute("CREATE INDEX IF NOT EXISTS lines_by_key ON lines (key)")
+        taken = "SELECT 1 FROM rows WHERE key = :key UNION ALL SELECT 1 FROM lines WHERE key = :key AND done"
+        copies = (key if copy == 1 else f"{key}.{copy}" for copy in count(1))
+        spare = next(copy for copy in copies if not self._db.execute(taken, {"key": copy}).fetchone())
+        self._db.execute("INSERT INTO lines (key, id, done, aside) VALUES (?, 0, 1, 1)", (spare,))
+        return spare
+
+    # This run
+
+    def pending(self) -> Iterator[Pending]:
+        """New rows first, so that rows which always fail cannot stop every run before it reaches the others."""
+        self._db.executescript(
+            """CREATE TABLE pending AS SELECT n FROM rows WHERE n NOT IN (SELECT n FROM places) ORDER BY n;
+            INSERT INTO pending SELECT n FROM places WHERE NOT done ORDER BY n;"""
+        )
+        after = 0
+        while True:
+            page, size = [], 0
+            found = self._db.execute(
+                "SELECT n, key, input FROM pending CROSS JOIN rows USING (n) WHERE pending.rowid > ? "
+                "ORDER BY pending.rowid LIMIT ?",
+                (after, _PAGE_ROWS),
+            )
+            for row in found:
+                page.append(row)
+                size += len(row[2])
+                if size > _PAGE_BYTES:
+                    break
+            found.close()
+            if not page:
+                return
+            after += len(page)
+            yield from page
+
+    def place(self, places: Iterable[Place]) -> None:
+        self._db.executemany("INSERT OR REPLACE INTO places VALUES (?, ?, ?, ?, ?, ?, 0)", places)
+
+    def in_order(self, after: int = 0) -> Iterator[tuple[int, bool, int, int]]:
+        """The rows after this one that have a line in the output: number, whether done, offset and size."""
+        return self._db.execute(
+            "SELECT n, done, offset, size FROM places WHERE n > ? AND NOT aside ORDER BY n", (after,)
+        )

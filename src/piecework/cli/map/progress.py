@@ -1,0 +1,55 @@
+"""How far a run has got and what it has spent: a bar on a terminal, and a line now and then in a log."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from typing import Final
+
+from piecework.cli.output import say
+
+_DRAW_S: Final = 0.2
+_LOG_S: Final = 10.0
+_SILENCE_S: Final = 15.0
+
+
+async def show_progress(kind: str, total: int, status: Callable[[], tuple[int, str]]) -> None:
+    """Runs until it is cancelled. `status` gives the rows that have ended, and the rest in words."""
+    hint = asyncio.get_running_loop().call_later(_SILENCE_S, _hint, kind, status, status()[0])
+    try:
+        await (_draw if sys.stderr.isatty() else _log)(total, status)
+    finally:
+        hint.cancel()
+
+
+def _hint(kind: str, status: Callable[[], tuple[int, str]], at_start: int) -> None:
+    if status()[0] == at_start:
+        say(
+            f"No result yet. Is a worker running that takes the kind {kind} at this price? Ctrl-C cancels what is open."
+        )
+
+
+async def _log(total: int, status: Callable[[], tuple[int, str]]) -> None:
+    while True:
+        await asyncio.sleep(_LOG_S)
+        ended, words = status()
+        say(f"{time.strftime('%H:%M:%S')} {ended:,}/{total:,} rows, {words}")
+
+
+async def _draw(total: int, status: Callable[[], tuple[int, str]]) -> None:
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = (
+        rich.BarColumn(),
+        rich.MofNCompleteColumn(),
+        rich.TextColumn("{task.description}", markup=False),
+        rich.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with rich.Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total, completed=status()[0])
+        while True:
+            ended, words = status()
+            bar.update(task, completed=ended, description=words, refresh=True)
+            await asyncio.sleep(_DRAW_S)

@@ -1,0 +1,88 @@
+"""A user's input as lines of text, and the error that names one of them."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, Literal, TextIO
+
+from piecework.cli.output import UsageError
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
+
+Format = Literal["jsonl", "json", "csv", "tsv", "lines"]
+# The line on which a row starts, and its payload.
+Row = tuple[int, Any]
+
+STDIN: Final = Path("-")
+BYTE_ORDER_MARK: Final = "\ufeff"
+# Escapes and indentation make a row longer in a file than it is as a payload.
+LONGEST_ROW: Final = 4 * MAX_ATTACHMENT_BYTES
+TOO_LONG: Final = "the row is over the limit of 8 MiB for a payload. Put the data elsewhere, and send its URL and hash."
+
+# A byte that the encoding does not have arrives as one of these surrogates.
+_NOT_TEXT: Final = re.compile("[\0\udc80-\udcff]")
+
+
+class BadRow(PieceworkError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the user has said about the input. What is None is taken from the file, if that leaves no doubt."""
+
+    format: Format | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    header_line: int | None = None
+    columns: str | None = None
+    no_quotes: bool = False
+
+
+class Text:
+    """Decoded text, with every line ending as a newline and no byte-order mark."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._line = 1
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._checked(self._stream.readline(LONGEST_ROW)):
+            if len(line) == LONGEST_ROW:
+                raise BadRow(self._line, TOO_LONG)
+            self._line += 1
+            # Files that were joined end to end have a mark at each seam.
+            yield line.lstrip(BYTE_ORDER_MARK)
+
+    def read(self, count: int) -> str:
+        chunk = self._checked(self._stream.read(count))
+        self._line += chunk.count("\n")
+        return chunk
+
+    def _checked(self, text: str) -> str:
+        if ("\0" in text or not text.isascii()) and (found := _NOT_TEXT.search(text)):
+            raise BadRow(
+                self._line + text.count("\n", 0, found.start()),
+                f"the byte 0x{ord(found[0]) & 0xFF:02x} is not {self._stream.encoding} text. Save the file as UTF-8, "
+                "or name its encoding: --encoding cp1252 for Excel's plain CSV in Western Europe and the Americas, "
+                '--encoding utf-16 for what Windows calls "Unicode".',
+            )
+        return text
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[Text]:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UsageError(f"there is no text encoding {encoding!r}. Common ones: utf-8, utf-16, cp1252.") from None
+    file = sys.stdin.fileno() if path == STDIN else path
+    with open(file, encoding=encoding, errors="surrogateescape", closefd=path != STDIN) as stream:
+        try:
+            yield Text(stream)
+        except UnicodeError as error:
+            raise PieceworkError(f"this is not {encoding} text ({error}). Give another --encoding.") from None

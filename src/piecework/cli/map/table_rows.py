@@ -1,0 +1,175 @@
+"""CSV and TSV: a row is an object, and its cells stay text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Final
+
+from piecework.cli.map.source import LONGEST_ROW, BadRow, Layout, Row, Text
+from piecework.cli.output import UsageError
+
+_DELIMITERS: Final = ",;\t|"
+_SAMPLE_LINES: Final = 50
+_EXCEL_DELIMITER: Final = re.compile(r'"?sep=(.)"?\n')
+_NUMBER_OR_DATE: Final = re.compile(r"[-+]?\d[\d.,:/-]*")
+_LIKE_A_TITLE: Final = re.compile(r"^[#`]|: |\S+ \S+ \S+ \S+")
+_TOTAL: Final = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
+_IF_TITLE: Final = "If a title stands above the header, give the header's line with --header-line N."
+
+Record = tuple[int, list[str]]
+
+
+def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row]:
+    lines = iter(text)
+    start = layout.header_line or 1
+    sample = list(islice(lines, start - 1, start - 1 + _SAMPLE_LINES))
+    delimiter = _given_delimiter(layout)
+    if sample and (declared := _EXCEL_DELIMITER.fullmatch(sample[0])):
+        delimiter, sample[0] = delimiter or declared[1], "\n"
+    table = _Table(layout, start)
+    delimiter = delimiter or table.find_delimiter(sample, usual_delimiter)
+    records = table.records(chain(sample, lines), delimiter, spaced=table.is_spaced(sample, delimiter))
+    if layout.header_line is None and layout.columns is None:
+        records = _unless_total(records)
+    if layout.columns is None or layout.header_line is not None:
+        front = list(islice(records, 2))
+        if not front:
+            if layout.header_line is not None:
+                raise BadRow(start, "there is no header on this line or after it. Check --header-line.")
+            return
+        if layout.header_line is None:
+            _require_plain_header(*front)
+        (start, header), records = front[0], chain(front[1:], records)
+    else:
+        header = []
+    names = [name.strip() for name in (header if layout.columns is None else layout.columns.split(","))]
+    yield from _objects(records, start, names, header)
+
+
+def _given_delimiter(layout: Layout) -> str | None:
+    delimiter = "\t" if layout.delimiter in ("tab", "\\t") else layout.delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise UsageError(f"--delimiter is one character other than a quote, or the word tab, not {delimiter!r}.")
+    return delimiter
+
+
+class _Table:
+    def __init__(self, layout: Layout, first_line: int) -> None:
+        self._first_line = first_line
+        self._no_quotes = layout.no_quotes
+
+    def records(
+        self, lines: Iterable[str], delimiter: str, *, strict: bool = True, spaced: bool = False
+    ) -> Iterator[Record]:
+        """The rows that hold anything, each with the line on which it starts."""
+        csv.field_size_limit(LONGEST_ROW)
+        quoting: Final = csv.QUOTE_NONE if self._no_quotes else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=spaced)
+        line = self._first_line
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield line, cells
+                line = self._first_line + reader.line_num
+        except csv.Error as error:
+            raise BadRow(
+                line,
+                f"a quoted cell does not end where it should ({error}). Write a quote inside a cell as two quotes. "
+                "If quotes mean nothing in this file, give --no-quotes.",
+            ) from None
+
+    def find_delimiter(self, sample: list[str], usual: str) -> str:
+        """The one delimiter that splits the first row. Where that leaves a doubt, the user has to say."""
+        rows = {mark: list(self.records(sample, mark, strict=False)) for mark in _DELIMITERS}
+        if not all(rows.values()):
+            return next(mark for mark in rows if not rows[mark])
+        widths = {mark: [len(cells) for _, cells in rows[mark]] for mark in rows}
+        line = rows[usual][0][0]
+        splitting = [mark for mark in rows if widths[mark][0] > 1 and self._quotes_fit(sample, mark)]
+        even = [mark for mark in splitting if len(set(widths[mark])) == 1]
+        if usual == "\t" and usual in splitting:
+            return usual
+        if len(candidates := even or splitting) > 1:
+            either = " or ".join(map(repr, candidates))
+            raise BadRow(line, f"the cells could be separated by {either}. Say which with --delimiter.")
+        chosen = candidates[0] if candidates else usual
+        if not even:
+            for mark in _DELIMITERS.replace(chosen, ""):
+                if widths[mark][0] == 1 and sum(width > 1 for width in widths[mark]) * 2 >= len(widths[mark]):
+                    raise BadRow(
+                        line,
+                        f"this line has no {mark!r}, but most lines below it do. {_IF_TITLE} "
+                        "If not, give the file's --delimiter.",
+                    )
+        if usual == "\t" and chosen != usual:
+            raise BadRow(line, f"this line has no tab, but it has {chosen!r}. Give the file's --delimiter. {_IF_TITLE}")
+        return chosen
+
+    def is_spaced(self, sample: list[str], delimiter: str) -> bool:
+        """Whether the first row is typed like `a, b, c`, so that a space belongs to the delimiter."""
+        _, cells = next(self.records(sample, delimiter, strict=False), (0, []))
+        return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+    def _quotes_fit(self, sample: list[str], delimiter: str) -> bool:
+        with suppress(BadRow):
+            return bool(next(self.records(sample, delimiter)))
+        return False
+
+
+def _require_plain_header(header: Record, first: Record | None = None) -> None:
+    line, names = header
+    confirm = f"If it is the header, give --header-line {line}."
+    if value := next((name for name in names if _NUMBER_OR_DATE.fullmatch(name.strip())), None):
+        raise BadRow(
+            line,
+            f"{value!r} looks like data, not a column's name. If the file has no header, name its columns with "
+            f"--columns A,B. {confirm} {_IF_TITLE}",
+        )
+    # In a table of one column, nothing else gives a title away.
+    if len(names) == 1 and (_LIKE_A_TITLE.search(names[0]) or (first is not None and first[0] > line + 1)):
+        raise BadRow(line, f"{names[0][:60]!r} looks like a title, not a column's name. {confirm} {_IF_TITLE}")
+
+
+def _unless_total(records: Iterator[Record]) -> Iterator[Record]:
+    record = header = next(records, None)
+    if header is not None:
+        yield header
+        for record in records:
+            yield record
+    if header and record and record is not header and "" in record[1] and _TOTAL.fullmatch(record[1][0]):
+        raise BadRow(
+            record[0],
+            f"the last row looks like a total, not a piece of work. Remove it, or give --header-line {header[0]} "
+            "to take every row below the header.",
+        )
+
+
+def _objects(records: Iterable[Record], header_line: int, names: list[str], header: list[str]) -> Iterator[Row]:
+    # A spreadsheet pads its rows to the last column that was ever used.
+    while names and not names[-1]:
+        names.pop()
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise BadRow(header_line, f"{count} columns are named {name!r}. Rename them, so that none is lost.")
+    width, unnamed = len(names), [at for at, name in enumerate(names) if not name]
+    for line, cells in records:
+        if len(cells) < width:
+            raise BadRow(
+                line, f"the row has {len(cells)} of the {width} cells that line {header_line} names. {_IF_TITLE}"
+            )
+        if len(cells) > width or unnamed:
+            for at in chain(unnamed, range(width, len(cells))):
+                if cells[at].strip():
+                    raise BadRow(
+                        line,
+                        f"cell {at + 1} holds {cells[at][:40]!r}, but line {header_line} has no name for that column. "
+                        f"Name it, or put quotes around a cell that holds the delimiter. {_IF_TITLE}",
+                    )
+        if cells == header and width > 1:
+            raise BadRow(line, "the header is repeated here, as when two files were joined. Remove this line.")
+        row = dict(zip(names, cells, strict=False))
+        row.pop("", None)
+        yield line, row
