@@ -62,10 +62,15 @@ _MODULES = (
 )
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     for module in _MODULES if name in __all__ else ():
         found = getattr(import_module(f"{__name__}.{module}"), name, None)
         if getattr(found, "__module__", None) == f"{__name__}.{module}":
             globals()[name] = found
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# A type checker that saw this would take any misspelt name for one that exists.
+if not TYPE_CHECKING:
+    __getattr__ = _load
