@@ -9,11 +9,8 @@ from msgspec import Meta
 
 from piecework.protocol.limits import MAX_ACTIVE, MAX_DURATION_MS, MAX_KEY_CHARS, MAX_NAME_CHARS
 
-AS_DECIMAL: Final = Meta(extra={"json": "decimal"}, extra_json_schema={"type": "string", "pattern": "^[0-9]{1,20}$"})
-AS_HEX: Final = Meta(
-    extra={"json": "hex"},
-    extra_json_schema={"pattern": "^[0-9a-f]{64}$", "minLength": 64, "maxLength": 64, "contentEncoding": "base16"},
-)
+AS_DECIMAL: Final = Meta(extra={"json": "decimal"}, extra_json_schema={"format": "amount"})
+AS_HEX: Final = Meta(extra={"json": "hex"}, extra_json_schema={"format": "hash"})
 
 Count = Annotated[int, Meta(ge=0)]
 Amount = Annotated[int, Meta(ge=0), AS_DECIMAL]

@@ -77,7 +77,7 @@ def schemas(types: list[Any], ref_template: str) -> tuple[tuple[dict[str, Any], 
             properties = dict(zip(arrays[name].__struct_fields__, schema["prefixItems"], strict=True))
             kept = {key: schema[key] for key in ("title", "description") if key in schema}
             components[name] = {**kept, "type": "object", "properties": properties, "required": list(properties)}
-    _drop_numeric_keywords(components)
+    _describe_forms(components)
     return found, components
 
 
@@ -89,14 +89,17 @@ def _array_structs(base: type[Struct]) -> list[type[Struct]]:
     ]
 
 
-def _drop_numeric_keywords(schema: Any) -> None:
-    """An amount's schema is a string's, but still carries the integer's bound and default."""
+def _describe_forms(schema: Any) -> None:
+    """msgspec describes an amount as an integer, and a hash as base64."""
     if isinstance(schema, dict):
-        if schema.get("type") == "string":
-            schema.pop("minimum", None)
-            if isinstance(schema.get("default"), int):
+        if schema.get("format") == "amount" and schema["type"] == "integer":
+            not_zero = "(?!0+$)" if schema.pop("minimum", 0) else ""
+            schema |= {"type": "string", "pattern": f"^{not_zero}{_DECIMAL.pattern}$"}
+            if "default" in schema:
                 schema["default"] = str(schema["default"])
+        elif schema.get("format") == "hash":
+            schema |= {"pattern": f"^{_HEX.pattern}$", "minLength": 64, "maxLength": 64, "contentEncoding": "base16"}
         schema = list(schema.values())
     if isinstance(schema, list):
         for part in schema:
-            _drop_numeric_keywords(part)
+            _describe_forms(part)

@@ -1,6 +1,7 @@
 """The API's OpenAPI document, made from the protocol's declarations."""
 
 import inspect
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -14,6 +15,7 @@ from piecework.server.wire import STATUS
 _REFERENCE = "#/components/schemas/{name}"
 
 
+@cache
 def document() -> dict[str, Any]:
     replies = [query.reply_type() for query in QUERIES]
     types = [Envelope, Receipt, Problem, Message, AnyInstruction, *QUERIES, *replies]

@@ -92,9 +92,7 @@ class Exchange:
                 async with asyncio.timeout_at(min(clock(), started + size / _SLOWEST_BYTES_PER_S) + STALL_S):
                     message = await self._receive()
             except TimeoutError:
-                raise Unavailable(
-                    f"the body stalled for {STALL_S} s or came at under 50 kB/s. Resend it."
-                ) from None
+                raise Unavailable(f"the body stalled for {STALL_S} s or came at under 50 kB/s. Resend it.") from None
             if message["type"] == "http.disconnect":
                 raise HungUp
             parts.append(message["body"])
@@ -108,9 +106,7 @@ class Exchange:
         is_msgpack = self.header(b"content-type") == MSGPACK
         # The JSON decoder would build millions of attachments before it counted them.
         if not is_msgpack and body.count(b'"') > _MOST_QUOTES:
-            raise Refused(
-                "invalid", f"the body is no envelope with at most {MAX_INSTRUCTIONS:,} attachments."
-            )
+            raise Refused("invalid", f"the body is no envelope with at most {MAX_INSTRUCTIONS:,} attachments.")
         try:
             return (_decode_msgpack_envelope if is_msgpack else _decode_json_envelope)(body)
         except MALFORMED as error:
