@@ -19,6 +19,7 @@ PIPE_CLOSED: Final = 141
 # Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
 COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
+    ("demo", "demo:demo", "Watch a temporary market with an honest worker, one that dies and one that lies."),
     ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
     ("post", "post:post", "Post one job, and wait for its result if asked."),
     ("map", "map.command:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
@@ -37,6 +38,8 @@ COMMANDS = [
     ("burn", "money:burn", "Destroy your own credit, to cash out."),
     ("crank", "crank:crank", "Send whatever has fallen due."),
     ("transaction", "transaction:transaction", "Find out what became of a transaction."),
+    ("vault", "vault:app", "Move real tokens in and out of a market on Solana."),
+    ("witness", "witness:witness", "Guard the vault of a market on Solana."),
     ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
     ("backup", "backup:backup", "Copy a market to a file, while it serves."),
     ("restore", "backup:restore", "Load a backup into a new database."),

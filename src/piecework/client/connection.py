@@ -109,6 +109,11 @@ class Connection:
             self.heads.save()
         await self._transport.close()
 
+    @property
+    def url(self) -> str | None:
+        """The node that answered last, or None for a market in this process."""
+        return getattr(self._transport, "url", None)
+
     def now_ms(self) -> int:
         """The market's time, from its last reply. This machine's wall clock plays no part."""
         return self._heard_ms + int((time.monotonic() - self._heard_at) * SECOND)

@@ -1,6 +1,7 @@
 """The web application of one node."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from litestar import Litestar, Response, get
@@ -18,7 +19,7 @@ from piecework.server.openapi import document
 log = logging.getLogger("piecework.server")
 
 
-def create_app(node: Node) -> Litestar:
+def create_app(node: Node, more_routes: Sequence[Any] = ()) -> Litestar:
     @get("/healthz")
     async def liveness() -> dict[str, str]:
         return {"role": "writer" if node.is_writer else "standby"}
@@ -32,8 +33,8 @@ def create_app(node: Node) -> Litestar:
         return document()
 
     node.observers.append(warn_if_slow)
-    routes = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *api_routes(node)]
-    return Litestar(routes, after_exception=[_log_failure], openapi_config=None, logging_config=None)
+    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *api_routes(node)]
+    return Litestar([*routes, *more_routes], after_exception=[_log_failure], openapi_config=None, logging_config=None)
 
 
 async def _log_failure(error: Exception, scope: Scope) -> None:

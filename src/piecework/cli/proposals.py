@@ -1,0 +1,104 @@
+"""What the dashboard's signer is asked to sign, checked against the market before a person sees it."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from piecework.client.market import AsyncMarket
+from piecework.protocol.attachments import ROLES, WrongHash, digest, pack_reason
+from piecework.protocol.instructions import ApproveResult, DisputeResult, Instruction, ResolveDispute
+from piecework.protocol.limits import MAX_REASON_CHARS
+from piecework.protocol.queries import Ids, ListJobs, ListQueues
+from piecework.protocol.records import Job, Terms
+from piecework.rules.settlement import share
+from piecework.server.dashboard.evidence import Exhibit, exhibits
+from piecework.server.dashboard.review import MOST_AT_ONCE
+from piecework.server.dashboard.visit import ROOT
+
+Action = Literal["approve", "dispute", "for_worker", "for_creator"]
+
+_MOST_WITH_EVIDENCE: Final = 25
+
+
+class Wish(Struct, forbid_unknown_fields=True):
+    """What a dashboard page links to. The market's server wrote it, so it decides nothing."""
+
+    action: Action
+    job: Ids = ()
+    # In place of `job`: the newest results that wait for this key's review.
+    all: bool = False
+    back: Annotated[str, Meta(max_length=200, pattern=rf"^{ROOT}[\w/?=]*$(?!\n)")] = ROOT
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The only instructions that the signer can make."""
+
+    action: Action
+    jobs: tuple[int, ...]
+    back: str
+
+    def instructions(self, reason: bytes | None = None) -> list[Instruction]:
+        if self.action == "approve":
+            return [ApproveResult(job) for job in self.jobs]
+        if self.action == "dispute":
+            return [DisputeResult(job, digest(reason) if reason else None) for job in self.jobs]
+        return [ResolveDispute(job, self.action == "for_worker") for job in self.jobs]
+
+
+async def propose(market: AsyncMarket, wish: Wish) -> tuple[Proposal, dict[str, Any]]:
+    """What can be signed of `wish`, and what the person is shown of it."""
+    me = market.address
+    if wish.all:
+        jobs = (await market.read(ListJobs(creator=me, states=("submitted",), limit=MOST_AT_ONCE))).jobs
+    else:
+        jobs = (await market.read(ListJobs(ids=wish.job))).jobs if wish.job else []
+    terms = {queue.name: queue.terms for queue in (await market.read(ListQueues())).queues}
+    skipped = dict.fromkeys(sorted(set(wish.job) - {job.id for job in jobs}), "does not exist, or was closed")
+    skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], wish.action, me))}
+    jobs = [job for job in jobs if job.id not in skipped]
+    proposal = Proposal(wish.action, tuple(job.id for job in jobs), wish.back)
+    evidence = await _evidence(market, jobs) if 0 < len(jobs) <= _MOST_WITH_EVIDENCE else [[] for _ in jobs]
+    return proposal, {
+        "cases": list(zip(jobs, map(_spell, proposal.instructions()), evidence, strict=True)),
+        "skipped": skipped,
+        "rewards": sum(job.reward for job in jobs),
+        "slashes": sum(job.slash for job in jobs),
+        "bonds": sum(share(job.reward, terms[job.queue].dispute_bond_bps) for job in jobs),
+        "most_reason_chars": MAX_REASON_CHARS,
+    }
+
+
+async def carry_out(market: AsyncMarket, proposal: Proposal, reason: str) -> dict[int, str]:
+    """Sign and send one transaction. Returns the market's refusals, by job."""
+    attachment = pack_reason(reason) if reason and proposal.action == "dispute" else None
+    sent = await market.session.outbox.send(proposal.instructions(attachment), [attachment] if attachment else [])
+    outcomes = zip(proposal.jobs, sent.outcomes, strict=True)
+    return {job: str(outcome.refusal()) for job, outcome in outcomes if outcome.code}
+
+
+def _obstacle(job: Job, terms: Terms, action: Action, me: str) -> str | None:
+    """Why there is no point in signing. The market has the last word, and also goes by the time."""
+    reviewing = action in ("approve", "dispute")
+    if job.state != ("submitted" if reviewing else "disputed"):
+        return f"is {job.state}"
+    if reviewing:
+        return None if job.creator == me else "is not yours"
+    if me not in terms.arbiters:
+        return "is in a queue that you do not arbitrate"
+    return "has your vote already" if any(vote.arbiter == me for vote in job.votes) else None
+
+
+async def _evidence(market: AsyncMarket, jobs: list[Job]) -> list[list[Exhibit]]:
+    found = await market.read(ListJobs(ids=tuple(job.id for job in jobs), include=ROLES))
+    evidence = [exhibits(job, found) for job in jobs]
+    if any(item.attachment and digest(item.attachment) != item.hash for items in evidence for item in items):
+        raise WrongHash("the market served bytes that do not match the hash in its log. Run: piecework audit")
+    return evidence
+
+
+def _spell(instruction: Instruction) -> str:
+    fields = msgspec.to_builtins(instruction)
+    return f"{fields.pop('op')}({', '.join(f'{name}={str(value).lower()}' for name, value in fields.items())})"

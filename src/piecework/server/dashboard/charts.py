@@ -1,0 +1,130 @@
+"""The overview's charts, as shapes in a box of 100 by 100. Floats place the shapes; labels come from the integers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Final, NamedTuple
+
+from piecework.engine.samples import Interval
+from piecework.protocol.limits import DAY, HOUR, MINUTE, SECOND
+from piecework.protocol.units import Token, show_duration
+from piecework.server.dashboard.wording import money
+
+_ROUND_DURATIONS_MS: Final = (
+    *(10, 20, 50, 100, 200, 500),
+    *(unit * size for unit in (SECOND, MINUTE) for size in (1, 2, 4, 10, 20, 40)),
+    *(HOUR * size for size in (1, 2, 4, 8, 12)),
+    DAY,
+)
+
+
+class Point(NamedTuple):
+    start_ms: int
+    label: str
+    x: float
+    height: float
+    # A second amount, drawn on top of the first.
+    extra: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    figure: str
+    caption: str
+    points: list[Point]
+    # From the top down.
+    ticks: list[str]
+    is_level: bool
+
+    @property
+    def width(self) -> float:
+        return 100 / len(self.points)
+
+    @property
+    def outline(self) -> str:
+        return " ".join(
+            f"{p.x:.2f},{100 - p.height:.2f} {p.x + self.width:.2f},{100 - p.height:.2f}" for p in self.points
+        )
+
+
+def _round_up(most: int) -> int:
+    """A round number that halves to a whole one."""
+    return next(top for power in count() for size in (2, 4, 6, 8, 10) if (top := size * 10**power) >= most)
+
+
+def _round_up_ms(most: int) -> int:
+    return next((top for top in _ROUND_DURATIONS_MS if top >= most), _round_up(-(-most // DAY)) * DAY)
+
+
+def _plot(
+    series: list[Interval],
+    values: list[int],
+    show: Callable[[int], str],
+    *,
+    labels: list[str] | None = None,
+    extras: list[int] | None = None,
+    round_up: Callable[[int], int] = _round_up,
+) -> tuple[list[Point], list[str]]:
+    extras = extras or [0] * len(values)
+    most = max(map(sum, zip(values, extras, strict=True)))
+    top = round_up(most)
+    rows = zip(series, labels or map(show, values), values, extras, strict=True)
+    points = [
+        Point(interval.start_ms, label, 100 * at / len(series), 100 * value / top, 100 * extra / top)
+        for at, (interval, label, value, extra) in enumerate(rows)
+    ]
+    return points, [show(top), show(top // 2), "0"] if most else ["", "", "0"]
+
+
+def charts(series: list[Interval], step_ms: int, token: Token) -> list[Chart]:
+    def growth(total: str) -> list[int]:
+        return [interval.growth(total) for interval in series]
+
+    def tokens(units: int) -> str:
+        return f"{money(token, units)} {token.symbol}"
+
+    def bare(units: int) -> str:
+        return money(token, units)
+
+    payments, claims, waited, paid, slashed = map(growth, ("payments", "claims", "waited_ms", "paid", "slashed"))
+    waits = [total // (jobs or 1) for total, jobs in zip(waited, claims, strict=True)]
+    held = [interval.closing.vault for interval in series]
+    step = show_duration(step_ms)
+    wait_labels = [show_duration(wait) if jobs else "no claims" for wait, jobs in zip(waits, claims, strict=True)]
+    money_labels = [f"{tokens(one)} paid, {tokens(other)} slashed" for one, other in zip(paid, slashed, strict=True)]
+    return [
+        Chart(
+            "throughput",
+            "Throughput",
+            f"{sum(payments):,} job{'s' * (sum(payments) != 1)}",
+            f"paid, per {step}",
+            *_plot(series, payments, "{:,}".format, labels=[f"{jobs:,} paid" for jobs in payments]),
+            is_level=False,
+        ),
+        Chart(
+            "waiting",
+            "Waiting time",
+            show_duration(sum(waited) // sum(claims)) if any(claims) else "No claims",
+            "on average, until a claim",
+            *_plot(series, waits, show_duration, labels=wait_labels, round_up=_round_up_ms),
+            is_level=False,
+        ),
+        Chart(
+            "paid",
+            "Paid for work",
+            tokens(sum(paid)),
+            f"and {tokens(sum(slashed))} slashed",
+            *_plot(series, paid, bare, labels=money_labels, extras=slashed),
+            is_level=False,
+        ),
+        Chart(
+            "held",
+            "Held in vaults",
+            tokens(held[-1]),
+            "now",
+            *_plot(series, held, bare, labels=list(map(tokens, held))),
+            is_level=True,
+        ),
+    ]

@@ -1,0 +1,91 @@
+"""Payloads, results and reasons as text that is safe to show and quick to make, whatever their size."""
+
+import re
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Final
+
+import msgspec
+
+from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT, Role
+from piecework.protocol.records import Job
+from piecework.protocol.replies import Records
+
+SHOWN_BYTES: Final = 8000
+FORMS: Final = {JSON: "JSON", TEXT: "text", BYTES: "bytes"}
+
+_SHOWN_LINES: Final = 200
+_SHOWN_BINARY_BYTES: Final = 128
+_PARSED_BYTES: Final = 256 * 1024
+# Controls, and characters that hide or reorder text, with which a result could pass for another.
+_UNSEEN: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+
+
+@dataclass(frozen=True)
+class Preview:
+    form: str
+    size: int
+    lines: list[str]
+    cut: bool
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """One attachment of a job or a task. Without a `preview`, the reader was not given it."""
+
+    title: str
+    role: Role
+    hash: bytes
+    attachment: bytes | None
+
+    @property
+    def preview(self) -> Preview | None:
+        return None if self.attachment is None else preview(self.attachment)
+
+
+def exhibits(job: Job, found: Records) -> list[Exhibit]:
+    """Every attachment that the job has."""
+    payload: Role = "task_payloads" if job.task else "payloads"
+    had: list[tuple[str, Role, bytes | None, bytes | None]] = [
+        ("Payload", payload, job.payload_hash, getattr(found, payload).get(job.task or job.id)),
+        ("Result", "results", job.result_hash, found.results.get(job.id)),
+        ("Reason for the dispute", "reasons", job.reason_hash, found.reasons.get(job.id)),
+        ("Worker's error", "errors", job.error_hash, found.errors.get(job.id)),
+    ]
+    return [Exhibit(title, role, hash, attachment) for title, role, hash, attachment in had if hash]
+
+
+def visible(text: str) -> str:
+    return _UNSEEN.sub(lambda unseen: f"\\u{ord(unseen[0]):04x}", text)
+
+
+def preview(attachment: bytes) -> Preview:
+    kind, size = attachment[SALT_BYTES], len(attachment) - HEADER_BYTES
+    head = attachment[HEADER_BYTES : HEADER_BYTES + SHOWN_BYTES]
+    if kind == BYTES:
+        rows = [head[at : at + 16].hex(" ") for at in range(0, min(size, _SHOWN_BINARY_BYTES), 16)]
+        return Preview(FORMS[kind], size, rows, size > _SHOWN_BINARY_BYTES)
+    form = FORMS[kind]
+    if kind == JSON and size <= SHOWN_BYTES:
+        try:
+            # This moves only white space, so numbers keep every digit.
+            head = msgspec.json.format(head)
+        except msgspec.DecodeError:
+            form = "invalid JSON"
+    lines = visible(head.decode(errors="replace").replace("\r\n", "\n")).split("\n")
+    return Preview(form, size, lines[:_SHOWN_LINES], size > SHOWN_BYTES or len(lines) > _SHOWN_LINES)
+
+
+def answer(attachment: bytes) -> tuple[int, object]:
+    """What two results share if they agree. JSON is compared by value, unless decoding it would hold up commits."""
+    kind, body = attachment[SALT_BYTES], attachment[HEADER_BYTES:]
+    try:
+        return kind, msgspec.json.decode(body) if kind == JSON and len(body) <= _PARSED_BYTES else body
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return kind, body
+
+
+def differing_lines(shown: Preview, other: Preview) -> set[int]:
+    """The lines of `shown` that `other` lacks."""
+    changes = SequenceMatcher(None, other.lines, shown.lines).get_opcodes()
+    return {line for change, _, _, start, end in changes if change != "equal" for line in range(start, end)}

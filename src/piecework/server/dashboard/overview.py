@@ -1,0 +1,94 @@
+"""The overview: what needs the visitor, the jobs, the charts and the vaults."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from piecework.engine.samples import SPANS, WHOLE_MARKET
+from piecework.protocol.errors import Refused
+from piecework.protocol.limits import HOUR, MINUTE
+from piecework.protocol.queries import GetBalance, GetLedger, ListJobs
+from piecework.protocol.records import JobState, Queue
+from piecework.protocol.replies import Balance, Ledger
+from piecework.rules.workers import has_access
+from piecework.server.dashboard.charts import charts
+from piecework.server.dashboard.review import disputes_to_rule
+from piecework.server.dashboard.visit import Context, Visit
+
+_MOST_COUNTED = 100
+
+
+class Notice(NamedTuple):
+    """Something that needs the visitor. The template has the words for each `kind`."""
+
+    kind: str
+    number: int = 0
+    queue: str = ""
+
+
+def _vault_parts(queue: Queue) -> dict[str, int]:
+    others = {"stakes": queue.stakes, "bidding": queue.bidding, "bonds": queue.bonds, "rents": queue.rents}
+    return {"rewards": queue.vault - sum(others.values()), **others}
+
+
+async def overview(visit: Visit) -> Context:
+    notices = [] if visit.me is None else await _reviews(visit, visit.me)
+    balance = None if visit.me is None else await visit.read(GetBalance(visit.me))
+    ledger = await visit.read(GetLedger())
+    genesis = visit.service.engine.market.genesis
+    chosen = visit.params.get("queue", WHOLE_MARKET)
+    queues = sorted((queue for queue in ledger.queues if chosen in (WHOLE_MARKET, queue.name)), key=lambda q: q.name)
+    if chosen and not queues:
+        raise Refused("not_found", f"there is no queue {chosen!r}.")
+    age_ms = ledger.now_ms - genesis.started_ms
+    span_name = visit.params.get("span", "10m" if age_ms < 10 * MINUTE else "1h" if age_ms < 6 * HOUR else "24h")
+    if span_name not in SPANS:
+        raise Refused("invalid", f"a chart spans one of {', '.join(SPANS)}.")
+    span = SPANS[span_name]
+    with visit.service.engine.serving() as now_ms:
+        series = visit.service.engine.samples.series(chosen, span, now_ms)
+    staffed = Counter(worker.queue for worker in ledger.workers if worker.registered)
+    if balance is not None:
+        notices += _notices(balance, ledger, staffed, is_operator=visit.me == genesis.operator)
+        notices.sort(key=lambda notice: notice.kind not in ("review", "rule"))
+    return {
+        "notices": notices,
+        "most_counted": _MOST_COUNTED,
+        "balance": balance,
+        "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
+        "queue_names": sorted(queue.name for queue in ledger.queues),
+        "vaults": [(queue, _vault_parts(queue), staffed[queue.name]) for queue in queues],
+        "supply": ledger.totals.supply,
+        "in_wallets": sum(account.wallet for account in ledger.accounts),
+        "in_vaults": sum(queue.vault for queue in ledger.queues),
+        "reserves": visit.node.reserves,
+        "chosen": chosen,
+        "spans": list(SPANS),
+        "span": span_name,
+        "charts": charts(series, span.step_ms, genesis.token),
+    }
+
+
+async def _reviews(visit: Visit, me: str) -> list[Notice]:
+    """What only the lists can tell."""
+    unruled = await disputes_to_rule(visit, me, None, _MOST_COUNTED)
+    disputed = await visit.read(ListJobs(creator=me, states=("disputed",), limit=_MOST_COUNTED))
+    counts = {"rule": len(unruled), "disputed": len(disputed.jobs)}
+    return [Notice(kind, number) for kind, number in counts.items() if number]
+
+
+def _notices(balance: Balance, ledger: Ledger, staffed: Counter[str], *, is_operator: bool) -> Iterator[Notice]:
+    queues = {queue.name: queue for queue in ledger.queues}
+    if balance.account.unreviewed:
+        yield Notice("review", balance.account.unreviewed)
+    for worker in balance.workers:
+        queue = queues[worker.queue]
+        if worker.registered and not has_access(queue, worker):
+            yield Notice("no_access", queue=queue.name)
+        elif worker.registered and worker.stake < queue.terms.min_stake:
+            yield Notice("low_stake", queue.terms.min_stake - worker.stake, queue.name)
+    for queue in ledger.queues:
+        if queue.paused and (is_operator or queue.jobs["open"]):
+            yield Notice("paused", queue=queue.name)
+        elif queue.jobs["open"] and not staffed[queue.name]:
+            yield Notice("unstaffed", queue.jobs["open"], queue.name)

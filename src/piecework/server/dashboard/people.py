@@ -1,0 +1,54 @@
+"""Workers, creators, and one key in full."""
+
+from collections.abc import Sequence
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
+from piecework.protocol.records import Account, Worker
+from piecework.server.dashboard.visit import Context, Visit, checked
+
+_PAGE: Final = 50
+_LATEST: Final = 10
+
+_WORKER_ORDERS: Final = ("earned", "stake", "active", "completed", "given_back", "expired", "disputes_lost", "slashed")
+_CREATOR_ORDERS: Final = ("escrowed", "wallet", "unreviewed", "disputes_won", "disputes_lost")
+
+
+class _Position(Struct):
+    start: Annotated[int, Meta(ge=0)] = 0
+
+
+def _ranked(visit: Visit, rows: Sequence[Worker | Account], orders: tuple[str, ...]) -> Context:
+    """A page of `rows`, highest first by the column that was asked for."""
+    by = visit.params["by"] if visit.params.get("by") in orders else orders[0]
+    start = checked(_Position, visit.given("start")).start
+    ranked = sorted(rows, key=lambda row: (-getattr(row, by), row.address))
+    end = start + _PAGE
+    return {"rows": ranked[start:end], "by": by, "total": len(rows), "next": end if end < len(rows) else 0}
+
+
+async def workers(visit: Visit) -> Context:
+    ledger, chosen = await visit.read(GetLedger()), visit.params.get("queue")
+    rows = [worker for worker in ledger.workers if chosen in (None, worker.queue)]
+    queues = {queue.name: queue for queue in ledger.queues}
+    return {**_ranked(visit, rows, _WORKER_ORDERS), "queues": queues, "chosen": chosen}
+
+
+async def creators(visit: Visit) -> Context:
+    accounts = (await visit.read(GetLedger())).accounts
+    rows = [account for account in accounts if account.escrowed or account.disputes_won or account.disputes_lost]
+    return _ranked(visit, rows, _CREATOR_ORDERS)
+
+
+async def key(visit: Visit) -> Context:
+    address = visit.params["address"]
+    balance = await visit.read(GetBalance(address))
+    return {
+        "address": address,
+        "balance": balance,
+        "queues": {queue.name: queue for queue in (await visit.read(ListQueues())).queues},
+        "posted": (await visit.read(ListJobs(creator=address, limit=_LATEST))).jobs,
+        "worked": (await visit.read(ListJobs(worker=address, limit=_LATEST))).jobs,
+    }

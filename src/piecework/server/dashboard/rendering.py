@@ -1,0 +1,116 @@
+"""Templates, assets and the headers that go with every page, on the server and in the signer alike."""
+
+from datetime import UTC, datetime
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from litestar import Response, Router
+from litestar.datastructures import CacheControlHeader
+from litestar.static_files import create_static_files_router
+from markupsafe import Markup
+
+from piecework.protocol.keys import short
+from piecework.protocol.units import show_duration
+from piecework.server.dashboard import evidence, wording
+from piecework.server.dashboard.visit import ROOT
+
+_STATIC: Final = Path(__file__).with_name("static")
+# In every asset's URL, so that browsers can keep assets for good and still follow an upgrade.
+_ASSETS_VERSION: Final = sha256(b"".join(path.read_bytes() for path in sorted(_STATIC.rglob("*.*")))).hexdigest()[:12]
+_LAST_DATE_MS: Final = 253_402_300_799_000
+
+
+def assets() -> Router:
+    cache = CacheControlHeader(max_age=365 * 86_400, immutable=True)
+    return create_static_files_router(f"{ROOT}/static", [_STATIC], cache_control=cache)
+
+
+def guard_headers(signer: str | None = None) -> dict[str, str]:
+    """Only the package's own scripts and styles run, nothing frames the page, and forms go here or to the signer."""
+    policy = (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        f"base-uri 'none'; frame-ancestors 'none'; form-action 'self' {signer or ''}"
+    )
+    return {
+        "content-security-policy": policy.strip(),
+        "cross-origin-opener-policy": "same-origin",
+        "cross-origin-resource-policy": "same-origin",
+        "x-content-type-options": "nosniff",
+        "x-frame-options": "DENY",
+        "referrer-policy": "same-origin",
+        "cache-control": "no-store",
+    }
+
+
+def html(template: str, context: dict[str, Any], status: int = 200) -> Response[Any]:
+    body = _templates.get_template(f"{template}.html").render(context)
+    return Response(body, status_code=status, media_type="text/html", headers=guard_headers(context.get("signer")))
+
+
+@pass_context
+def _number(context: Context, units: int) -> str:
+    return wording.money(context["genesis"].token, units)
+
+
+@pass_context
+def _amount(context: Context, units: int) -> Markup:
+    markup = Markup('<span class="amount">{} <small>{}</small></span>')
+    return markup.format(_number(context, units), context["genesis"].token.symbol)
+
+
+@pass_context
+def _who(context: Context, address: str, *, link: bool = True) -> Markup:
+    genesis = context["genesis"]
+    role = {genesis.node: "node", genesis.operator: "operator", context["me"]: "you"}.get(address)
+    name = Markup('<span class="address" title="{}">{}</span>').format(address, short(address))
+    if link:
+        name = Markup('<a href="{}/keys/{}">{}</a>').format(ROOT, address, name)
+    return Markup('<span class="who">{} <span class="tag">{}</span></span>').format(name, role) if role else name
+
+
+def _time(ms: int) -> Markup:
+    """In UTC, which the page's script turns into the reader's own time."""
+    moment = datetime.fromtimestamp(min(ms, _LAST_DATE_MS) // 1000, UTC)
+    markup = Markup('<time datetime="{:%Y-%m-%dT%H:%M:%SZ}">{:%Y-%m-%d %H:%M:%S} UTC</time>')
+    return markup.format(moment, moment)
+
+
+@pass_context
+def _relative(context: Context, ms: int) -> str:
+    ahead_ms = ms - context["now_ms"]
+    return ("in {}" if ahead_ms > 0 else "{} ago").format(wording.rough_duration(ahead_ms))
+
+
+def _url(path: str = "", **params: object) -> str:
+    query = urlencode({name: value for name, value in params.items() if value})
+    return f"{ROOT}{path}?{query}" if query else f"{ROOT}{path}"
+
+
+_templates = Environment(
+    loader=PackageLoader("piecework.server.dashboard"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "amount": _amount,
+    "number": _number,
+    "who": _who,
+    "time": _time,
+    "relative": _relative,
+    "duration": show_duration,
+    "visible": evidence.visible,
+    "count": "{:,}".format,
+    "words": lambda name: name.replace("_", " "),
+}
+_templates.globals |= {
+    "url": _url,
+    "asset": lambda name: f"{ROOT}/static/{name}?v={_ASSETS_VERSION}",
+    "EVENTS": wording.EVENTS,
+}

@@ -1,0 +1,59 @@
+"""What waits for the visitor's word: results to approve or dispute, and disputes to rule on."""
+
+from typing import Final
+
+from piecework.protocol.attachments import ROLES
+from piecework.protocol.errors import Refused
+from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
+from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
+from piecework.protocol.records import Job
+from piecework.server.dashboard.evidence import exhibits
+from piecework.server.dashboard.visit import Context, Visit, checked
+
+# One signature covers one transaction.
+MOST_AT_ONCE: Final = MAX_INSTRUCTIONS
+_PAGE: Final = 25
+
+
+async def disputes_to_rule(visit: Visit, me: str, before: int | None, limit: int) -> list[Job]:
+    """The newest disputes in the visitor's queues on which it has not voted."""
+    found: list[Job] = []
+    for queue in (await visit.read(ListQueues())).queues:
+        if me not in queue.terms.arbiters or not queue.jobs["disputed"]:
+            continue
+        cursor, unvoted, size = before, list[Job](), limit
+        while len(unvoted) < limit:
+            page = await visit.read(ListJobs(queue=queue.name, states=("disputed",), before=cursor, limit=size))
+            unvoted += [job for job in page.jobs if all(vote.arbiter != me for vote in job.votes)]
+            if (cursor := page.next) is None:
+                break
+            size = MAX_PAGE
+        found += unvoted
+    return sorted(found, key=lambda job: -job.id)[:limit]
+
+
+async def review(visit: Visit) -> Context:
+    if (me := visit.me) is None:
+        raise Refused("unauthenticated", "reviewing needs a key.")
+    before = checked(ListJobs, visit.given("before")).before
+    balance = await visit.read(GetBalance(me))
+    queues = {queue.name: queue for queue in (await visit.read(ListQueues())).queues}
+    is_arbiter = any(me in queue.terms.arbiters for queue in queues.values())
+    usual = "disputes" if is_arbiter and (balance.disputes_to_rule or not balance.account.unreviewed) else "results"
+    ruling = visit.params.get("of", usual) == "disputes"
+    if ruling:
+        jobs = await disputes_to_rule(visit, me, before, _PAGE + 1)
+    else:
+        jobs = (await visit.read(ListJobs(creator=me, states=("submitted",), before=before, limit=_PAGE + 1))).jobs
+    ids = tuple(job.id for job in jobs[:_PAGE])
+    state = ("disputed",) if ruling else ("submitted",)
+    found = await visit.read(checked(ListJobs, {"ids": ids, "states": state, "include": ROLES})) if ids else None
+    return {
+        "ruling": ruling,
+        "is_arbiter": is_arbiter,
+        "most": MOST_AT_ONCE,
+        "balance": balance,
+        "queues": queues,
+        "cases": [(job, exhibits(job, found)) for job in found.jobs] if found else [],
+        "next": ids[-1] if len(jobs) > _PAGE else None,
+    }

@@ -1,0 +1,165 @@
+"""Jobs and tasks: their lists, one of each in full, and their attachments as files."""
+
+from dataclasses import dataclass
+from typing import Any, Final, get_args
+
+from litestar import Response
+from msgspec.structs import replace
+
+from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, ROLES, SALT_BYTES, TEXT
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Event
+from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
+from piecework.protocol.records import Job, JobState, Queue, TaskState
+from piecework.protocol.replies import Records
+from piecework.server.dashboard.evidence import Exhibit, answer, differing_lines, exhibits, preview
+from piecework.server.dashboard.rendering import guard_headers
+from piecework.server.dashboard.visit import Context, Visit, checked
+
+_PAGE: Final = 50
+_MOST_EVENTS: Final = 1000
+_MOST_COMPARED: Final = 6
+_EXTENSIONS: Final = {JSON: "json", TEXT: "txt", BYTES: "bin"}
+
+
+@dataclass(frozen=True)
+class Compared:
+    """A task's result. Those with the same `letter` agree, and A has the most support."""
+
+    job: Job
+    exhibit: Exhibit
+    letter: str | None = None
+    support: int = 0
+    differing: frozenset[int] = frozenset()
+
+
+async def _listing(visit: Visit, declared: type[ListJobs | ListTasks], states: Any, *facets: str) -> Context:
+    filters, state = visit.given(*facets), visit.params.get("state")
+    fields = {**filters, **visit.given("before"), "states": [state] if state else [], "limit": _PAGE}
+    query: ListJobs | ListTasks = checked(declared, fields)
+    page = await visit.read(query)
+    queues = (await visit.read(ListQueues())).queues
+    noun = "jobs" if declared is ListJobs else "tasks"
+    # The queues count by state, and by nothing else.
+    counted = [getattr(queue, noun) for queue in queues if query.queue in (None, queue.name)]
+    counts = {state: sum(each[state] for each in counted) for state in get_args(states)}
+    return {
+        "page": page,
+        "filters": filters,
+        "facets": facets,
+        "state": state,
+        "counts": counts if filters.keys() <= {"queue"} else dict.fromkeys(counts),
+        "queue_names": [queue.name for queue in queues],
+    }
+
+
+async def jobs(visit: Visit) -> Context:
+    return await _listing(visit, ListJobs, JobState, "queue", "kind", "creator", "worker")
+
+
+async def tasks(visit: Visit) -> Context:
+    return await _listing(visit, ListTasks, TaskState, "queue", "kind", "creator")
+
+
+async def _timeline(visit: Visit, noun: str) -> tuple[int, list[tuple[int, Event]]]:
+    """The id in the path, and its events. They outlive a job or a task that was closed."""
+    query = checked(GetHistory, {noun: visit.params["id"]})
+    id, events = getattr(query, noun), list[tuple[int, Event]]()
+    while True:
+        history = await visit.read(query)
+        events += [(moment.time_ms, event) for moment in history.moments for event in moment.events]
+        if history.next is None:
+            break
+        query = replace(query, after=history.next)
+    if not events:
+        raise Refused("not_found", f"there is no {noun} {id}.")
+    return id, events
+
+
+def _shown(events: list[tuple[int, Event]]) -> Context:
+    return {"events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
+
+
+async def _queue(visit: Visit, name: str) -> Queue:
+    return (await visit.read(ListQueues(name))).queues[0]
+
+
+async def _with_attachments(visit: Visit, id: int) -> Records:
+    """A reply stops after 4 MiB. One role at a time, whatever is missing is not for this visitor."""
+    found = Records()
+    for role in ROLES:
+        page = await visit.read(ListJobs(ids=(id,), include=(role,)))
+        setattr(found, role, getattr(page, role))
+        found.jobs = page.jobs
+    return found
+
+
+async def job(visit: Visit) -> Context:
+    id, events = await _timeline(visit, "job")
+    found = await _with_attachments(visit, id)
+    if not found.jobs:
+        return {"id": id, "job": None, **_shown(events)}
+    job = found.jobs[0]
+    queue = await _queue(visit, job.queue)
+    return {"id": id, "job": job, "terms": queue.terms, "exhibits": exhibits(job, found), **_shown(events)}
+
+
+async def task(visit: Visit) -> Context:
+    id, events = await _timeline(visit, "task")
+    found = await visit.read(ListTasks(ids=(id,), include=("task_payloads",)))
+    if not found.tasks:
+        return {"id": id, "task": None, **_shown(events)}
+    task = found.tasks[0]
+    seats = await visit.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
+    payload = found.task_payloads.get(id)
+    # A seat's worker sees the payload through its job.
+    own_job = next((job.id for job in reversed(seats.jobs) if payload is None and job.worker == visit.me), None)
+    if own_job is not None:
+        payload = (await visit.read(ListJobs(ids=(own_job,), include=("task_payloads",)))).task_payloads.get(id)
+    results = []
+    for job in [job for job in seats.jobs if job.result_hash][-_MOST_COMPARED:]:
+        page = await visit.read(ListJobs(ids=(job.id,), include=("results",)))
+        results.append((job, Exhibit("Result", "results", job.result_hash or b"", page.results.get(job.id))))
+    return {
+        "id": id,
+        "task": task,
+        "seats": sorted(seats.jobs, key=lambda job: (job.reward, job.id)),
+        "payload": task.payload_hash and Exhibit("Payload", "task_payloads", task.payload_hash, payload),
+        "own_job": own_job,
+        "results": _compare(results),
+        **_shown(events),
+    }
+
+
+def _compare(results: list[tuple[Job, Exhibit]]) -> list[Compared]:
+    readable = {job.id: exhibit.attachment for job, exhibit in results if exhibit.attachment is not None}
+    if len(readable) < 2:
+        return [Compared(job, exhibit) for job, exhibit in results]
+    answers = {id: answer(attachment) for id, attachment in readable.items()}
+    camps = {id: tuple(other for other in answers if answers[other] == answers[id]) for id in answers}
+    ranked = sorted(set(camps.values()), key=lambda camp: (-len(camp), camp))
+    leading = preview(readable[ranked[0][0]])
+
+    def compared(job: Job, exhibit: Exhibit) -> Compared:
+        if job.id not in camps:
+            return Compared(job, exhibit)
+        rank = ranked.index(camps[job.id])
+        differing = differing_lines(preview(readable[job.id]), leading) if rank else ()
+        return Compared(job, exhibit, chr(ord("A") + rank), len(camps[job.id]), frozenset(differing))
+
+    return [compared(job, exhibit) for job, exhibit in results]
+
+
+async def download(visit: Visit) -> Response[Any]:
+    """The exact bytes, in a form that no browser opens as a page."""
+    noun, role = visit.params["noun"], visit.params["role"]
+    declared: type[ListJobs | ListTasks] = ListTasks if noun == "tasks" else ListJobs
+    query: ListJobs | ListTasks = checked(declared, {"ids": [visit.params["id"]], "include": [role]})
+    found: dict[int, bytes] = getattr(await visit.read(query), role)
+    if not found:
+        raise Refused("not_found", "there is no such attachment that your key may read.")
+    (attachment,) = found.values()
+    what = role.removeprefix("task_").removesuffix("s")
+    name = f"{noun.removesuffix('s')}-{query.ids[0]}-{what}.{_EXTENSIONS[attachment[SALT_BYTES]]}"
+    headers = {**guard_headers(), "content-disposition": f'attachment; filename="{name}"'}
+    return Response(attachment[HEADER_BYTES:], media_type="application/octet-stream", headers=headers)
