@@ -8,6 +8,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from piecework.cli.chain import NO_BACKING, Backing
 from piecework.cli.database import database_location
 from piecework.cli.dispute_alarm import DisputeAlarm
 from piecework.cli.output import UsageError, say
@@ -30,6 +31,7 @@ def serve(
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
     behind_proxy: bool = False,
+    backing: Backing = NO_BACKING,
 ) -> None:
     """Serve a market.
 
@@ -66,14 +68,17 @@ def serve(
     location = database_location(db)
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
     settings = Settings(url=(advertise or listener.url).rstrip("/"), public=public)
-    node = Node(location, settings, node_key=node_key or "node", found=partial(default_founding, node_key))
+    found = partial(backing.found if backing.vault else default_founding, node_key)
+    node = Node(location, settings, node_key=node_key or "node", found=found)
+    vault_routes, start_bridge = backing.attach(node, node_key)
     alarm = DisputeAlarm(node)
     node.observers.append(alarm.observe)
 
     def on_ready() -> None:
         say(welcome(node, listener.url))
         alarm.check()
+        start_bridge()
 
     # Ctrl-C is how a server is meant to be stopped, and it has shut down cleanly by the time this is raised.
     with suppress(KeyboardInterrupt):
-        serving.serve(node, listener, on_ready)
+        serving.serve(node, listener, on_ready, vault_routes)

@@ -43,6 +43,8 @@ class Node:
         self.settings = settings
         self.clock = clock or Clock()
         self.observers: list[Observer] = []
+        # Each raises if this process must not serve the market that it finds.
+        self.requirements: list[Callable[[Genesis], None]] = []
         self.founded = False
         # In a market on a chain, the bridge keeps this up while the node is the writer.
         self.reserves: Reserves | None = None
@@ -165,6 +167,8 @@ class Node:
             self._has_the_key = True
 
     def _key_for(self, genesis: Genesis) -> Key:
+        for require in self.requirements:
+            require(genesis)
         way_out = "Copy keys/node.json from the PIECEWORK_HOME that first served it."
         try:
             key = load_key(self._node_key)

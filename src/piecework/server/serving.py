@@ -3,12 +3,14 @@
 import gc
 import ipaddress
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 import uvloop
+from litestar import Litestar
 
 from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
@@ -73,10 +75,18 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(node: Node, listener: Listener, on_ready: Callable[[], None] = lambda: None) -> None:
+def serve(
+    node: Node, listener: Listener, on_ready: Callable[[], None] = lambda: None, more_routes: Sequence[Any] = ()
+) -> None:
     """Serve until SIGINT or SIGTERM. `on_ready` runs on the event loop, once requests are being answered."""
+    with listener.socket:
+        config = configure(create_app(node, more_routes), listener)
+        uvloop.run(_Server(config, node, on_ready).serve([listener.socket]))
+
+
+def configure(app: Litestar, listener: Listener) -> uvicorn.Config:
     config = uvicorn.Config(
-        create_app(node),
+        app,
         http=BoundedConnection,
         ws="none",
         lifespan="off",
@@ -92,9 +102,8 @@ def serve(node: Node, listener: Listener, on_ready: Callable[[], None] = lambda:
         ssl_certfile=listener.tls_cert,
         ssl_keyfile=listener.tls_key,
     )
-    with listener.socket:
-        try:
-            config.load()
-        except OSError as error:
-            raise ListenError(f"cannot use the TLS certificate {listener.tls_cert} and its key: {error}") from None
-        uvloop.run(_Server(config, node, on_ready).serve([listener.socket]))
+    try:
+        config.load()
+    except OSError as error:
+        raise ListenError(f"cannot use the TLS certificate {listener.tls_cert} and its key: {error}") from None
+    return config

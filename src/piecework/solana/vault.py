@@ -1,5 +1,6 @@
 """The client of one vault."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from typing import Self
 
@@ -97,6 +98,9 @@ class Vault:
         found = await self.chain.program_accounts(
             self._at.program, size=RECEIPT_LAYOUT.size, prefix=self._receipt_prefix, final=final
         )
+        return await asyncio.to_thread(self._genuine, found)
+
+    def _genuine(self, found: Mapping[Pubkey, bytes]) -> dict[str, Receipt]:
         receipts = ((key, Receipt.unpack(data)) for key, data in found.items())
         return {one.owner: one for key, one in receipts if key == self._at.receipt(Pubkey.from_string(one.owner))}
 

@@ -1,0 +1,75 @@
+"""How a market and its vault belong together."""
+
+from collections.abc import Iterator
+
+from piecework.engine.founding import Founding
+from piecework.engine.reserves import Reserves
+from piecework.protocol.instructions import CreateQueue, SetAccess
+from piecework.protocol.keys import Key
+from piecework.protocol.records import Genesis
+from piecework.protocol.units import Token
+from piecework.rules.exits import exit_values
+from piecework.rules.market import Market
+from piecework.solana.accounts import Terms, VaultState
+from piecework.solana.errors import UnsafeVault, VaultError
+from piecework.solana.tree import Balance
+from piecework.solana.vault import Vault
+
+
+async def founding(vault: Vault, operator: Key, node: Key, symbol: str) -> Founding:
+    """A new market on `vault`, with the queue `default`, and the witnesses as members so that they can read the log."""
+    await vault.verify()
+    state = await vault.state(final=False)
+    if state.deposited or state.root.position or state.pending or state.frozen:
+        raise VaultError(
+            f"the vault {vault.address} has been used or is frozen, and this database has no market. "
+            "Give the --db of its market, or deploy another vault."
+        )
+    if node.address in vault.terms.witnesses:
+        raise VaultError(f"the node's key {node.address} is a witness. Give the node a key of its own.")
+    members = [SetAccess("default", witness, True) for witness in vault.terms.witnesses]
+    token = Token(symbol, await vault.chain.decimals(vault.terms.mint))
+    instructions = [CreateQueue("default", (operator.address,)), *members]
+    return Founding(operator, node, instructions, token, vault.address, vault.terms.market.hex())
+
+
+async def require_backs(vault: Vault, genesis: Genesis) -> None:
+    """Raise unless the vault and the market name each other, and count in the same units."""
+    if genesis.vault != vault.address or genesis.id != vault.terms.market.hex():
+        raise UnsafeVault(f"the vault {vault.address} is not this market's. Check the URL and the cluster.")
+    if (decimals := await vault.chain.decimals(vault.terms.mint)) != genesis.token.decimals:
+        raise UnsafeVault(f"the market counts in {genesis.token.decimals} decimals, and its token has {decimals}.")
+
+
+def balances(market: Market) -> Iterator[Balance]:
+    """A leaf for every account that has ever had anything."""
+    for address, value in exit_values(market).items():
+        account = market.accounts[address]
+        if value or account.credited or account.withdrawn:
+            yield Balance(address, account.credited, account.withdrawn, value)
+
+
+def total_credited(market: Market) -> int:
+    return sum(account.credited for account in market.accounts.values())
+
+
+def reserves(market: Market, credited: int, state: VaultState, read_ms: int) -> Reserves:
+    totals = {"tokens": state.reserves, "deposited": state.deposited, "paid": state.paid}
+    return Reserves.of(market, credited=credited, frozen=state.frozen, read_ms=read_ms, **totals)
+
+
+# A mark goes stale, or a server could post the same root for ever and pay nobody. Each limit is twice or more the
+# one before, so that no witness vetoes as stale what an honest server has had signed in time.
+
+
+def offer_within_s(terms: Terms) -> float:
+    """How long the server offers one mark to the witnesses before it makes another."""
+    return terms.veto_delay_s / 8
+
+
+def sign_within_s(terms: Terms) -> float:
+    return terms.veto_delay_s / 4
+
+
+def land_within_s(terms: Terms) -> float:
+    return terms.veto_delay_s / 2

@@ -1,0 +1,77 @@
+"""What the server, witnesses and holders keep on disk about a vault."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from piecework.protocol.home import private_folder, sync_folder
+from piecework.protocol.keys import public_key
+from piecework.solana.errors import VaultError
+from piecework.solana.tree import Root
+
+T = TypeVar("T")
+
+
+def vault_folder(vault: str, *parts: str) -> Path:
+    # The address may come from a server, and must not name another folder.
+    public_key(vault)
+    return private_folder("vaults", vault, *parts)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """After a crash or a power cut, the file is the old one or the new one."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as draft:
+        draft.write(data)
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
+    sync_folder(path.parent)
+
+
+def write_record(path: Path, record: object) -> None:
+    write_file(path, msgspec.json.encode(record))
+
+
+def read_record(path: Path, form: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=form)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise VaultError(f"{path} is damaged ({error}). Restore it, or move it away.") from None
+
+
+@contextmanager
+def alone(path: Path, what: str) -> Iterator[None]:
+    """Keep other processes off `path`."""
+    try:
+        held = FileLock(path.with_suffix(".lock")).acquire(blocking=False)
+    except Timeout:
+        raise VaultError(f"another process is running {what} with this key. Let it finish, or stop it.") from None
+    with held:
+        yield
+
+
+class Shelf:
+    """Leaves or proofs, each named after its root's digest."""
+
+    def __init__(self, folder: Path, kind: Literal["leaves", "proof"]) -> None:
+        self._folder = folder
+        self._kind = kind
+
+    def path(self, digest: bytes) -> Path:
+        return self._folder / f"{self._kind}-{digest.hex()}.json"
+
+    def put(self, root: Root, document: bytes) -> None:
+        write_file(self.path(root.digest), document)
+
+    def keep_only(self, roots: Iterable[Root | None]) -> None:
+        kept = {self.path(root.digest) for root in roots if root}
+        for path in set(self._folder.glob(f"{self._kind}-*.json")) - kept:
+            path.unlink(missing_ok=True)

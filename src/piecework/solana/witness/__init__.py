@@ -1,0 +1,5 @@
+"""A witness: it works out the balances for itself, signs a root that has them, and vetoes any other."""
+
+from piecework.solana.witness.witness import Witness
+
+__all__ = ["Witness"]

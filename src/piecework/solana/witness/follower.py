@@ -1,0 +1,149 @@
+"""Following the log: the audit, the log's clock, and the root at every mark."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from piecework import rules
+from piecework.client.connection import Connection
+from piecework.engine.audit import AuditFailure, Auditor
+from piecework.protocol.limits import MINUTE, SECOND
+from piecework.protocol.log import StoredEntry
+from piecework.protocol.queries import GetLog
+from piecework.protocol.records import Genesis
+from piecework.protocol.transactions import MALFORMED
+from piecework.protocol.units import show_duration
+from piecework.solana import backing
+from piecework.solana.accounts import VaultState
+from piecework.solana.documents import dump_leaves
+from piecework.solana.errors import VaultError
+from piecework.solana.tree import Root, Tree
+from piecework.solana.vault import Vault
+from piecework.solana.witness.journal import Journal, Mark
+from piecework.solana.witness.relays import Relays
+
+CLOCK_TOLERANCE_MS: Final = MINUTE
+
+
+class _Versioned(Struct):
+    rules: int
+
+
+def _clocks_ms(state: VaultState) -> tuple[int, int]:
+    """The chain's clock stands still in an outage, so the log is at fault only if this machine's says so too."""
+    return state.now_s * SECOND, time.time_ns() // 1_000_000
+
+
+class Follower:
+    def __init__(self, vault: Vault, journal: Journal, relays: Relays) -> None:
+        self._vault = vault
+        self._journal = journal
+        self._relays = relays
+        self._saved = journal.path.with_name("audit.state")
+        if not journal.notes.position:
+            self._saved.unlink(missing_ok=True)
+        self.auditor = Auditor.load(self._saved) if self._saved.exists() else Auditor()
+        self._final: VaultState | None = None
+        # Why the log is followed no further. Only a clock's fault outlasts a restart: the others are found again.
+        self.fault = journal.notes.clock_fault
+
+    def credited(self, owner: str) -> int:
+        account = self.auditor.market.accounts.get(owner) if self.auditor.position else None
+        return account.credited if account else 0
+
+    async def catch_up(self, connection: Connection) -> None:
+        if self.fault is not None:
+            raise VaultError(self.fault)
+        try:
+            while not await self._take_page(connection):
+                pass
+        except AuditFailure as failure:
+            self.fault = str(failure)
+            raise
+
+    async def _take_page(self, connection: Connection) -> bool:
+        """Returns whether the log's end was reached."""
+        auditor, notes = self.auditor, self._journal.notes
+        asked_ms = min(_clocks_ms(self._final or await self._vault.state()))
+        page = await connection.read(GetLog(auditor.position))
+        final = self._final = await self._vault.state()
+        if page.entries:
+            latest = await self._vault.state(final=False)
+            for stored in page.entries:
+                await self._take(stored, connection.genesis, final, latest)
+        elif page.head.position != auditor.position:
+            raise VaultError(f"the server says that its log ends at {page.head.position}, but gives no more entries.")
+        at_end = page.head.position <= auditor.position
+        if auditor.position >= notes.position:
+            notes.quiet_ms = max(notes.quiet_ms, asked_ms if at_end else 0)
+            if page.entries:
+                self._journal.save()
+                self._relays.drop(auditor.lasting)
+        return at_end
+
+    async def _take(self, stored: StoredEntry, served: Genesis, final: VaultState, latest: VaultState) -> None:
+        auditor, notes = self.auditor, self._journal.notes
+        is_new = auditor.position >= notes.position
+        self._require_own_rules(stored)
+        if is_new:
+            self._require_timely(stored, latest)
+        elif stored.position == notes.position and stored.hash != notes.hash:
+            raise auditor.failure("it is not the entry that this witness saw before. History was rewritten.")
+        marks = auditor.market.totals.marks if auditor.position else 0
+        # The server decides how long an entry takes to check, and must not be able to hold up a veto with one.
+        entry = await asyncio.to_thread(auditor.check, stored)
+        if entry.genesis not in (None, served):
+            raise AuditFailure(1, "it describes another market than the one that is served.")
+        if not is_new:
+            return
+        if auditor.market.totals.marks > marks and auditor.position >= final.root.position:
+            await self._note_mark(latest.now_s, [final.root, final.pending, latest.root, latest.pending])
+        notes.position, notes.hash = auditor.position, auditor.hash
+
+    def _require_own_rules(self, stored: StoredEntry) -> None:
+        # The auditor would pass over such an entry. It also reports one that cannot be read.
+        with suppress(*MALFORMED):
+            version = msgspec.msgpack.decode(stored.body, type=_Versioned).rules
+            if version != rules.VERSION:
+                self._journal.save()
+                self.auditor.save(self._saved)
+                raise self.auditor.failure(
+                    f"it was made under version {version} of the rules, and this witness has {rules.VERSION}. "
+                    "If you accept the change, restart the witness with that release."
+                )
+
+    def _require_timely(self, stored: StoredEntry, state: VaultState) -> None:
+        notes = self._journal.notes
+        ahead_ms, behind_ms = stored.time_ms - max(_clocks_ms(state)), notes.quiet_ms - stored.time_ms
+        if max(ahead_ms, behind_ms) > CLOCK_TOLERANCE_MS:
+            side = "ahead of" if ahead_ms > behind_ms else "behind"
+            failure = self.auditor.failure(f"it is {show_duration(max(ahead_ms, behind_ms))} {side} the chain's clock.")
+            # Waiting would make a time in the future true, after it has ended reviews and deadlines early.
+            notes.clock_fault = str(failure)
+            self._journal.save()
+            raise failure
+
+    async def _note_mark(self, now_s: int, on_chain: list[Root | None]) -> None:
+        auditor, journal = self.auditor, self._journal
+        lacking = [
+            (relay.since_s, f"the transaction {id.hex()}, which was handed to this witness")
+            for id, relay in self._relays.waiting.items()
+            if id not in auditor.lasting
+        ] + [
+            (debt.since_s, f"a final deposit by {owner}")
+            for owner, debt in journal.notes.debts.items()
+            if self.credited(owner) < debt.total
+        ]
+
+        def write() -> Root:
+            tree = Tree(backing.balances(auditor.market), position=auditor.position, head=auditor.hash)
+            journal.shelf.put(tree.root, dump_leaves(tree))
+            return tree.root
+
+        since_s, lacks = min(lacking) if lacking else (now_s, None)
+        journal.add(Mark(await asyncio.to_thread(write), since_s, lacks), on_chain)
+        await asyncio.to_thread(auditor.save, self._saved)

@@ -1,0 +1,172 @@
+"""Judging roots, and acting on the judgement."""
+
+import asyncio
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from litestar.handlers import HTTPRouteHandler
+
+from piecework.client.connection import Connection
+from piecework.protocol.errors import Refused
+from piecework.protocol.keys import Key
+from piecework.protocol.transactions import Envelope
+from piecework.solana import backing, peers
+from piecework.solana.accounts import VaultState, pubkey
+from piecework.solana.duty import Duty, log
+from piecework.solana.errors import VaultError
+from piecework.solana.peers import Relayed, Report, Verdict
+from piecework.solana.routes import leaves_route, question_route, statement_route
+from piecework.solana.tree import Root, Tree
+from piecework.solana.vault import Proposal, Vault
+from piecework.solana.witness.books import Books
+from piecework.solana.witness.follower import Follower
+from piecework.solana.witness.journal import Journal
+from piecework.solana.witness.relays import Relays, loggable
+
+# What an account must keep for its rent, and the fees of some two hundred vetoes.
+LEAST_LAMPORTS: Final = 2_000_000
+_FIRST_ROOT: Final = Tree().root
+
+
+class Objection(NamedTuple):
+    reason: str
+    # Whether no more of the log or of the chain could lift it.
+    is_final: bool
+
+
+class Witness:
+    """Each duty runs apart, so that a server that stalls one cannot hold up a veto."""
+
+    def __init__(self, vault: Vault, key: Key, url: str | None, folder: Path) -> None:
+        if key.address not in vault.terms.witnesses:
+            raise VaultError(f"{key.address} is not a witness of the vault {vault.address}. Use another --key.")
+        self._vault = vault
+        self._key = key
+        self._url = url
+        self._journal = Journal(folder)
+        self._relays = Relays(folder)
+        self._follower = Follower(vault, self._journal, self._relays)
+        self._books = Books(vault, self._journal, self._follower.credited)
+        self._connection: Connection | None = None
+        self._state: VaultState | None = None
+        self.relaying = Duty("relay a transaction", self._forward)
+        self.checks = [
+            Duty("follow the log", self._follow),
+            Duty("check the receipts", self._books.update),
+            Duty("watch the vault", self._guard),
+            Duty("vouch for the vault", self._inspect),
+        ]
+
+    def routes(self) -> list[HTTPRouteHandler]:
+        return [
+            leaves_route(self._journal.shelf),
+            statement_route(peers.REPORT_PATH, self.report),
+            question_route(peers.VERDICT_PATH, Root, self.verdict),
+            question_route(peers.ENDORSEMENT_PATH, Proposal, self.endorse),
+            question_route(peers.RELAY_PATH, Envelope, self.take_relay),
+        ]
+
+    async def run(self, poll_s: float) -> None:
+        """Go on until cancelled."""
+        try:
+            await asyncio.gather(*(duty.run(poll_s) for duty in (*self.checks, self.relaying)))
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            await self._connection.close()
+
+    # Judging
+
+    def objection(self, root: Root, stale_before_s: float | None) -> Objection | None:
+        """What speaks against `root`. With `stale_before_s`, that includes lacking what was seen before then."""
+        mark, fault = self._journal.mark_for(root), self._follower.fault
+        if mark is None and root.position <= self._journal.notes.position:
+            return Objection(f"it is not what the log gives at a recent mark, at entry {root.position}.", True)
+        if mark is None:
+            return Objection(fault or f"this witness has not seen entry {root.position} of the log.", bool(fault))
+        if stale_before_s is not None and mark.since_s < stale_before_s:
+            return Objection(f"it lacks {mark.lacks}." if mark.lacks else "its mark is too old.", True)
+        if self._books.complaint or not mark.backed:
+            doubt = self._books.disagreements.get(root, "this witness has yet to compare it with the receipts.")
+            return Objection(self._books.complaint or doubt, False)
+        return None
+
+    async def verdict(self, root: Root) -> Verdict:
+        now_s = await self._vault.chain.now_s(final=False)
+        objection = self.objection(root, now_s - backing.sign_within_s(self._vault.terms))
+        return Verdict(self._key.address, objection.reason if objection else None)
+
+    async def endorse(self, proposal: Proposal) -> bytes:
+        """Anybody may ask, because only a true and recent root is signed."""
+        if reason := (await self.verdict(proposal.root)).objection:
+            raise Refused("not_allowed", f"this witness does not sign that root: {reason}")
+        return self._vault.endorse(proposal, self._key)
+
+    def report(self) -> Report:
+        alarm = next((f"it {duty.trouble}" for duty in self.checks if duty.trouble), None)
+        now_s = self._state.now_s if self._state else 0
+        unsigned = Report(self._key.address, self._vault.address, now_s, self._journal.notes.position, alarm)
+        return unsigned.signed(self._key)
+
+    # Duties
+
+    async def _guard(self) -> None:
+        state = self._state = await self._vault.state(final=False)
+        if state.pending is None or state.pending_until_s is None:
+            return
+        delay_s = state.terms.veto_delay_s
+        proposed_s = state.pending_until_s - delay_s
+        objection = self.objection(state.pending, proposed_s - backing.land_within_s(state.terms))
+        # Half of the delay is for catching up, and the other half for landing the veto.
+        if objection and (objection.is_final or state.now_s >= proposed_s + delay_s / 2):
+            await self._vault.veto(self._key, state.pending)
+            log.warning("vetoed the root %s: %r", state.pending.digest.hex(), objection.reason)
+
+    async def _inspect(self) -> None:
+        """A false root in effect does not stop this witness from signing a true one, which is the only repair."""
+        state = await self._vault.state(final=False)
+        if state.frozen:
+            raise VaultError("it is frozen for good. Keep this witness running, so that holders can get the leaves.")
+        if state.root != _FIRST_ROOT and (objection := self.objection(state.root, None)):
+            raise VaultError(
+                f"the root in effect is {'false' if objection.is_final else 'in doubt'}: {objection.reason}"
+            )
+        if state.root == _FIRST_ROOT and state.paid:
+            raise VaultError(f"it has paid out {state.paid} base units, and no root has ever taken effect.")
+        (wallet,) = await self._vault.chain.accounts(pubkey(self._key.address), final=False)
+        if not wallet or wallet.lamports < LEAST_LAMPORTS:
+            raise VaultError(f"{self._key.address} needs {LEAST_LAMPORTS / 10**9} SOL to pay for vetoes. Send it some.")
+
+    async def _follow(self) -> None:
+        if self._connection is None:
+            # The audit holds the server to its history, and the next round is the retry.
+            connection = await Connection.open(self._url, self._key, patience_s=0, check_history=False)
+            try:
+                await backing.require_backs(self._vault, connection.genesis)
+            except BaseException:
+                await connection.close()
+                raise
+            self._connection = connection
+        await self._follower.catch_up(self._connection)
+
+    # Relays
+
+    async def take_relay(self, envelope: Envelope) -> Relayed:
+        auditor = self._follower.auditor
+        if not auditor.position:
+            raise Refused("unavailable", "this witness has not read the log yet. Try again, or try another.")
+        request = await loggable(envelope, auditor.market)
+        now_s = await self._vault.chain.now_s(final=False)
+        if request.id not in auditor.lasting:
+            self._relays.add(request, now_s)
+        return Relayed(self._key.address, request.id.hex())
+
+    async def _forward(self) -> None:
+        if (connection := self._connection) is None:
+            return
+        sends = [connection.send_lasting(relay.envelope) for relay in self._relays.waiting.values()]
+        for outcome in await asyncio.gather(*sends, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome

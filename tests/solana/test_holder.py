@@ -1,0 +1,190 @@
+"""Deposits and withdrawals that are cut short at every step, and proofs from whatever is left."""
+
+import asyncio
+import itertools
+import math
+
+import pytest
+
+from piecework.client.connection import Connection
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import CreditDeposit
+from piecework.protocol.units import Token
+from piecework.solana import holder as holder_module
+from piecework.solana.chain import Chain
+from piecework.solana.documents import dump_leaves, dump_proof
+from piecework.solana.errors import BadLeaves, VaultError
+from piecework.solana.holder import Holder
+from piecework.solana.proofs import Proofs
+from piecework.solana.tree import Balance, Tree
+from tests.solana.bench import ALICE, BOB
+from tests.solana.stage import DELAY_S, NODE
+
+
+class Crash(BaseException):
+    """Nothing catches it, so the code stops where it stands."""
+
+
+class Fuse:
+    """Crashes just before or just after a step that changes something on the chain, in the market or on disk."""
+
+    def __init__(self, monkeypatch):
+        self.left = math.inf
+        for owner, name in (Chain, "_broadcast"), (Chain, "submit"), (Connection, "send_lasting"):
+            monkeypatch.setattr(owner, name, self._around(getattr(owner, name)))
+        write = holder_module.write_record
+        monkeypatch.setattr(holder_module, "write_record", lambda *given: (self.step(), write(*given), self.step()))
+
+    def step(self):
+        self.left -= 1
+        if self.left == 0:
+            raise Crash
+
+    def _around(self, call):
+        async def guarded(*arguments, **options):
+            self.step()
+            answer = await call(*arguments, **options)
+            self.step()
+            return answer
+
+        return guarded
+
+    async def blows(self, step, run):
+        self.left = step
+        try:
+            await run()
+        except Crash:
+            return True
+        finally:
+            self.left = math.inf
+        return False
+
+
+@pytest.fixture
+def fuse(monkeypatch):
+    return Fuse(monkeypatch)
+
+
+@pytest.fixture
+async def holder(stage, tmp_path):
+    (tmp_path / "published").mkdir()
+    proofs = Proofs(stage.vault, ALICE.address, None, [str(tmp_path / "published")])
+    return Holder(stage.vault, ALICE, Token("USD", 0), await stage.connection(ALICE), proofs, 0.01, lambda _: None)
+
+
+@pytest.fixture
+async def bridge(stage):
+    """Credits Alice's final deposits."""
+
+    async def credit():
+        node = await stage.connection(NODE)
+        while not done.is_set():
+            account = stage.engine.market.accounts.get(ALICE.address)
+            if (total := (await stage.vault.receipt(ALICE.address)).deposited) > (account.credited if account else 0):
+                await node.commit([CreditDeposit(ALICE.address, total)])
+            await asyncio.sleep(0.01)
+
+    done = asyncio.Event()
+    crediting = asyncio.create_task(credit())
+    yield
+    done.set()
+    await crediting
+
+
+def wallet(stage):
+    return stage.engine.market.accounts[ALICE.address].wallet
+
+
+async def deposit(holder, amount):
+    async with holder.deposit(amount):
+        pass
+
+
+async def take_effect(stage, tmp_path):
+    tree = await stage.mark()
+    (tmp_path / "published" / f"leaves-{tree.root.digest.hex()}.json").write_bytes(dump_leaves(tree))
+    await stage.post(tree)
+    stage.node.advance(DELAY_S)
+
+
+async def test_a_deposit_that_crashes_at_any_step_is_made_once(stage, holder, bridge, fuse):
+    async def run():
+        async with holder.deposit(10):
+            fuse.step()
+
+    for step in itertools.count(1):
+        crashed = await fuse.blows(step, run)
+        if crashed:
+            await run()
+        assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (10 * step, 1000 - 10 * step)
+        if not crashed:
+            break
+    assert step == 8
+
+
+async def test_a_deposit_on_a_lost_fork_is_sent_again(stage, holder, bridge, fuse):
+    stage.node.lag_s = math.inf
+    assert await fuse.blows(5, lambda: deposit(holder, 10))
+    assert stage.node.tokens(ALICE, stage.mint) == 990
+    with pytest.raises(Refused, match="piecework vault deposit 10"):
+        await deposit(holder, 20)
+
+    again = asyncio.create_task(deposit(holder, 10))
+    await asyncio.sleep(0.2)
+    with pytest.raises(VaultError, match="another process"):
+        await deposit(holder, 10)
+    stage.node.roll_back()
+    stage.node.lag_s = 0
+    await again
+    assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (10, 990)
+
+
+async def test_what_is_refused_leaves_nothing_under_way(stage, holder, bridge):
+    with pytest.raises(Refused, match="has 1000"):
+        await deposit(holder, 1001)
+    await deposit(holder, 10)
+    for amount in 11, 12:
+        with pytest.raises(Refused, match="the withdrawal needs"):
+            async with holder.withdraw(amount, wait=False):
+                pass
+    assert wallet(stage) == 10
+
+
+async def test_a_withdrawal_that_crashes_at_any_step_is_paid_once(stage, holder, fuse, tmp_path):
+    await stage.deposit(ALICE, 1000)
+
+    async def run():
+        async with holder.withdraw(10, wait=False):
+            fuse.step()
+
+    await run()
+    # Each run debits one withdrawal, and collects the one before it.
+    for step in itertools.count(1):
+        await take_effect(stage, tmp_path)
+        crashed = await fuse.blows(step, run)
+        if crashed:
+            await run()
+        assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (990 - 10 * step, 10 * step)
+        if not crashed:
+            break
+    assert step == 12
+
+
+async def test_a_proof_comes_from_any_good_copy_and_is_kept(stage, tmp_path):
+    tree = Tree([Balance(ALICE.address, 5, 0, 5), Balance(BOB.address, 7, 0, 7)], position=3)
+    copies = {
+        "damaged": dump_leaves(tree).replace(b'"7"', b'"8"'),
+        "old": dump_leaves(Tree(tree.balances[:1])),
+        "bobs": dump_proof(tree.prove(BOB.address)),
+        "good": dump_leaves(tree),
+    }
+    for name, text in copies.items():
+        (tmp_path / name).write_bytes(text)
+
+    def proof(*names):
+        return Proofs(stage.vault, ALICE.address, None, [str(tmp_path / name) for name in names]).under(tree.root)
+
+    with pytest.raises(BadLeaves, match="--leaves"):
+        await proof("missing", "damaged", "old", "bobs")
+    assert await proof("missing", *copies) == tree.prove(ALICE.address)
+    assert await proof() == tree.prove(ALICE.address)
