@@ -10,6 +10,7 @@ from piecework.protocol.instructions import PlaceBid, WithdrawBid
 from piecework.protocol.limits import MAX_PAGE, SECOND
 from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
 from piecework.protocol.records import Job, Task
+from piecework.protocol.replies import Records
 from piecework.worker.desk import Desk
 from piecework.worker.failures import reason_for
 from piecework.worker.plan import OpenTask, Pricer, is_async
@@ -79,7 +80,8 @@ class Bidder:
 
     async def follow(self) -> None:
         connection, queue = self._desk.connection, self._desk.plan.queue
-        after, before, pages = connection.position, None, []
+        after, before = connection.position, None
+        pages: list[Records] = []
         while not pages or before is not None:
             listing = ListTasks(queue=queue, states=("accepting_bids",), before=before, limit=MAX_PAGE)
             pages.append(await connection.read(listing))
@@ -238,6 +240,7 @@ class Bidder:
             for job in set(ids) - standing:
                 task = self._seats.pop(job).task
                 self._withdrawn.discard(job)
+                self._stake.freed()
                 if self._seat_in.get(task) == job:
                     del self._seat_in[task]
             desk.take_any(desk.ours(page.jobs), page)

@@ -20,7 +20,6 @@ import msgspec
 from piecework.protocol.attachments import HEADER_BYTES, pack, salts, unpack
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES, MIB
 from piecework.protocol.records import Job
-from piecework.protocol.units import Token
 from piecework.worker.context import Spot, ThisProcess
 from piecework.worker.failures import reason_for
 from piecework.worker.program import Program
@@ -85,10 +84,8 @@ def _run(chunk: Chunk, functions: dict[str, Callable[[Any], Any]], board: Board,
     for count, ((job, payload), salt) in enumerate(zip(chunk.works, salts(len(chunk.works)), strict=True), 1):
         spot.job, function = job, functions[job.kind]
         try:
-            if type(function) is Program:
-                result = pack(function.run(job, payload), salt)
-            else:
-                result = pack(function(payload and unpack(payload, job.payload_hash)), salt)
+            value = payload and unpack(payload, job.payload_hash)
+            result = pack(function((job, payload) if type(function) is Program else value), salt)
         except BaseException as error:
             return Failure.of(error)
         start, end = end, end + len(result)
@@ -102,8 +99,8 @@ def _run(chunk: Chunk, functions: dict[str, Callable[[Any], Any]], board: Board,
 
 def _load(code: bytes) -> dict[str, Callable[[Any], Any]]:
     ThisProcess.is_loading = True
-    functions: dict[str, Callable[[Any], Any]]
-    functions, setups = pickle.loads(code)
+    loaded: tuple[dict[str, Callable[[Any], Any]], list[Callable[[], Any]]] = pickle.loads(code)
+    functions, setups = loaded
     for setup in setups:
         if hasattr(outcome := setup(), "__await__"):
             import asyncio
@@ -122,7 +119,6 @@ def main() -> None:
     encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Chunk).decode
     with contextlib.suppress(ConnectionError), link, link.makefile("rb") as line:
         sys.path[:], sys.argv[:], token, code = pickle.loads(_read_frame(line))
-        assert isinstance(token, Token)
         spot = ThisProcess.spot = _ChildSpot(token)
         try:
             functions = _load(code)

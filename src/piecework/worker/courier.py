@@ -167,6 +167,8 @@ class Courier:
             if source is not None and claims:
                 source.riding -= 1
             desk.changed()
+        if answers:
+            self._stake.freed()
         if refused := [outcome for outcome in receipt.outcomes[: len(answers)] if outcome.code is not None]:
             log.warning("The market refused %d results or give-backs. The first: %s", len(refused), refused[0].message)
         if source is not None and claims:
@@ -176,9 +178,6 @@ class Courier:
         desk = self._desk
         try:
             receipt = await desk.connection.claim_waiting(claim, stop)
-        except BaseException:
-            desk.changed()
-            raise
         finally:
             source.waiting_for, source.stop_waiting = 0, None
         if receipt is not None:
@@ -191,10 +190,11 @@ class Courier:
             desk.pace.arrived({job.kind for job in jobs})
             desk.take(jobs, receipt)
         if outcome.code is not None:
+            source.is_dry = False
             await self._stake.refused(outcome, active)
             desk.changed()
             return
-        self._stake.granted()
+        self._stake.freed()
         source.is_dry = len(jobs) < min(claim.limit, 2)
         if jobs and len(jobs) < claim.limit:
             self._stake.note_short_claim(jobs[-1], min(active, desk.held + self.undelivered - len(jobs)) + len(jobs))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Final
 
 from piecework.protocol.limits import MAX_PAGE, SECOND
@@ -18,9 +19,11 @@ _TOO_SLOW: Final = "the jobs before it took longer than expected"
 
 
 class Crew:
-    def __init__(self, desk: Desk, code: bytes | None, running: memoryview, *, giving_back_is_free: bool) -> None:
+    def __init__(
+        self, desk: Desk, code: bytes | None, running: "memoryview[int]", *, giving_back_is_free: bool
+    ) -> None:
         self._desk = desk
-        self._new_lane = lambda: Lane(desk, code, running)
+        self._new_lane = partial(Lane, desk, code, running)
         self._giving_back_is_free = giving_back_is_free
         self._lanes: list[Lane] = []
         self._retired: list[Lane] = []
@@ -42,14 +45,16 @@ class Crew:
     def look(self) -> None:
         for lane in self._lanes:
             lane.look()
-        self.replace_retired()
+            if lane.task.done() and not lane.is_retired and (job := lane.retire()):
+                self._desk.fail(job, "the handler's task was cancelled.")
+        self._replace_retired()
         self._retired = [lane for lane in self._retired if lane.child and lane.child.process.poll() is None]
         self._shed_surplus()
         if not self._is_checking and (late := self._late(self._desk.running_ms())):
             self._is_checking = True
             self._desk.spawn(self._give_up(late[:MAX_PAGE]))
 
-    def replace_retired(self) -> None:
+    def _replace_retired(self) -> None:
         for at, lane in enumerate(self._lanes):
             if lane.is_retired:
                 self._retired.append(lane)
@@ -58,7 +63,9 @@ class Crew:
     def _shed_surplus(self) -> None:
         """Let other workers have what this one will not get to soon, where that costs no money and no last attempt."""
         desk, now = self._desk, time.monotonic()
-        surplus = desk.held - 2 * desk.pace.capacity(desk.pace.fresh_kinds()) + desk.plan.concurrency
+        # Estimates wobble, so only what is beyond twice the claims ahead counts.
+        allowed = 2 * desk.pace.capacity(desk.pace.fresh_kinds()) - desk.plan.concurrency
+        surplus = desk.held - (0 if desk.breaker.is_paused else allowed)
         if surplus <= 0 or not self.is_up:
             self._within_capacity_at = now
         elif now - self._within_capacity_at > _HOARDING_S and self._giving_back_is_free:
@@ -105,7 +112,7 @@ class Crew:
             else:
                 desk.fail(job, reason)
         desk.give_back_waiting([job for job in desk.waiting() if job.id in ids], _TOO_SLOW)
-        self.replace_retired()
+        self._replace_retired()
 
     def dismiss(self) -> None:
         """Stop every lane, and give back what they were running."""

@@ -101,8 +101,8 @@ class Desk:
     def take(self, jobs: Sequence[Job], page: Records) -> None:
         self.held += len(jobs)
         self._lay_out(jobs, page)
-        if self.is_leaving or self.breaker.is_paused:
-            self.give_back_waiting()
+        if self.is_leaving:
+            self.give_back_all()
         self.wake_lanes()
         self.changed()
 
@@ -166,34 +166,33 @@ class Desk:
         self.changed()
 
     def fail(self, job: Job, reason: str, details: str = "") -> None:
-        log.warning("Gave back job %d: %s", job.id, printable(f"{reason}\n{details}"))
+        """Jobs in hand still run in a pause: failing costs a job no more than being given back, and it may succeed."""
+        if not self.breaker.is_paused:
+            log.warning("Gave back job %d: %s", job.id, printable(f"{reason}\n{details}"))
         self.give_back([job], reason)
         if pause_s := self.breaker.failed(job.id):
             log.warning("%d different jobs failed in a row. Pausing for %d s.", FAILURES_IN_A_ROW, pause_s)
-            self.give_back_waiting()
 
     def waiting(self) -> list[Job]:
         return [*(job for job, _ in self.ready), *self.unfetched.values()]
 
-    def remove_waiting(self, jobs: Iterable[Job]) -> None:
-        ids = {job.id for job in jobs}
-        kept = [work for work in self.ready if work[0].id not in ids]
-        self.ready.clear()
-        self.ready.extend(kept)
-        for id in ids:
-            self.unfetched.pop(id, None)
-
-    def give_back_waiting(self, jobs: list[Job] | None = None, why: str | None = None) -> None:
-        """Give back jobs that have not started; by default all, because the worker is leaving or pausing."""
-        if jobs := self.waiting() if jobs is None else jobs:
-            why = why or ("the worker is shutting down" if self.is_leaving else "the worker is pausing")
+    def give_back_waiting(self, jobs: list[Job], why: str) -> None:
+        """Give back jobs that have not started, which is no failure."""
+        if ids := {job.id for job in jobs}:
             log.info("Gave back %d jobs that had not started: %s.", len(jobs), why)
-            self.remove_waiting(jobs)
+            kept = [work for work in self.ready if work[0].id not in ids]
+            self.ready.clear()
+            self.ready.extend(kept)
+            for id in ids:
+                self.unfetched.pop(id, None)
             self.give_back(jobs, f"it was not started: {why}.")
+
+    def give_back_all(self) -> None:
+        self.give_back_waiting(self.waiting(), "the worker is shutting down")
 
     def put_back(self, works: Sequence[Work]) -> None:
         """Return to the head of the line what a lane took and did not start."""
         self.ready.extendleft(reversed(works))
-        if self.is_leaving or self.breaker.is_paused:
-            self.give_back_waiting()
+        if self.is_leaving:
+            self.give_back_all()
         self.wake_lanes()

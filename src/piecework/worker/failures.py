@@ -32,10 +32,10 @@ class Breaker:
 
     @property
     def is_paused(self) -> bool:
-        return time.monotonic() < self._paused_until
+        return self.streak >= FAILURES_IN_A_ROW and time.monotonic() < self._paused_until
 
     def failed(self, job: int) -> float | None:
-        """The length of the pause that starts now, if one does. A success sets `streak` to 0."""
+        """The length of the pause that starts now, if one does. A success sets `streak` to 0, which ends a pause."""
         # A job that fails here again says something about the job, and nothing new about this machine.
         if job in self._failed or self.is_paused:
             return None

@@ -26,7 +26,7 @@ def _endless_salts() -> Iterator[bytes]:
 
 
 class Lane(Spot):
-    def __init__(self, desk: Desk, code: bytes | None, running: memoryview) -> None:
+    def __init__(self, desk: Desk, code: bytes | None, running: "memoryview[int]") -> None:
         """`running` is where to write the id of the job whose async handler has the event loop."""
         super().__init__(desk.session.token)
         self._desk = desk

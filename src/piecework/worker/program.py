@@ -10,7 +10,7 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-from piecework.protocol.attachments import HEADER_BYTES, unpack
+from piecework.protocol.attachments import HEADER_BYTES
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES, MAX_REASON_CHARS
 from piecework.protocol.records import Job
@@ -38,16 +38,12 @@ class Program:
             )
         self._command, self._path, self._output = list(command), path, output
 
-    def __call__(self, payload: Any) -> Any:
-        raise TypeError("a program is given its job and the payload's exact bytes: call run.")
-
-    def run(self, job: Job, payload: bytes | None) -> Any:
-        if payload is not None:
-            # The program gets the exact bytes, once they are known to be what was signed for.
-            unpack(payload, job.payload_hash)
+    def __call__(self, work: tuple[Job, bytes | None]) -> Any:
+        """It takes the attachment and not its value, so that JSON reaches the program as its creator wrote it."""
+        job, payload = work
         os.environ.update(PIECEWORK_JOB_ID=str(job.id), PIECEWORK_JOB_ATTEMPT=str(job.attempt))
         pipe = subprocess.PIPE
-        with subprocess.Popen(self._command, 0, self._path, pipe, pipe, pipe) as process:
+        with subprocess.Popen(self._command, executable=self._path, stdin=pipe, stdout=pipe, stderr=pipe) as process:
             try:
                 output, errors = _converse(process, memoryview(payload or b"")[HEADER_BYTES:])
             except BaseException:
@@ -58,8 +54,7 @@ class Program:
             raise PieceworkError(f"the program {ending(process.returncode)}" + (f": {said}" if said else "."))
         try:
             if self._output == "json":
-                msgspec.json.decode(output)
-                return msgspec.Raw(output.strip())
+                return msgspec.json.decode(output)
             return output.decode() if self._output == "text" else output
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise PieceworkError(f"the program's output is not {self._output}: {error}. See --output.") from None

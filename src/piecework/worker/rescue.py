@@ -1,7 +1,7 @@
 """What the guardian does while its worker cannot act."""
 
 import asyncio
-import time
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Final
@@ -11,14 +11,15 @@ from piecework.protocol.attachments import digest, pack_reason
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.instructions import FailJob, WithdrawBid
 from piecework.protocol.keys import Key
-from piecework.protocol.limits import MAX_INSTRUCTIONS
+from piecework.protocol.limits import MAX_INSTRUCTIONS, SECOND
 from piecework.protocol.records import Job
 from piecework.worker.context import give_up_ms
-from piecework.worker.guardian import Pulse
+from piecework.worker.guardian import INTERRUPT, Pulse, wait_for_death
 from piecework.worker.holders import held_by
 from piecework.worker.voice import be_heard, log
 
 _READ_EVERY_S: Final = 0.4
+_RECOVERY_S: Final = 0.2
 # A claim that was on its way when the worker died can commit after the first look.
 _LOOKS_AFTER_DEATH: Final = 2
 
@@ -33,21 +34,29 @@ def rescue(pulse: Pulse, url: Location | None, seed: bytes, queue: str, names: C
 async def _rescue(pulse: Pulse, url: Location | None, key: Key, queue: str, names: Collection[str]) -> None:
     connection = await Connection.open(url, key, check_history=False)
     try:
-        while pulse.is_stalled and not pulse.wait_for_death(0):
-            jobs = await held_by(connection, queue, names)
-            soon_ms = connection.now_ms() - connection.outage_ms + _READ_EVERY_S * 1000
-            late = [job for job in jobs if job.state == "claimed" and give_up_ms(job) < soon_ms]
-            if pulse.is_stalled:
-                await _give_back(connection, late, pulse.running, "blocked the worker's event loop until the deadline")
-            pulse.wait_for_death(_READ_EVERY_S)
-        for _ in range(_LOOKS_AFTER_DEATH if pulse.wait_for_death(0) and pulse.running else 0):
-            await _give_back(connection, await held_by(connection, queue, names), pulse.running, "killed the worker")
-            time.sleep(_READ_EVERY_S)
+        while pulse.is_stalled and not wait_for_death(0):
+            await _relieve(connection, pulse, await held_by(connection, queue, names))
+            wait_for_death(_READ_EVERY_S)
+        for _ in range(_LOOKS_AFTER_DEATH if wait_for_death(0) and pulse.running[0] else 0):
+            await _give_back(connection, await held_by(connection, queue, names), pulse, "killed the worker")
+            await asyncio.sleep(_READ_EVERY_S)
     finally:
         await connection.close()
 
 
-async def _give_back(connection: Connection, jobs: list[Job], culprit: int, deed: str) -> None:
+async def _relieve(connection: Connection, pulse: Pulse, jobs: list[Job]) -> None:
+    """Break off a handler whose time is up, and if the worker is still stuck, give back what is nearly late."""
+    soon_ms = connection.now_ms() - connection.outage_ms + _READ_EVERY_S * SECOND
+    late = jobs if pulse.must_leave else [job for job in jobs if job.state == "claimed" and give_up_ms(job) < soon_ms]
+    if (pulse.must_leave or any(job.id == pulse.running[0] for job in late)) and not wait_for_death(0):
+        os.kill(os.getppid(), INTERRUPT)
+        wait_for_death(_RECOVERY_S)
+    if pulse.is_stalled:
+        await _give_back(connection, late, pulse, "blocked the worker's event loop for too long")
+
+
+async def _give_back(connection: Connection, jobs: list[Job], pulse: Pulse, deed: str) -> None:
+    culprit = next((job.id for job in jobs if job.id == pulse.running[0]), None)
     own, other = pack_reason(f"the handler {deed}."), pack_reason(f"something other than this job {deed}.")
     orders = [
         WithdrawBid(job.task)

@@ -13,7 +13,7 @@ from piecework.worker.bidder import Bidder
 from piecework.worker.courier import Courier
 from piecework.worker.crew import Crew
 from piecework.worker.desk import Desk
-from piecework.worker.guard import Guard
+from piecework.worker.guard import BlockedTooLong, Guard
 from piecework.worker.holders import Holders, held_by
 from piecework.worker.plan import Plan
 from piecework.worker.processes import code_for_children
@@ -35,6 +35,7 @@ class Shift:
         self._plan = plan
         self._loop = asyncio.get_running_loop()
         self._nudged = asyncio.Event()
+        self._guard = Guard()
         self._is_open = self._is_working = False
         # None until it is told to stop.
         self._leave_at: float | None = None
@@ -43,12 +44,14 @@ class Shift:
         """Take no more work, and after `grace_s` give back what is left. Any thread or signal handler may call it."""
         leave_at = time.monotonic() + grace_s
         self._leave_at = leave_at if self._leave_at is None else min(self._leave_at, leave_at)
+        self._guard.pulse.leave_at[0] = self._leave_at
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._nudged.set)
 
     async def run(self) -> None:
-        code = code_for_children(self._plan)
         async with AsyncExitStack() as self._cleanup:
+            self._cleanup.callback(self._guard.close)
+            code = code_for_children(self._plan)
             if await self._unless_stopped(asyncio.create_task(self._open(code))):
                 try:
                     await self._watch()
@@ -84,9 +87,7 @@ class Shift:
         stake = Stake(plan, session)
         self._courier, self._bidder = Courier(desk, stake), Bidder(desk, stake)
         await stake.enrol()
-        self._guard = Guard()
-        cleanup.callback(self._guard.close)
-        self._crew = Crew(desk, code, self._guard.running, giving_back_is_free=not stake.terms.fail_slash_bps)
+        self._crew = Crew(desk, code, self._guard.pulse.running, giving_back_is_free=not stake.terms.fail_slash_bps)
         cleanup.push_async_callback(self._close)
         self._adopted: set[int] = set()
         await self._adopt()
@@ -100,10 +101,11 @@ class Shift:
     async def _start_lanes(self) -> None:
         if self._plan.functions(asynchronous=True):
             self._guard.post(self._desk)
-            for setup in self._plan.setups:
-                if inspect.isawaitable(outcome := setup()):
-                    await outcome
-        if not self._desk.is_leaving:
+            with suppress(BlockedTooLong):
+                for setup in self._plan.setups:
+                    if inspect.isawaitable(outcome := self._guard.set_up(setup)):
+                        await outcome
+        if not (self._desk.is_leaving or self._guard.pulse.must_leave):
             self._crew.start()
 
     async def _adopt(self) -> set[str | None]:
@@ -178,7 +180,7 @@ class Shift:
         if now >= self._leave_at and not desk.is_leaving:
             desk.is_leaving = True
             self._crew.dismiss()
-            desk.give_back_waiting()
+            desk.give_back_all()
 
     async def _close(self) -> None:
         self._is_open = False

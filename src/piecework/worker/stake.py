@@ -90,19 +90,24 @@ class Stake:
         self._max_active = min(needed + max(0, active - self._plan.concurrency), MAX_ACTIVE)
         return [UpdateWorker(self._plan.queue, self._max_active, only_raise=True)]
 
-    def granted(self) -> None:
+    def freed(self) -> None:
+        """The market has shown room, or this worker has made some."""
         self._wait_s = self._wait_until = 0.0
 
     def note_short_claim(self, last: Job, active: int) -> None:
         if self._amount - active * last.slash < self.terms.min_stake:
+            self._wait()
             self._say_stake_binds(active)
+
+    def _wait(self) -> None:
+        self._wait_s = min(2 * self._wait_s or _FIRST_WAIT_S, _LONGEST_WAIT_S)
+        self._wait_until = time.monotonic() + self._wait_s
 
     async def refused(self, outcome: Outcome, active: int) -> None:
         assert outcome.code is not None
         if outcome.code not in NO_ROOM or outcome.code == "not_registered":
             raise Refused(outcome.code, f"{outcome.message}")
-        self._wait_s = min(2 * self._wait_s or _FIRST_WAIT_S, _LONGEST_WAIT_S)
-        self._wait_until = time.monotonic() + self._wait_s
+        self._wait()
         if outcome.code not in ("at_capacity", "stake_too_low"):
             self._say_once(outcome.code, f"Waiting: {outcome.message}")
             return
