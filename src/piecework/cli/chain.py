@@ -75,7 +75,7 @@ class Cluster:
                 vault = await Vault.open(chain, str(market.genesis.vault))
                 await backing.require_backs(vault, market.genesis)
                 state = await vault.state()
-                return backing.reserves(market, backing.total_credited(market), state, state.now_s * 1000)
+                return backing.reserves(market, state, state.now_s * 1000)
 
         return asyncio.run(read())
 

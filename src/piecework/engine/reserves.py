@@ -21,11 +21,9 @@ class Reserves(Struct, frozen=True, kw_only=True):
     read_ms: int
 
     @classmethod
-    def of(
-        cls, market: Market, *, credited: int, tokens: int, deposited: int, paid: int, frozen: bool, read_ms: int
-    ) -> Self:
-        """`credited` is the sum over the market's accounts, and `deposited` and `paid` are the vault's totals."""
-        supply = market.totals.supply
+    def of(cls, market: Market, *, tokens: int, deposited: int, paid: int, frozen: bool, read_ms: int) -> Self:
+        """`deposited` and `paid` are the vault's totals, read no earlier than `market` was."""
+        supply, credited = market.totals.supply, market.totals.credited
         return cls(
             tokens=tokens,
             supply=supply,

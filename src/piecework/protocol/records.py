@@ -39,6 +39,7 @@ class Totals(Struct, array_like=True):
     last_job: int = 0
     last_task: int = 0
     marks: int = 0
+    credited: Amount = 0
 
 
 class Account(Struct, array_like=True, gc=False):

@@ -43,12 +43,13 @@ def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
     if order.total <= credited:
         raise Refused("already_exists", f"{short(order.to)} has been credited {market.show(credited)} already.")
     amount = order.total - credited
-    _require_room(market, market.totals.supply, amount)
+    _require_room(market, market.totals.credited, amount)
     require_accounts(market, order.to)
 
     account = market.account(order.to)
     account.member = True
     account.credited = order.total
+    market.totals.credited += amount
     market.totals.supply += amount
     market.credit("deposited", account, amount)
 

@@ -49,13 +49,9 @@ def balances(market: Market) -> Iterator[Balance]:
             yield Balance(address, account.credited, account.withdrawn, value)
 
 
-def total_credited(market: Market) -> int:
-    return sum(account.credited for account in market.accounts.values())
-
-
-def reserves(market: Market, credited: int, state: VaultState, read_ms: int) -> Reserves:
+def reserves(market: Market, state: VaultState, read_ms: int) -> Reserves:
     totals = {"tokens": state.reserves, "deposited": state.deposited, "paid": state.paid}
-    return Reserves.of(market, credited=credited, frozen=state.frozen, read_ms=read_ms, **totals)
+    return Reserves.of(market, frozen=state.frozen, read_ms=read_ms, **totals)
 
 
 # A mark goes stale, or a server could post the same root for ever and pay nobody. Each limit is twice or more the

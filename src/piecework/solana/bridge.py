@@ -27,12 +27,15 @@ from piecework.solana.tree import Balance, Root, Tree
 from piecework.solana.vault import Vault
 
 FROZEN: Final = "this market has ended: its vault is frozen for good. Get your tokens out: piecework vault escape"
+# Witnesses take a moment to reach a new mark, which is no cause for a warning.
+_ROUNDS_TO_CATCH_UP: Final = 5
 
 
 @dataclass
 class _Offer:
     root: Root
     made_s: int
+    rounds: int = 0
     posted: bool = False
 
 
@@ -46,17 +49,18 @@ class Bridge:
         self._witnesses = list(witnesses)
         self._shelf = Shelf(vault_folder(address, "server"), "leaves")
         self._vault: Vault | None = None
-        # The engine whose accounts were last compared with the receipts, and the totals of both.
+        # The engine whose accounts were last compared with the receipts, and what those added up to.
         self._compared: Engine | None = None
-        self._deposited = self._credited = 0
+        self._deposited = 0
         self._offer: _Offer | None = None
 
     def routes(self) -> list[HTTPRouteHandler]:
         return [leaves_route(self._shelf), statement_route(WITNESSES_PATH, lambda: self._witnesses)]
 
-    def start(self, chain: Chain, poll_s: float) -> None:
-        """Go on until the loop ends. The market is served even while the chain cannot be reached."""
+    def start(self, chain: Chain, poll_s: float) -> asyncio.Task[None]:
+        """Go on until cancelled. The market is served even while the chain cannot be reached."""
         self._chain, self._running = chain, asyncio.create_task(self._run(chain, poll_s))
+        return self._running
 
     async def _run(self, chain: Chain, poll_s: float) -> None:
         async with chain, Peers() as self._peers:
@@ -97,10 +101,9 @@ class Bridge:
             for start in range(0, 0 if state.frozen else len(due), MAX_INSTRUCTIONS):
                 await engine.submit(self._sign(engine, due[start : start + MAX_INSTRUCTIONS]))
             self._compared, self._deposited = engine, sum(one.deposited for one in receipts)
-            self._credited = backing.total_credited(engine.market)
             state = await vault.state()
         with engine.serving() as now_ms:
-            self._node.reserves = backing.reserves(engine.market, self._credited, state, now_ms)
+            self._node.reserves = backing.reserves(engine.market, state, now_ms)
 
     # Roots
 
@@ -119,7 +122,16 @@ class Bridge:
             offer = self._offer = _Offer(await self._publish(engine, vault, state), state.now_s)
         if offer.posted:
             raise VaultError(f"the root for entry {offer.root.position} was vetoed. See: piecework vault status")
-        await self._propose(vault, offer.root)
+        offer.rounds += 1
+        ready, objections = await self._canvass(vault, offer.root)
+        if len(ready) < (threshold := vault.terms.threshold):
+            if offer.rounds <= _ROUNDS_TO_CATCH_UP:
+                return
+            raise VaultError(f"{len(ready)} of the {threshold} witnesses needed will sign. {' '.join(objections)}")
+        signers = list(ready)[:threshold]
+        proposal = await vault.draft(offer.root, self._key.address, signers)
+        signatures = await asyncio.gather(*(self._peers.endorsement(ready[signer], proposal) for signer in signers))
+        await vault.propose(proposal, self._key, dict(zip(signers, signatures, strict=True)))
         offer.posted = True
         log.info("proposed the root %s, for entry %d", offer.root.digest.hex(), offer.root.position)
 
@@ -153,7 +165,8 @@ class Bridge:
             self._node.observers.remove(take)
         return taken[0]
 
-    async def _propose(self, vault: Vault, root: Root) -> None:
+    async def _canvass(self, vault: Vault, root: Root) -> tuple[dict[str, str], list[str]]:
+        """The URLs of the witnesses that would sign, by address, and why the others would not."""
         ready: dict[str, str] = {}
         objections: list[str] = []
 
@@ -171,12 +184,4 @@ class Bridge:
                 ready[verdict.witness] = url
 
         await asyncio.gather(*map(ask, self._witnesses))
-        threshold = vault.terms.threshold
-        if len(ready) < threshold:
-            raise VaultError(
-                f"{len(ready)} of the {threshold} witnesses needed will sign. {' '.join(sorted(objections))}"
-            )
-        signers = list(ready)[:threshold]
-        proposal = await vault.draft(root, self._key.address, signers)
-        signatures = await asyncio.gather(*(self._peers.endorsement(ready[signer], proposal) for signer in signers))
-        await vault.propose(proposal, self._key, dict(zip(signers, signatures, strict=True)))
+        return ready, sorted(objections)

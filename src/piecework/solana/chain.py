@@ -1,6 +1,7 @@
 """A connection to a Solana RPC node: reading accounts, and seeing transactions through."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 from urllib.parse import urlsplit
@@ -52,6 +53,9 @@ MAINNET_GENESIS: Final = "5eykt4UsFv8P8NJdTREpY1vzqKqZKvdpKuc147dw2N9d"
 
 _PREFLIGHT_FAILED = -32002
 _Reply = TypeVar("_Reply")
+
+# It logs the URL of every request, with any API key in it.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
 class _RpcError(msgspec.Struct):

@@ -1,0 +1,112 @@
+"""A market on a vault, with its server and three witnesses as real processes."""
+
+import asyncio
+import json
+import time
+import urllib.request
+
+from piecework.protocol.home import ensure_key
+from piecework.protocol.queries import GetLedger
+from piecework.solana.chain import Chain
+from piecework.solana.vault import Vault
+from tests.solana.vaults import install_program
+from tests.support.processes import eventually, free_port
+
+TOKEN = 10**6
+DELAY_S, ESCAPE_S = 3600, 7 * 24 * 3600
+WITNESSES = ("w1", "w2", "w3")
+
+
+class Deployment:
+    def __init__(self, site, node, holders):
+        self.site, self.node, self.mint = site, node, node.new_mint()
+        self.keys = {name: ensure_key(name) for name in ("operator", "node", *WITNESSES, *holders)}
+        for name, key in self.keys.items():
+            node.fund(key, self.mint, holders.get(name, 0) * TOKEN)
+        self.port = free_port()
+        site.url = f"http://127.0.0.1:{self.port}"
+        self.ports = {name: free_port() for name in WITNESSES}
+        self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
+        self.cluster = ("--rpc", node.url, "--rpc-poll", "300ms")
+        self.witnesses = {}
+
+    def deploy(self, *, with_program=False):
+        witnesses = [word for name in WITNESSES for word in ("--witness", self.keys[name].address)]
+        program = () if with_program else ("--program", install_program(self.node))
+        self.address = self.vault("operator", "deploy", "--mint", self.mint.address, *witnesses, *program)["vault"]
+
+    def start(self, witnesses=WITNESSES):
+        for name in witnesses:
+            self.start_witness(name)
+        self.serve()
+        for name in witnesses:
+            self.witnesses[name].wait_for("Witnessing")
+            eventually(lambda name=name: self.alarm(name) is None)
+
+    def serve(self):
+        urls = [word for url in self.urls.values() for word in ("--witness", url)]
+        self.server = self.site.serve("--vault", self.address, "--symbol", "USD", *urls, *self.cluster, port=self.port)
+
+    def start_witness(self, name):
+        options = ("--key", name, "--port", self.ports[name], *self.cluster)
+        self.witnesses[name] = self.site.start("witness", self.address, *options)
+
+    def report(self, name):
+        try:
+            with urllib.request.urlopen(f"{self.urls[name]}/v1/report", timeout=30) as reply:
+                return json.load(reply)
+        except OSError as error:
+            return {"alarm": str(error), "position": 0}
+
+    def alarm(self, name):
+        return self.report(name)["alarm"]
+
+    def vault(self, name, *arguments):
+        """The JSON that `piecework vault ARGUMENTS` prints."""
+        return json.loads(self.site.run("vault", *arguments, "--key", name, "--json", *self.cluster).stdout)
+
+    def refusal(self, name, *arguments):
+        return self.site.run("vault", *arguments, "--key", name, *self.cluster, expect=1).stderr
+
+    def start_vault(self, name, *arguments):
+        return self.site.start("vault", *arguments, "--key", name, *self.cluster)
+
+    def on_chain(self, act):
+        async def run():
+            async with Chain(self.node.url, poll_s=0.01) as chain:
+                return await act(await Vault.open(chain, self.address))
+
+        return asyncio.run(run())
+
+    def deposit(self, **tokens):
+        """Straight to the program, as any wallet could."""
+        for name, amount in tokens.items():
+            self.on_chain(lambda vault, key=self.keys[name], units=amount * TOKEN: vault.deposit(key, units))
+        with self.site.connect("operator") as market:
+            eventually(lambda: market.read(GetLedger()).totals.supply >= sum(tokens.values()) * TOKEN)
+
+    def state(self):
+        return self.on_chain(lambda vault: vault.state(final=False))
+
+    def tokens(self, name):
+        return self.node.tokens(self.keys[name], self.mint)
+
+    def pending(self):
+        """The pending root, once the bridge has posted one."""
+        for _ in range(15):
+            until = time.monotonic() + 4
+            while time.monotonic() < until:
+                if root := self.state().pending:
+                    return root
+                time.sleep(0.1)
+            # The bridge makes a new mark only when the chain's clock has moved on.
+            self.node.advance(DELAY_S // 8)
+        raise AssertionError(self.server.output)
+
+    def settle(self):
+        """Let roots take effect until one has all that the log has now."""
+        with self.site.connect("operator") as market:
+            position = market.read(GetLedger()).position
+        while self.state().root.position < position:
+            self.pending()
+            self.node.advance(DELAY_S)

@@ -1,0 +1,93 @@
+"""What the vault's commands refuse. They run in this process, against a real server."""
+
+import sys
+
+import pytest
+from solders.pubkey import Pubkey
+from spl.token.constants import TOKEN_2022_PROGRAM_ID
+
+from piecework.cli.app import run
+from piecework.solana.accounts import pubkey
+from piecework.solana.chain import MAINNET_GENESIS
+from piecework.solana.program import code_address
+from tests.solana.markets import TOKEN, WITNESSES, Deployment
+
+
+@pytest.fixture
+def market(site, node):
+    return Deployment(site, node, {"alice": 100})
+
+
+@pytest.fixture
+def refusal(market, capsys, monkeypatch):
+    monkeypatch.setenv("PIECEWORK_URL", market.site.url)
+    monkeypatch.setenv("PIECEWORK_RPC", market.node.url)
+    monkeypatch.setenv("PIECEWORK_KEY", "alice")
+
+    def refusal(*arguments):
+        assert run(list(arguments)) in (1, 2)
+        return capsys.readouterr().err
+
+    return refusal
+
+
+def test_deploy_refuses_mainnet_and_unsafe_terms_before_it_spends_anything(market, node, refusal):
+    one, two = (market.keys[name].address for name in WITNESSES[:2])
+    deploy = ("vault", "deploy", "--witness", one)
+    usual = (*deploy, "--mint", market.mint.address)
+    assert "at least 10m" in refusal(*usual, "--veto-delay", "1m")
+    assert "10 veto delays" in refusal(*usual, "--escape-after", "2h")
+    assert "named twice" in refusal(*usual, "--witness", one)
+    assert "the threshold is" in refusal(*usual, "--witness", two, "--threshold", "3")
+    assert "Token-2022" in refusal(*deploy, "--mint", node.new_mint(program=TOKEN_2022_PROGRAM_ID).address)
+    node.cluster.genesis = MAINNET_GENESIS
+    assert "mainnet" in refusal(*usual)
+    assert not node.cluster.outcomes
+
+
+def test_a_deposit_goes_only_to_this_markets_vault_under_the_shipped_final_program(market, node, refusal):
+    market.deploy()
+    other = market.address
+    market.deploy()
+    market.serve()
+    assert "not this market's" in refusal("vault", "deposit", "1", "--vault", other)
+    assert "too many decimals" in refusal("vault", "deposit", "0.0000001")
+    assert "not a witness" in refusal("witness", market.address, "--port", "0")
+
+    code_key = code_address(pubkey(market.on_chain(_program)))
+    with node.svm() as svm:
+        code = svm.get_account(code_key)
+    for data, complaint in [
+        (code.data[:12] + b"\1" + bytes(Pubkey.new_unique()) + code.data[45:], "upgrade authority"),
+        (code.data + b"\1", "not the vault program"),
+    ]:
+        with node.svm() as svm:
+            svm.set_account(code_key, type(code)(code.lamports, data, code.owner))
+        assert complaint in refusal("vault", "deposit", "1")
+    assert market.tokens("alice") == 100 * TOKEN
+
+
+def test_a_used_vault_backs_no_second_market(market):
+    market.deploy()
+    market.on_chain(lambda vault: vault.deposit(market.keys["alice"], 1))
+    options = ("--vault", market.address, "--witness", market.urls["w1"], *market.cluster)
+    assert "has been used" in market.site.run("serve", "--port", 0, *options, expect=1).stderr
+
+
+def test_without_the_extra_the_rest_works_and_these_commands_say_what_to_install(market):
+    script = """
+import sys
+sys.modules.update(solana=None, solders=None, spl=None)
+from piecework.cli.app import run
+for arguments in sys.argv[1:]:
+    print("exit", run(arguments.split()), file=sys.stderr)
+"""
+    address = market.keys["w1"].address
+    commands = ["vault status", f"witness {address}", f"serve --port 0 --vault {address}", "serve --port 0"]
+    process = market.site.spawn(sys.executable, "-c", script, *commands)
+    process.wait_for("Serving at")
+    assert process.output.count("pip install 'piecework[solana]'\nexit 1") == 3
+
+
+async def _program(vault):
+    return vault.program
