@@ -1,6 +1,5 @@
 """`piecework serve`."""
 
-import logging
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from piecework.engine.engine import Settings
 from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
-from piecework.server import serving
+from piecework.server import logs, serving
 
 
 def serve(
@@ -31,6 +30,7 @@ def serve(
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
     behind_proxy: bool = False,
+    log_format: logs.LogFormat = "text",
     backing: Backing = NO_BACKING,
 ) -> None:
     """Serve a market.
@@ -59,12 +59,14 @@ def serve(
         The certificate's private key, unless it is in the same file.
     behind_proxy
         Allow plain HTTP off loopback, because something in front does the TLS.
+    log_format
+        How to write the log to stderr: for people, or as one JSON object a line.
     """
     if advertise is not None and not advertise.startswith(("http://", "https://")):
         raise UsageError(f"--advertise takes a URL such as https://market.example.com, not {advertise!r}.")
     if tls_key and not tls_cert:
         raise UsageError("--tls-key needs --tls-cert.")
-    logging.basicConfig(level=logging.INFO)
+    logs.configure(log_format)
     location = database_location(db)
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
     settings = Settings(url=(advertise or listener.url).rstrip("/"), public=public)
@@ -75,7 +77,10 @@ def serve(
     node.observers.append(alarm.observe)
 
     def on_ready() -> None:
-        say(welcome(node, listener.url))
+        if log_format == "json":
+            logs.log.info("Serving at %s", listener.url, extra={"event": "serving", "url": listener.url})
+        else:
+            say(welcome(node, listener.url))
         alarm.check()
         start_bridge()
 
