@@ -11,7 +11,7 @@ from piecework.protocol.records import Job
 from piecework.protocol.units import Token
 
 LONGEST_MARGIN_MS: Final = 5 * SECOND
-_SHORTEST_MARGIN_MS: Final = SECOND
+_SHORTEST_MARGIN_MS: Final = 1500
 
 
 class CurrentJob(NamedTuple):
@@ -25,10 +25,14 @@ class CurrentJob(NamedTuple):
     task: int | None
 
 
+def margin_ms(job: Job) -> int:
+    """The time that is kept before the deadline, to give the job back in."""
+    return min(max(job.timeout_ms // 10, _SHORTEST_MARGIN_MS), LONGEST_MARGIN_MS, job.timeout_ms // 2)
+
+
 def give_up_ms(job: Job) -> int:
-    """The last moment, on the clock of `due_ms`, that leaves time to give the job back."""
-    margin_ms = min(max(job.timeout_ms // 10, _SHORTEST_MARGIN_MS), LONGEST_MARGIN_MS, job.timeout_ms // 2)
-    return job.due_ms - margin_ms
+    """When a handler's time is up, on the clock of `due_ms`."""
+    return job.due_ms - margin_ms(job)
 
 
 class Spot:

@@ -9,7 +9,7 @@ from piecework.protocol.limits import MAX_PAGE, SECOND
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.units import show_duration
-from piecework.worker.context import LONGEST_MARGIN_MS, give_up_ms
+from piecework.worker.context import LONGEST_MARGIN_MS, give_up_ms, margin_ms
 from piecework.worker.desk import Desk
 from piecework.worker.lane import Lane
 
@@ -74,15 +74,25 @@ class Crew:
             self._within_capacity_at = now
 
     def _late(self, running_ms: int) -> list[Job]:
-        """Running jobs whose time is up, and waiting ones that could not finish if they started now."""
-        meters = self._desk.pace.meters
-        late = [job for lane in self._lanes for job in lane.jobs()[:1] if give_up_ms(job) <= running_ms]
+        """Running jobs whose time is up, and waiting ones that could not finish if they started now.
+
+        Jobs that were claimed together share a deadline. Those stuck behind one that hangs get half of the margin,
+        so that they can still run once it has been stopped.
+        """
+        meters, now = self._desk.pace.meters, time.monotonic()
+
+        def is_late(job: Job, ran_ms: float, needs_ms: float) -> bool:
+            half_ms = margin_ms(job) / 2
+            return running_ms + needs_ms >= give_up_ms(job) + (half_ms if ran_ms < half_ms else 0)
+
+        late = [
+            job for lane in self._lanes for job in lane.jobs()[:1] if is_late(job, (now - lane.started_at) * SECOND, 0)
+        ]
         horizon_ms = running_ms + LONGEST_MARGIN_MS + max(meter.job_s for meter in meters.values()) * SECOND
         return late + [
             job
             for job in self._desk.waiting()
-            if job.due_ms <= horizon_ms
-            and give_up_ms(job) - min(meters[job.kind].job_s * SECOND, job.timeout_ms / 4) <= running_ms
+            if job.due_ms <= horizon_ms and is_late(job, 0, min(meters[job.kind].job_s * SECOND, job.timeout_ms / 4))
         ]
 
     async def _give_up(self, suspects: list[Job]) -> None:

@@ -1,6 +1,6 @@
 """Why a job was given back, and the pause that keeps a broken machine from burning a batch."""
 
-import time
+from time import monotonic
 from typing import Final
 
 from piecework.protocol.errors import PieceworkError
@@ -32,7 +32,7 @@ class Breaker:
 
     @property
     def is_paused(self) -> bool:
-        return self.streak >= FAILURES_IN_A_ROW and time.monotonic() < self._paused_until
+        return self.streak >= FAILURES_IN_A_ROW and monotonic() < self._paused_until
 
     def failed(self, job: int) -> float | None:
         """The length of the pause that starts now, if one does. A success sets `streak` to 0, which ends a pause."""
@@ -46,5 +46,5 @@ class Breaker:
         if self.streak % FAILURES_IN_A_ROW:
             return None
         self._pause_s = FIRST_PAUSE_S if self.streak == FAILURES_IN_A_ROW else min(2 * self._pause_s, _LONGEST_PAUSE_S)
-        self._paused_until = time.monotonic() + self._pause_s
+        self._paused_until = monotonic() + self._pause_s
         return self._pause_s

@@ -1,0 +1,124 @@
+"""A queue of a test's own on a shared server, with a creator and real worker processes."""
+
+import itertools
+import sys
+import textwrap
+from pathlib import Path
+
+from piecework.protocol.keys import Key
+from piecework.protocol.queries import CountTakers, ListJobs, ListQueues, ListWorkers
+from tests.support.processes import Site, eventually
+
+_numbers = itertools.count(1)
+
+# Handlers tell the test where they are, and wait for it, through files in their folder.
+_PRELUDE = """
+import asyncio, os, pathlib, signal, sys, time
+import piecework
+
+def mark(name):
+    with open(name, "a") as file:
+        file.write(f"{os.getpid()}\\n")
+
+def hold(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Yard:
+    def __init__(self, host, folder):
+        """`host` is the site that serves the market."""
+        self.site = Site(folder)
+        self.site.url = host.url
+        self._clients = [host.connect("operator")]
+        self.operator = self._clients[0]
+        self._addresses = {}
+        self.creator = self.client("creator")
+        self.new_queue()
+
+    def new_queue(self, **terms):
+        self.queue = f"queue{next(_numbers)}"
+        terms = {"min_timeout_ms": 100, "retry_backoff_ms": 0} | terms
+        self.operator.send("create_queue", queue=self.queue, arbiters=[self.operator.address], **terms)
+
+    def address(self, name="default"):
+        if name not in self._addresses:
+            key = Key.generate()
+            self.site.key(name).parent.mkdir(parents=True, exist_ok=True)
+            self.site.key(name).write_text(str(list(key.seed + key.public)))
+            self.operator.mint(key.address, 10_000)
+            self._addresses[name] = key.address
+        return self._addresses[name]
+
+    def client(self, name="default"):
+        self.address(name)
+        self._clients.append(self.site.connect(name))
+        return self._clients[-1]
+
+    def write(self, handlers, key="default", name="handlers", **options):
+        """A script with no `__main__` guard, as in the docs."""
+        self.address(key)
+        options |= {"queue": self.queue, "key": key}
+        script = f"{_PRELUDE}\nworker = piecework.Worker(**{options!r})\n{textwrap.dedent(handlers)}\nworker.run()\n"
+        (self.site.folder / f"{name}.py").write_text(script)
+        return f"{name}.py"
+
+    def script(self, handlers, *, wait=True, **options):
+        name = f"handlers{next(_numbers)}"
+        return self._started(self.site.spawn(sys.executable, self.write(handlers, name=name, **options)), wait)
+
+    def command(self, *arguments, wait=True):
+        self.address()
+        return self._started(self.site.start("worker", "--queue", self.queue, *arguments), wait)
+
+    @staticmethod
+    def _started(process, wait):
+        if wait:
+            process.wait_for("Working on")
+        return process
+
+    def post(self, kind, payload=None, **options):
+        return self.creator.post(kind, payload, **({"reward": "0.01", "queue": self.queue} | options))
+
+    def map(self, kind, items, **options):
+        return list(self.creator.map(kind, items, **({"reward": "0.0001", "queue": self.queue} | options)))
+
+    def auction(self, kind, payload=None, **options):
+        return self.creator.auction(kind, payload, **({"price": "1", "queue": self.queue, "bidding": 600} | options))
+
+    def record(self, name="default"):
+        return self.operator.read(ListWorkers(self.queue, self.address(name))).workers[0]
+
+    def totals(self):
+        return self.operator.read(ListQueues(self.queue)).queues[0]
+
+    def job_record(self, job):
+        return self.operator.read(ListJobs(ids=(job.id,))).jobs[0]
+
+    def takers(self, kind):
+        return self.operator.read(CountTakers(self.queue, kind, 10**9)).waiting
+
+    def marks(self, name):
+        """The process ids that have called `mark(name)`."""
+        path = self.site.folder / name
+        return [int(pid) for pid in path.read_text().split()] if path.exists() else []
+
+    def wait_for_marks(self, name, count=1):
+        eventually(lambda: len(self.marks(name)) >= count)
+        return self.marks(name)
+
+    def release(self, name):
+        (self.site.folder / name).touch()
+
+    def close(self):
+        self.site.close()
+        for client in self._clients:
+            client.close()

@@ -1,0 +1,79 @@
+"""`piecework worker`, with programs and with modules, and `piecework demo`."""
+
+import signal
+from decimal import Decimal
+
+import pytest
+
+from piecework import JobFailed
+from tests.support.processes import eventually
+from tests.support.yard import is_running
+
+
+def test_a_program_gets_the_payload_as_it_is_and_no_shell(yard):
+    yard.command("--kind", "cat", "--output", "bytes", "--", "sh", "-c", 'printf %s "$0"; cat', "$HOME;")
+    large = bytes(range(256)) * 8000
+    for payload, stdin in [("é\r\n", "é\r\n".encode()), (large, large), ({"a": [1]}, b'{"a":[1]}'), (None, b"")]:
+        assert yard.post("cat", payload).result(60) == b"$HOME;" + stdin
+
+
+def test_what_goes_wrong_in_a_program_reaches_the_creator(yard):
+    yard.command("--kind", "sh", "--output", "json", "--", "sh")
+    for script, reason in {
+        "seq 100000 >&2; echo last words >&2; exit 7": r"(?s)exited with status 7: .*100000\nlast words$",
+        "yes": "limit of 8 MiB",
+        "echo '{'": "not json",
+        "kill -9 $$": "killed by signal 9",
+        "sleep 600 & echo $! > sleeper; wait": "still running",
+    }.items():
+        with pytest.raises(JobFailed, match=reason) as raised:
+            yard.post("sh", script, max_retries=0, timeout=3 if "sleep" in script else 60).result(60)
+        assert len(raised.value.error) <= 2000
+        job = yard.post("sh", 'echo "[$PIECEWORK_JOB_ID, null]"; exit\n' + "#" * 200_000)
+        assert job.result(60) == [job.id, None]
+    eventually(lambda: not any(map(is_running, yard.marks("sleeper"))))
+    assert yard.record().slashed == 0
+
+
+def test_a_module_is_loaded_and_options_override_it(yard):
+    yard.write("""
+        @worker.handler("double")
+        def double(number):
+            return 2 * number
+    """)
+    cheap = yard.post("double", 1, reward="0.1")
+    worker = yard.command("handlers:worker", "--stake", "33", "--min-reward", "0.5", "--bid", "0.3")
+    assert yard.post("double", 2, reward="0.5").result(60) == 4
+    task = yard.auction("double", 3)
+    assert eventually(lambda: task.bids)[0].price == Decimal("0.3")
+    worker.send_signal(signal.SIGINT)
+    assert worker.wait(60) == 0
+    assert (yard.record().stake, yard.job_record(cheap).state) == (33_000_000, "open")
+    assert yard.operator.address in worker.output and "10% of the stake" in worker.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said"),
+    [
+        (["wc", "-w"], 2, "--help"),
+        (["nowhere:worker"], 2, "no module 'nowhere'"),
+        (["json:loads"], 2, "no piecework.Worker"),
+        (["--kind", "k", "--", "wc -w"], 1, "No shell"),
+        (["--kind", "k", "--stake", "1", "--", "cat"], 1, "asks a stake of 10 CR"),
+        (["--kind", "k", "--stake", "99999", "--", "cat"], 1, "the stake"),
+    ],
+)
+def test_mistakes_are_explained(yard, arguments, code, said):
+    worker = yard.command(*arguments, wait=False)
+    assert worker.wait(60) == code
+    assert said in worker.output and "Traceback" not in worker.output
+
+
+def test_the_demo_pays_the_honest_and_slashes_the_others(site):
+    output = site.run("demo").stdout
+    rows = {line.split()[0]: line.split() for line in output.partition("WHO")[2].splitlines()[1:6]}
+    assert "The answer is 348,513." in output and "16 of 16" in output
+    assert Decimal(rows["honest"][-1]) > 0 == Decimal(rows["honest"][3])
+    assert Decimal(rows["mortal"][3]) > 0 > Decimal(rows["liar"][-1])
+    assert sum(Decimal(row[-1]) for row in rows.values()) == 0
+    assert not site.home.exists()
