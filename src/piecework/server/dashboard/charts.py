@@ -1,6 +1,6 @@
 """The overview's charts, as shapes in a box of 100 by 100. Floats place the shapes; labels come from the integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Final, NamedTuple
@@ -12,7 +12,7 @@ from piecework.server.dashboard.wording import money
 
 _ROUND_DURATIONS_MS: Final = (
     *(10, 20, 50, 100, 200, 500),
-    *(unit * size for unit in (SECOND, MINUTE) for size in (1, 2, 4, 10, 20, 40)),
+    *(unit * size for unit in (SECOND, MINUTE) for size in (1, 2, 4, 6, 8, 10, 20, 40)),
     *(HOUR * size for size in (1, 2, 4, 8, 12)),
     DAY,
 )
@@ -51,11 +51,16 @@ class Chart:
 
 def _round_up(most: int) -> int:
     """A round number that halves to a whole one."""
-    return next(top for power in count() for size in (2, 4, 6, 8, 10) if (top := size * 10**power) >= most)
+    tops: Iterator[int] = (size * 10**power for power in count() for size in (2, 3, 4, 6, 8, 10, 12, 16))
+    return next(top for top in tops if top >= most and top % 2 == 0)
 
 
 def _round_up_ms(most: int) -> int:
     return next((top for top in _ROUND_DURATIONS_MS if top >= most), _round_up(-(-most // DAY)) * DAY)
+
+
+def _wait(ms: int) -> str:
+    return f"{ms / SECOND:.1f}s" if SECOND <= ms < MINUTE else show_duration(ms)
 
 
 def _plot(
@@ -78,7 +83,7 @@ def _plot(
     return points, [show(top), show(top // 2), "0"] if most else ["", "", "0"]
 
 
-def charts(series: list[Interval], step_ms: int, token: Token) -> list[Chart]:
+def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
     def growth(total: str) -> list[int]:
         return [interval.growth(total) for interval in series]
 
@@ -91,22 +96,21 @@ def charts(series: list[Interval], step_ms: int, token: Token) -> list[Chart]:
     payments, claims, waited, paid, slashed = map(growth, ("payments", "claims", "waited_ms", "paid", "slashed"))
     waits = [total // (jobs or 1) for total, jobs in zip(waited, claims, strict=True)]
     held = [interval.closing.vault for interval in series]
-    step = show_duration(step_ms)
-    wait_labels = [show_duration(wait) if jobs else "no claims" for wait, jobs in zip(waits, claims, strict=True)]
+    wait_labels = [_wait(wait) if jobs else "no claims" for wait, jobs in zip(waits, claims, strict=True)]
     money_labels = [f"{tokens(one)} paid, {tokens(other)} slashed" for one, other in zip(paid, slashed, strict=True)]
     return [
         Chart(
             "throughput",
             "Throughput",
             f"{sum(payments):,} job{'s' * (sum(payments) != 1)}",
-            f"paid, per {step}",
+            f"paid in the last {span}",
             *_plot(series, payments, "{:,}".format, labels=[f"{jobs:,} paid" for jobs in payments]),
             is_level=False,
         ),
         Chart(
             "waiting",
             "Waiting time",
-            show_duration(sum(waited) // sum(claims)) if any(claims) else "No claims",
+            _wait(sum(waited) // sum(claims)) if any(claims) else "No claims",
             "on average, until a claim",
             *_plot(series, waits, show_duration, labels=wait_labels, round_up=_round_up_ms),
             is_level=False,

@@ -12,10 +12,8 @@ from piecework.protocol.records import JobState, Queue
 from piecework.protocol.replies import Balance, Ledger
 from piecework.rules.workers import has_access
 from piecework.server.dashboard.charts import charts
-from piecework.server.dashboard.review import disputes_to_rule
+from piecework.server.dashboard.review import MOST_COUNTED
 from piecework.server.dashboard.visit import Context, Visit
-
-_MOST_COUNTED = 100
 
 
 class Notice(NamedTuple):
@@ -32,7 +30,10 @@ def _vault_parts(queue: Queue) -> dict[str, int]:
 
 
 async def overview(visit: Visit) -> Context:
-    notices = [] if visit.me is None else await _reviews(visit, visit.me)
+    notices = []
+    if visit.me is not None:
+        disputed = (await visit.read(ListJobs(creator=visit.me, states=("disputed",), limit=MOST_COUNTED))).jobs
+        notices += [Notice("disputed", len(disputed))] if disputed else []
     balance = None if visit.me is None else await visit.read(GetBalance(visit.me))
     ledger = await visit.read(GetLedger())
     genesis = visit.service.engine.market.genesis
@@ -50,10 +51,8 @@ async def overview(visit: Visit) -> Context:
     staffed = Counter(worker.queue for worker in ledger.workers if worker.registered)
     if balance is not None:
         notices += _notices(balance, ledger, staffed, is_operator=visit.me == genesis.operator)
-        notices.sort(key=lambda notice: notice.kind not in ("review", "rule"))
     return {
         "notices": notices,
-        "most_counted": _MOST_COUNTED,
         "balance": balance,
         "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
         "queue_names": sorted(queue.name for queue in ledger.queues),
@@ -65,22 +64,13 @@ async def overview(visit: Visit) -> Context:
         "chosen": chosen,
         "spans": list(SPANS),
         "span": span_name,
-        "charts": charts(series, span.step_ms, genesis.token),
+        "charts": charts(series, span_name, genesis.token),
+        "step_ms": span.step_ms,
     }
-
-
-async def _reviews(visit: Visit, me: str) -> list[Notice]:
-    """What only the lists can tell."""
-    unruled = await disputes_to_rule(visit, me, None, _MOST_COUNTED)
-    disputed = await visit.read(ListJobs(creator=me, states=("disputed",), limit=_MOST_COUNTED))
-    counts = {"rule": len(unruled), "disputed": len(disputed.jobs)}
-    return [Notice(kind, number) for kind, number in counts.items() if number]
 
 
 def _notices(balance: Balance, ledger: Ledger, staffed: Counter[str], *, is_operator: bool) -> Iterator[Notice]:
     queues = {queue.name: queue for queue in ledger.queues}
-    if balance.account.unreviewed:
-        yield Notice("review", balance.account.unreviewed)
     for worker in balance.workers:
         queue = queues[worker.queue]
         if worker.registered and not has_access(queue, worker):

@@ -72,11 +72,13 @@ def _who(context: Context, address: str, *, link: bool = True) -> Markup:
     return Markup('<span class="who">{} <span class="tag">{}</span></span>').format(name, role) if role else name
 
 
+def _utc(ms: int) -> str:
+    return f"{datetime.fromtimestamp(min(ms, _LAST_DATE_MS) // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def _time(ms: int) -> Markup:
     """In UTC, which the page's script turns into the reader's own time."""
-    moment = datetime.fromtimestamp(min(ms, _LAST_DATE_MS) // 1000, UTC)
-    markup = Markup('<time datetime="{:%Y-%m-%dT%H:%M:%SZ}">{:%Y-%m-%d %H:%M:%S} UTC</time>')
-    return markup.format(moment, moment)
+    return Markup('<time datetime="{0}">{0}</time>').format(_utc(ms))
 
 
 @pass_context
@@ -103,6 +105,7 @@ _templates.filters |= {
     "number": _number,
     "who": _who,
     "time": _time,
+    "utc": _utc,
     "relative": _relative,
     "duration": show_duration,
     "visible": evidence.visible,

@@ -12,6 +12,7 @@ from piecework.server.dashboard.visit import Context, Visit, checked
 
 # One signature covers one transaction.
 MOST_AT_ONCE: Final = MAX_INSTRUCTIONS
+MOST_COUNTED: Final = 100
 _PAGE: Final = 25
 
 
@@ -30,6 +31,13 @@ async def disputes_to_rule(visit: Visit, me: str, before: int | None, limit: int
             size = MAX_PAGE
         found += unvoted
     return sorted(found, key=lambda job: -job.id)[:limit]
+
+
+async def waiting_for(visit: Visit, me: str) -> dict[str, int]:
+    """How many results and disputes wait for the visitor. Disputes are counted up to `MOST_COUNTED`."""
+    balance = await visit.read(GetBalance(me))
+    unruled = await disputes_to_rule(visit, me, None, MOST_COUNTED) if balance.disputes_to_rule else []
+    return {"results": balance.account.unreviewed, "disputes": len(unruled)}
 
 
 async def review(visit: Visit) -> Context:

@@ -13,7 +13,7 @@ from piecework.engine.node import Node
 from piecework.engine.service import Service
 from piecework.protocol.credentials import token_holder
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.queries import GetBalance, GetMarket
+from piecework.protocol.queries import GetMarket
 from piecework.protocol.replies import Problem
 from piecework.server.dashboard import overview, people, review, search, work
 from piecework.server.dashboard.rendering import assets, guard_headers, html
@@ -163,7 +163,8 @@ class Dashboard:
             "now_ms": self._node.clock.now_ms(),
             "outage_ms": market.outage_ms,
             "me": visit.me,
-            "mine": await visit.read(GetBalance(visit.me)) if visit.me else None,
+            "waiting": await review.waiting_for(visit, visit.me) if visit.me else None,
+            "most_counted": review.MOST_COUNTED,
             "signer": login.signer if login else None,
             "params": params,
         }

@@ -18,7 +18,7 @@ function localise(root) {
 
 function showStatus(state) {
   pause.dataset.state = state;
-  pause.textContent = { live: "Live", paused: "Paused", offline: "Offline", ended: "Logged out" }[state];
+  pause.textContent = { live: "Live", held: "Holding", paused: "Paused", offline: "Offline", ended: "Logged out" }[state];
 }
 
 // Nothing moves under someone who is reading a selection, or is about to click or to decide.
@@ -51,6 +51,7 @@ async function refresh() {
 async function poll() {
   const started = performance.now();
   if (!document.hidden && !isHeld()) await refresh().catch(() => showStatus("offline"));
+  if (isHeld() && pause.dataset.state === "live") showStatus("held");
   setTimeout(poll, Math.min(STALE_MS, Math.max(POLL_MS, REST_PER_MS * (performance.now() - started))));
 }
 

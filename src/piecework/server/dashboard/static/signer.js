@@ -4,6 +4,7 @@
 
 // So that the second half of a double click on the page before cannot land on the button.
 const ARMING_MS = 600;
+const READING_MS = 800;
 
 const step = document.getElementById("step");
 
@@ -16,7 +17,9 @@ async function ask(path, body) {
   } catch {
     step.textContent = "The signer has stopped. Run `piecework dashboard` again, and look at what became of the jobs.";
   }
-  step.querySelector("[data-next]")?.focus();
+  const next = step.querySelector("[data-next]");
+  next?.focus();
+  if (next?.dataset.next === "go") setTimeout(() => location.replace(next.href), READING_MS);
 }
 
 async function open() {

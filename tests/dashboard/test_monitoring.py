@@ -1,0 +1,81 @@
+import json
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.dashboard.bench import answer
+from tests.support.processes import eventually
+
+
+def parse(text):
+    families = text_string_to_metric_families(text)
+    return {
+        " ".join([sample.name, *sample.labels.values()]): sample.value for each in families for sample in each.samples
+    }
+
+
+def test_metrics_follow_the_queues(bench):
+    def scrape():
+        token = bench.box.key("node").derive("metrics token").hex()
+        return parse(bench.guest().request("GET", "/metrics", headers={"authorization": f"Bearer {token}"}).text)
+
+    bench.submitted(reward="2.5").approve()
+    lost = bench.submitted()
+    lost.dispute()
+    bench.client("judge").send("resolve_dispute", job=lost.id, worker_wins=False)
+    oldest = bench.alice.post("ask", reward="1")
+    bench.box.advance(ms=4000)
+    newest = bench.alice.post("ask", reward="9")
+    bench.box.advance(ms=1500)
+    expected = {
+        "piecework_jobs default open": 2,
+        "piecework_oldest_open_job_age_seconds default": 5.5,
+        "piecework_settlements_total default": 1,
+        "piecework_settled_tokens_total default": 2.5,
+        "piecework_slashes_total default": 1,
+        "piecework_slashed_tokens_total default": 2,
+        "piecework_writer": 1,
+    }
+    metrics = scrape()
+    assert {name: metrics[name] for name in expected} == expected
+    assert metrics["piecework_commit_seconds_count"] == metrics["piecework_log_position"] - 1
+    for job, age_s in ((oldest, 1.5), (newest, 0)):
+        job.cancel()
+        assert scrape()["piecework_oldest_open_job_age_seconds default"] == age_s
+
+
+def test_a_real_server_guards_its_metrics_and_logs_json_without_secrets(site):
+    server = site.serve("--log-format", "json", "--public")
+    token = site.run("metrics-token").stdout.strip()
+
+    def scrape(token):
+        return httpx.get(f"{site.url}/metrics", headers={"authorization": f"Bearer {token}"}, trust_env=False)
+
+    assert httpx.get(f"{site.url}/metrics", trust_env=False).status_code == scrape(token[:-1]).status_code == 401
+    with site.connect() as market:
+        market.send("register_worker", queue="default", stake=10**7)
+        job = market.post("ask", "private question", reward="1", review=0)
+        market.send("claim_job", job=job.id)
+        answer(market, job.id, "private answer")
+    eventually(lambda: parse(scrape(token).text)["piecework_crank_lag_seconds_count"] == 1)
+    code = site.run("dashboard", "--read-only").stdout.strip().partition("#")[2]
+    session = httpx.post(f"{site.url}/dashboard/login", data={"code": code}, trust_env=False).cookies
+
+    lines = [json.loads(line) for line in server.output.splitlines()]
+    assert all({"time", "level", "logger", "message"} <= line.keys() for line in lines)
+    assert {"serving", "login"} <= {line.get("event") for line in lines}
+    assert not any(secret in server.output for secret in ("private", token, code, *session.values()))
+
+
+def test_a_standby_is_alive_but_not_ready(site, postgres):
+    database = postgres.new_market()
+    writer, standby = site.serve("--db", database), site.serve("--db", database)
+    with httpx.Client(headers={"authorization": f"Bearer {site.run('metrics-token').stdout.strip()}"}) as http:
+
+        def state(node):
+            health = [http.get(f"{node.url}/{path}").status_code for path in ("healthz", "readyz")]
+            return [*health, parse(http.get(f"{node.url}/metrics").text)["piecework_writer"]]
+
+        assert [state(writer), state(standby)] == [[200, 200, 1], [200, 503, 0]]
+        assert f'href="{writer.url}/dashboard"' in http.get(f"{standby.url}/dashboard").text
+    assert site.run("dashboard", "--read-only", "--url", standby.url).stdout.startswith(writer.url)
