@@ -1,6 +1,7 @@
 """Several nodes on one database, all on the test's event loop."""
 
 import asyncio
+import threading
 import time
 from contextlib import AsyncExitStack, closing
 
@@ -71,6 +72,27 @@ async def test_a_load_that_outlasts_the_lease_keeps_it(start, postgres, monkeypa
     url = postgres.new_market()
     rigs = await asyncio.gather(start(url), start(url))
     assert (len(loads), sum(rig.node.is_writer for rig in rigs)) == (1, 1)
+
+
+async def test_a_standby_that_started_before_the_market_says_at_once_that_its_key_is_wrong(
+    start, postgres, monkeypatch, caplog
+):
+    recover, loading, go_on = engine.recover, threading.Event(), threading.Event()
+
+    def recover_later(*arguments):
+        loading.set()
+        go_on.wait(60)
+        return recover(*arguments)
+
+    monkeypatch.setattr(engine, "recover", recover_later)
+    url = postgres.new_market()
+    founder = asyncio.create_task(start(url))
+    await until(loading.is_set)
+    await start(url, node_key=key("other"))
+    go_on.set()
+    writer = await founder
+    await until(lambda: f"not {key('other').address}" in caplog.text)
+    assert writer.node.is_writer
 
 
 async def test_a_standby_does_not_serve_what_a_newer_release_wrote(start, postgres, caplog):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import urllib.error
 import urllib.request
@@ -27,7 +28,12 @@ def turned_away(server):
 @pytest.fixture
 def pair(site, postgres):
     url = postgres.new_market()
-    return site.serve("--db", url), site.serve("--db", url)
+    writer = site.serve("--db", url)
+    # A standby has the node key, and no other.
+    elsewhere = site.folder / "elsewhere"
+    (elsewhere / "keys").mkdir(parents=True)
+    shutil.copy(site.key("node"), elsewhere / "keys")
+    return writer, site.serve("--db", url, env=site.env | {"PIECEWORK_HOME": str(elsewhere)})
 
 
 def test_a_standby_redirects_and_takes_over_from_a_killed_writer_with_no_change_missed(pair):

@@ -97,9 +97,13 @@ def test_an_error_does_not_show_the_password(rest):
 
 @pytest.fixture
 def rivals(postgres, monkeypatch):
-    """A writer with the lease, and a standby with little patience."""
+    """A writer with the lease, and a standby with little patience. Their role has only what a deployment needs."""
     monkeypatch.setattr(postgres_module, "SILENCE_S", 0.3)
     url = postgres.new_market()
+    role = f"plain_{url.rpartition('=')[2]}"
+    with psycopg.connect(postgres.url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN; GRANT CREATE ON DATABASE postgres TO {role}")
+    url = url.replace("piecework@", f"{role}@")
     with closing(Store.open(url, create=True)) as writer, closing(Store.open(url, create=True)) as standby:
         assert writer.database.try_lease()
         writer.prepare()
