@@ -67,6 +67,16 @@ def test_a_deposit_goes_only_to_this_markets_vault_under_the_shipped_final_progr
     assert market.tokens("alice") == 100 * TOKEN
 
 
+def test_the_audit_finds_credit_that_no_deposit_backs(market, refusal):
+    market.deploy()
+    market.serve()
+    market.deposit(alice=10)
+    assert run(["audit"]) == 0
+    with market.site.connect("node") as node:
+        node.send("credit_deposit", to=node.address, total=3 * TOKEN)
+    assert "the vault holds 3 USD less" in refusal("audit")
+
+
 def test_a_used_vault_backs_no_second_market(market):
     market.deploy()
     market.on_chain(lambda vault: vault.deposit(market.keys["alice"], 1))

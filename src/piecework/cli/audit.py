@@ -10,12 +10,15 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from piecework.cli.chain import DEFAULT_CLUSTER, Cluster
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.output import UsageError, complain, print_json
 from piecework.client.blocking import connect
 from piecework.client.heads import Heads
 from piecework.engine.audit import AuditFailure, Auditor, sources
+from piecework.engine.reserves import Reserves
 from piecework.protocol.home import private_folder
+from piecework.protocol.json_form import to_json
 
 
 def audit(
@@ -27,10 +30,11 @@ def audit(
     trust_snapshots: bool = False,
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
+    cluster: Cluster = DEFAULT_CLUSTER,
 ) -> int:
     """Check every signature and hash, run the rules again, and compare the outcome with the log and the balances.
 
-    Exits 1 at the first bad entry, and names it.
+    Exits 1 at the first bad entry, and names it. With --rpc, it also holds a vault's reserves to the supply.
 
     Parameters
     ----------
@@ -59,7 +63,11 @@ def audit(
         raise
     if saved:
         auditor.save(saved)
-    _report(auditor, start, len(kept), json)
+    reserves = cluster.reserves(auditor.market) if cluster.rpc and market.genesis.vault and auditor.in_step else None
+    _report(auditor, start, len(kept), reserves, json)
+    if reserves and reserves.shortfall:
+        complain(f"the vault holds {auditor.market.show(reserves.shortfall)} less than the market owes.")
+        return 1
     if auditor.not_rerun and not (trust_snapshots and auditor.in_step):
         complain(
             f"{auditor.not_rerun:,} entries were made under other rules, and were not run again. Audit them with the "
@@ -93,7 +101,7 @@ def _progress(start: int, end: int) -> Iterator[Callable[[int], None]]:
         gc.enable()
 
 
-def _report(auditor: Auditor, start: int, heads: int, json: bool) -> None:
+def _report(auditor: Auditor, start: int, heads: int, reserves: Reserves | None, json: bool) -> None:
     market = auditor.market
     report = {
         "status": "not re-run" if auditor.not_rerun else "passed",
@@ -106,6 +114,9 @@ def _report(auditor: Auditor, start: int, heads: int, json: bool) -> None:
         "heads": heads,
         "supply": market.genesis.token.to_text(market.totals.supply) if auditor.in_step else None,
     }
+    if reserves:
+        report["reserves"] = to_json(reserves, market.genesis.token.to_text)
+        report["status"] = "short" if reserves.shortfall else report["status"]
     if json:
         print_json(report)
         return
@@ -116,3 +127,10 @@ def _report(auditor: Auditor, start: int, heads: int, json: bool) -> None:
     if auditor.in_step:
         print(f"The balances are those that the log gives, and add up to {market.show(market.totals.supply)}.")
     print(f"The log holds to the {heads:,} signed heads that were kept. It ends in {auditor.hash.hex()}.")
+    if reserves:
+        print(
+            f"The {'frozen ' if reserves.frozen else ''}vault holds {market.show(reserves.tokens)}, for that supply, "
+            f"{market.show(reserves.uncollected)} uncollected and {market.show(reserves.uncredited)} uncredited."
+        )
+    elif market.genesis.vault:
+        print("The vault's reserves were not checked. To do that, give --rpc.")

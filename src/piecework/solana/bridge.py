@@ -113,7 +113,7 @@ class Bridge:
         engine = self._node.service().engine
         vault = await self._open(engine)
         state = await vault.state(final=False)
-        has_news = state.deposited and engine.writer.position > state.root.position
+        has_news = engine.market.totals.credited and engine.writer.position > state.root.position
         is_idle_for_long = state.now_s - state.root_since_s >= vault.terms.escape_after_s / 4
         if state.frozen or state.pending or not (has_news or is_idle_for_long):
             return
