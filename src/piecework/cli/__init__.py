@@ -1,9 +1,13 @@
 """The command line."""
 
+import gc
 import sys
 
 
 def main() -> None:
     from piecework.cli.app import run
 
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    # Collecting the libraries' objects on the way out would be a tenth of a short command's time.
+    gc.freeze()
+    sys.exit(code)

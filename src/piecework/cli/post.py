@@ -11,6 +11,7 @@ from piecework.cli.output import counted, print_json, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, value_json, write_value
 from piecework.cli.views import record_json
 from piecework.cli.waiting import alongside, undone_on_interrupt
+from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import CountTakers, ListJobs, ListWorkers
@@ -87,7 +88,7 @@ def post(
                 if wait:
                     say(f"Posted job {job.id} for {market.token.show(job.record.reward)}.")
                     async with alongside(_say_if_nobody_takes(market, job)):
-                        result = await job.result()
+                        result = await _result_of(job)
             if wait:
                 await _deliver(market, job, result, json=json)
             elif json:
@@ -96,6 +97,16 @@ def post(
                 print(job.id)
 
     asyncio.run(run())
+
+
+async def _result_of(job: "AsyncJob") -> Any:
+    try:
+        return await job.result()
+    except WrongHash:
+        raise
+    except BadAttachment as error:
+        way_out = f"It is paid for after the review unless you run: piecework job dispute {job.id}"
+        raise PieceworkError(f"the result cannot be read: {error}\n{way_out}") from None
 
 
 async def _job_json(market: "AsyncMarket", job: "AsyncJob") -> dict[str, Any]:
