@@ -1,0 +1,80 @@
+"""What must be true of a snapshot, worked out from its jobs and tasks alone."""
+
+from collections import Counter
+
+LIVE = ("open", "claimed", "submitted", "disputed")
+
+
+def check_books(snapshot):
+    assert sum(snapshot["wallets"].values()) + sum(snapshot["vaults"].values()) == snapshot["supply"]
+    escrowed = Counter()
+    for queue in snapshot["queues"].values():
+        escrowed += _check_vault(snapshot, queue)
+    jobs = snapshot["jobs"].values()
+    for address, account in snapshot["accounts"].items():
+        assert account["wallet"] >= 0
+        assert account["escrowed"] == escrowed[address]
+        assert account["unreviewed"] == sum(job["creator"] == address and job["state"] == "submitted" for job in jobs)
+    for worker in snapshot["workers"].values():
+        _check_worker(worker, [job for job in jobs if (job["queue"], job["worker"]) == _name(worker)])
+    for task in snapshot["tasks"].values():
+        _check_task(task, [job for job in jobs if job["task"] == task["id"]])
+    for job in jobs:
+        assert bool(job["due_ms"]) == (job["state"] in ("claimed", "submitted", "disputed"))
+        assert job["retry_count"] <= job["max_retries"]
+        assert not job["task"] or job["task"] in snapshot["tasks"]
+
+
+def _name(worker):
+    return worker["queue"], worker["address"]
+
+
+def _is_bid(job):
+    return job["task"] and job["state"] == "open"
+
+
+def _check_vault(snapshot, queue):
+    """Returns what each creator has in it."""
+    name, rent = queue["name"], queue["terms"].job_rent
+    jobs = [job for job in snapshot["jobs"].values() if job["queue"] == name]
+    tasks = [task for task in snapshot["tasks"].values() if task["queue"] == name]
+    assert Counter(queue["jobs"]) == Counter(job["state"] for job in jobs)
+    assert Counter(queue["tasks"]) == Counter(task["state"] for task in tasks)
+
+    escrowed, bonds, bidding = Counter(), 0, 0
+    for job in jobs:
+        bond = job["reward"] * queue["terms"].dispute_bond_bps // 10_000 if job["state"] == "disputed" else 0
+        bonds += bond
+        if not _is_bid(job):
+            escrowed[job["creator"]] += rent + bond + (job["reward"] if job["state"] in LIVE else 0)
+    for task in tasks:
+        escrow = task["seats"] * (task["price"] + rent) if task["state"] == "accepting_bids" else 0
+        assert task["escrow"] == escrow
+        escrowed[task["creator"]] += rent + escrow
+        bidding += escrow and escrow - rent * len(task["bids"])
+    stakes = sum(snapshot["stakes"][name].values())
+    assert (queue["stakes"], queue["bonds"], queue["bidding"]) == (stakes, bonds, bidding)
+    assert queue["vault"] == stakes + escrowed.total()
+    return escrowed
+
+
+def _check_worker(worker, jobs):
+    active = [job["slash"] for job in jobs if job["state"] == "claimed" or _is_bid(job)]
+    unsettled = [job["slash"] for job in jobs if job["state"] in LIVE]
+    assert (worker["active"], worker["active_slash"]) == (len(active), sum(active))
+    assert (worker["unsettled"], worker["unsettled_slash"]) == (len(unsettled), sum(unsettled))
+    assert worker["stake"] >= 0
+    assert worker["registered"] or not (worker["stake"] or unsettled)
+
+
+def _check_task(task, jobs):
+    assert task["jobs"] == [job["id"] for job in jobs]
+    assert Counter(task["counts"]) == Counter(job["state"] for job in jobs)
+    assert sorted(task["delivered"]) == sorted(job["worker"] for job in jobs if job["result_hash"])
+    assert len(set(task["delivered"])) == len(task["delivered"])
+    assert len({bid.worker for bid in task["bids"]}) == len(task["bids"]) <= task["seats"]
+    standing_bids = {(job["worker"], job["reward"], job["id"]) for job in jobs if _is_bid(job)}
+    seats = {(bid.worker, bid.price, bid.job) for bid in task["bids"]}
+    assert standing_bids == (seats if task["state"] == "accepting_bids" else set())
+    assert all(bid.price <= task["ceiling"] <= task["price"] for bid in task["bids"])
+    assert task["state"] == "bidding_closed" or not task["counts"].get("claimed")

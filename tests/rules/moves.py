@@ -1,0 +1,114 @@
+"""Random play. Most moves suit the state of what they name, or it would rarely get beyond refusals."""
+
+from piecework.protocol.instructions import INSTRUCTIONS, OnJob, OnTask
+from tests.rules.table import HASH
+
+QUEUES = ("one", "two")
+ARBITERS = ("ada", "abe", "ash")
+TRADERS = ("pat", "quin", "rae", "sol", "tam")
+EVERYONE = ("operator", "node", "stranger", *ARBITERS, *TRADERS)
+
+_NEXT_FOR_JOB = {
+    "open": ["claim_job"] * 4 + ["cancel_job"],
+    "claimed": ["submit_result"] * 5 + ["fail_job", "reclaim_expired", "reclaim_expired", "extend_deadline"],
+    "submitted": ["approve_result", "dispute_result"],
+    "disputed": ["resolve_dispute"] * 3 + ["expire_dispute"],
+}
+_NEXT_FOR_TASK = {
+    "created": ["open_bidding"] * 6 + ["close_task"],
+    "accepting_bids": ["place_bid"] * 14
+    + ["close_bidding"] * 4
+    + ["withdraw_bid", "failed_bids", "cancel_bid", "reset_accepting_bids_to_created"],
+    "bidding_closed": ["mark_as_submitted", "mark_as_submitted", "mark_as_failed"],
+    "submitted": ["complete_task", "complete_task", "mark_as_failed"],
+    "completed": ["close_task"],
+    "failed": ["reset_failed_bids_to_created"] * 3 + ["close_task"],
+    "cancelled": ["reset_failed_bids_to_created", "close_task"],
+}
+_ON_JOB = ["claim_job", *(op for op, kind in INSTRUCTIONS.items() if issubclass(kind, OnJob))]
+_ON_TASK = [op for op, kind in INSTRUCTIONS.items() if issubclass(kind, OnTask)]
+
+
+class Player:
+    def __init__(self, random, addresses):
+        self._random, self._pick = random, random.choice
+        self._addresses = addresses
+        self._names = {address: name for name, address in addresses.items()}
+
+    def move(self, snapshot, now):
+        """A signer's name, an instruction and its fields."""
+        jobs, tasks = list(snapshot["jobs"].values()), list(snapshot["tasks"].values())
+        roll = self._random.random()
+        if roll < 0.4 and jobs:
+            signer, op, fields = self._on_job(self._pick([job for job in jobs if not _is_parked(job)] or jobs))
+        elif 0.4 <= roll < 0.75 and tasks:
+            signer, op, fields = self._on_task(self._pick(tasks))
+        elif roll < 0.85 and len(jobs) < 12:
+            signer, op, fields = self._creation(now, with_task=len(tasks) < 3)
+        else:
+            signer, op, fields = self._housekeeping()
+        return self._pick(EVERYONE) if self._now_and_then() else signer, op, fields
+
+    def _now_and_then(self):
+        return self._random.random() < 0.08
+
+    def _amount(self):
+        return self._pick([1, 3, 50, 101, 333, 999, 0, 2**64 - 1] if self._now_and_then() else [3, 50, 101, 333])
+
+    def _on_job(self, job):
+        op = self._pick(_ON_JOB if self._now_and_then() else _NEXT_FOR_JOB.get(job["state"], ["close_job"]))
+        worker, attempt = self._names.get(job["worker"], "pat"), self._pick([None, 2, *[job["retry_count"] + 1] * 6])
+        signer, fields = {
+            "claim_job": (self._pick(TRADERS), {}),
+            "submit_result": (worker, {"hash": HASH, "attempt": attempt}),
+            "fail_job": (worker, {"attempt": attempt, "reason_hash": self._pick([None, HASH])}),
+            "extend_deadline": (None, {"by_ms": 500}),
+            "resolve_dispute": (self._pick(ARBITERS), {"worker_wins": self._pick([True, False])}),
+            "reclaim_expired": (self._pick(EVERYONE), {}),
+        }.get(op, (None, {}))
+        return signer or self._names[job["creator"]], op, {"job": job["id"], **fields}
+
+    def _on_task(self, task):
+        op = self._pick(_ON_TASK if self._now_and_then() else _NEXT_FOR_TASK[task["state"]])
+        signer, fields = {
+            "open_bidding": (None, {"price": self._pick([None, 40]), "seats": self._pick([None, None, 1, 2, 3])}),
+            "place_bid": (self._pick(TRADERS), {"price": self._random.randint(1, min(task["price"], 999) + 5)}),
+            "withdraw_bid": (self._pick([self._names[bid.worker] for bid in task["bids"]] or TRADERS), {}),
+        }.get(op, (None, {}))
+        return signer or self._names[task["creator"]], op, {"task": task["id"], **fields}
+
+    def _creation(self, now, *, with_task):
+        pick = self._pick
+        shared = {"queue": pick(QUEUES), "kind": pick("ab"), "timeout_ms": pick([1000, 3000])}
+        shared |= {"idempotency_key": pick([None, "x"]), "payload_hash": pick([None, HASH])}
+        if with_task and pick([True, False]):
+            task = {"price": self._amount(), "seats": pick([2, 3]), "min_results": pick([1, 2]), "bidding_ms": 2000}
+            return pick(TRADERS), "create_task", shared | task
+        job = {"reward": self._amount(), "max_retries": pick([0, 1, 2]), "not_before": pick([0, 0, now + 500])}
+        return pick(TRADERS), "create_job", shared | job
+
+    def _housekeeping(self):
+        pick, trader, queue, amount = self._pick, self._pick(TRADERS), {"queue": self._pick(QUEUES)}, self._amount()
+        someone, mostly = self._addresses[pick([*TRADERS, *ARBITERS])], pick([True, True, True, False])
+        return pick(
+            [
+                ("operator", "mint", {"to": someone, "amount": amount}),
+                ("operator", "pause_queue", queue | {"paused": not mostly}),
+                ("operator", "set_access", queue | {"worker": someone, "allowed": mostly}),
+                ("operator", "create_queue", queue | {"arbiters": [someone]}),
+                ("node", "resume", {"down_ms": pick([1, 400])}),
+                (trader, "burn", {"amount": amount}),
+                (trader, "transfer", {"to": self._addresses[pick(EVERYONE)], "amount": amount}),
+                *[(trader, "register_worker", queue | {"stake": pick([50, 1000, 1000]), "max_active": 2})] * 3,
+                (trader, "update_worker", queue | {"max_active": pick([1, 2, 4]), "only_raise": mostly}),
+                (trader, "add_stake", queue | {"amount": amount}),
+                (trader, "withdraw_stake", queue | {"amount": pick([amount, 950])}),
+                (trader, "deregister_worker", queue),
+                *[(trader, "claim_job", queue | {"limit": 3, "kinds": pick([None, ["a"]])})] * 2,
+            ]
+        )
+
+
+def _is_parked(job):
+    """Only its task can move it."""
+    return job["task"] and job["state"] in ("open", "completed", "expired", "cancelled")

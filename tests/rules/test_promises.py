@@ -1,0 +1,156 @@
+"""The four promises, over random play with crashes and checkpoints."""
+
+from typing import get_args
+
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+import piecework
+from piecework.protocol.errors import Code
+from piecework.protocol.instructions import INSTRUCTIONS
+from piecework.protocol.limits import DAY
+from piecework.protocol.queries import GetHistory
+from piecework.protocol.records import JobState, TaskState
+from piecework.testing import Sandbox
+from tests.rules.books import check_books
+from tests.rules.moves import ARBITERS, EVERYONE, QUEUES, TRADERS, Player
+
+MOVES_PER_STEP = 12
+RULE_CODES = get_args(Code)[: get_args(Code).index("bad_signature")]
+RATES = st.sampled_from([1000, 0, 3333, 10_000])
+TERMS = st.fixed_dictionaries(
+    {
+        "min_stake": st.sampled_from([100, 0, 900]),
+        "job_rent": st.sampled_from([7, 0]),
+        "slash_cap_bps": st.sampled_from([100_000, None, 5000]),
+        "retry_backoff_ms": st.sampled_from([300, 0]),
+        **dict.fromkeys(("slash_rate_bps", "crank_reward_bps", "fail_slash_bps", "dispute_bond_bps", "fee_bps"), RATES),
+    }
+)
+
+
+class Play(RuleBasedStateMachine):
+    def __init__(self, reached):
+        super().__init__()
+        self.reached = reached
+        self.box = Sandbox()
+        self.addresses = {name: self.box.key(name).address for name in EVERYONE}
+        self.state = self.box.snapshot()
+        self.random = None
+
+    @initialize(terms=st.tuples(TERMS, TERMS), random=st.randoms(use_true_random=True))
+    def open_the_market(self, terms, random):
+        self.random, self.player = random, Player(random, self.addresses)
+        periods = {"min_timeout_ms": 1000, "review_ms": 3000, "arbitration_ms": 2000}
+        for queue, own, panel in zip(QUEUES, terms, (ARBITERS, ARBITERS[:1]), strict=True):
+            arbiters = [self.addresses[name] for name in panel]
+            self.send("operator", "create_queue", {"queue": queue, "arbiters": arbiters, **periods, **own})
+        for name in TRADERS:
+            self.send("operator", "mint", {"to": self.addresses[name], "amount": 5000})
+            for queue in QUEUES:
+                self.send(name, "register_worker", {"queue": queue, "stake": 1000, "max_active": 2})
+
+    @rule(upsets=st.lists(st.sampled_from(["restart", "checkpoint"]), max_size=2))
+    def play(self, upsets):
+        for _ in range(MOVES_PER_STEP):
+            self.send(*self.player.move(self.state, self.box.now))
+        self.box.advance(ms=self.random.choice([0, 1, 250, 500, 1000]))
+        for upset in upsets:
+            getattr(self.box, upset)()
+            assert self.box.snapshot() == self.state
+
+    def send(self, name, op, fields):
+        before, signer = self.state, self.addresses[name]
+        try:
+            self.box.client(name).send(op, **fields)
+        except piecework.Refused as refusal:
+            self.reached.add(refusal.code)
+            assert self.box.snapshot() == before, "a refusal changes nothing"
+            return
+        self.state = after = self.box.snapshot()
+        self.reached |= {op, *((noun, it["state"]) for noun in ("jobs", "tasks") for it in after[noun].values())}
+
+        check_books(after)
+        assert after["supply"] - before["supply"] == {"mint": 1, "burn": -1}.get(op, 0) * fields.get("amount", 0)
+        for address, wallet in before["wallets"].items():
+            assert address == signer or after["wallets"][address] >= wallet, "only its owner takes from a wallet"
+        for name, queue in before["queues"].items():
+            assert after["queues"][name]["terms"] == queue["terms"]
+        for key, was in before["workers"].items():
+            worker = after["workers"][key]
+            if worker["active"] > was["active"]:
+                assert worker["address"] == signer and worker["active"] <= worker["max_active"]
+            if worker["stake"] < was["stake"] and worker["address"] != signer:
+                assert op in ("reclaim_expired", "resolve_dispute")
+                assert was["stake"] - worker["stake"] <= before["jobs"][fields["job"]]["slash"]
+
+    def teardown(self):
+        with self.box:
+            if self.random is not None:
+                self.box.advance(ms=DAY)
+                for name in self.random.sample(EVERYONE, len(EVERYONE)):
+                    self.leave_alone(name)
+                assert not any(self.state["vaults"].values())
+                for address in self.addresses.values():
+                    self.check_history(address)
+
+    def leave_alone(self, name):
+        """Nobody else signs anything, and only what this key is a party to is touched."""
+        me = self.addresses[name]
+        for _ in range(3):
+            for id, task in self.state["tasks"].items():
+                if task["state"] == "accepting_bids" and me in (task["creator"], *(bid.worker for bid in task["bids"])):
+                    self.send(name, "cancel_bid" if me == task["creator"] else "withdraw_bid", {"task": id})
+            for id, job in self.state["jobs"].items():
+                op = _WAY_OUT_OF_JOB.get(job["state"], "close_job")
+                if me in (job["creator"], job["worker"]):
+                    self.send(name, op, {"job": id})
+        for id, task in self.state["tasks"].items():
+            if task["creator"] == me:
+                for op in ("mark_as_submitted", "mark_as_failed", "complete_task", "close_task"):
+                    self.send(name, op, {"task": id})
+        for queue in QUEUES:
+            self.send(name, "deregister_worker", {"queue": queue})
+        assert not self.state["accounts"].get(me, {}).get("escrowed")
+        assert not any(me in stakes for stakes in self.state["stakes"].values())
+
+    def check_history(self, address):
+        wallet, after = 0, 0
+        while after is not None:
+            page = self.box.client("operator").read(GetHistory(address=address, after=after))
+            for event in (event for moment in page.moments for event in moment.events):
+                wallet += event.wallet_change
+                assert event.wallet == wallet
+            after = page.next
+        assert wallet == self.state["wallets"].get(address, 0)
+
+
+_WAY_OUT_OF_JOB = {
+    "open": "cancel_job",
+    "claimed": "reclaim_expired",
+    "submitted": "approve_result",
+    "disputed": "expire_dispute",
+}
+
+
+def test_the_promises_hold_over_random_play():
+    reached = set()
+    # A failure is not shrunk: that takes minutes, and the moves all come from one seed.
+    budget = settings(
+        max_examples=12,
+        stateful_step_count=40,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(7420)(lambda: Play(reached)), settings=budget)
+
+    everything = {
+        *INSTRUCTIONS.keys() - {"credit_deposit", "withdraw", "mark_root"},
+        *RULE_CODES,
+        *(("jobs", state) for state in get_args(JobState)),
+        *(("tasks", state) for state in get_args(TaskState)),
+    }
+    assert everything - reached == set()
