@@ -23,7 +23,7 @@ Ids = Annotated[list[Id], Parameter(help="One or more ids.")]
 @dataclass(frozen=True, kw_only=True)
 class Selection:
     all: bool = False
-    """Instead of ids: every one that awaits this from this key."""
+    """Instead of ids: all of this key's that are ready for it."""
 
     queue: Name | None = None
     """With --all: only in this queue."""

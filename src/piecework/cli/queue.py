@@ -207,7 +207,7 @@ def allow(worker: WorkerAddress, /, *, queue: Name = "default", client: Client =
     Parameters
     ----------
     queue
-        Where.
+        The queue that this is about.
     """
     done = f"{worker} has access to queue {queue}."
     _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=True)
@@ -220,7 +220,7 @@ def deny(worker: WorkerAddress, /, *, queue: Name = "default", client: Client = 
     Parameters
     ----------
     queue
-        Where.
+        The queue that this is about.
     """
     done = f"{worker} has no access to queue {queue}."
     _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=False)

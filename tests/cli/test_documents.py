@@ -1,0 +1,83 @@
+"""The quickstart works as it is written, and the reference lacks nothing."""
+
+import re
+import signal
+import subprocess
+import sysconfig
+
+import pytest
+
+from docs import cli_reference
+from piecework.cli.app import COMMANDS, run
+from piecework.protocol.queries import GetLedger
+from tests.support.processes import free_port
+
+QUICKSTART = cli_reference.PAGE.with_name("quickstart.md")
+
+
+class Terminal:
+    """Keeps what was exported. A server or a worker runs on until the next thing is typed, after a Ctrl-C."""
+
+    def __init__(self, site):
+        self.site = site
+        self.exports = []
+        self.running = None
+
+    def type(self, lines):
+        if self.running is not None:
+            self.running.send_signal(signal.SIGINT)
+            assert self.running.wait() == 0, self.running.output
+            self.running = None
+        self.exports += [line for line in lines if line.startswith("export ")]
+        commands = [line for line in lines if not line.startswith("export ")]
+        path = f"{sysconfig.get_path('scripts')}:{self.site.env['PATH']}"
+        options = {"env": self.site.env | {"PATH": path, "HOME": str(self.site.folder)}, "cwd": self.site.folder}
+        if commands[0].split()[1] in ("serve", "worker"):
+            self.running = self.site.spawn("sh", "-ec", "\n".join([*self.exports, f"exec {commands[0]}"]), **options)
+            if "serve" in commands[0]:
+                self.running.wait_for("Serving at")
+            return ""
+        script = "\n".join([*self.exports, *commands])
+        done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, timeout=120, **options)
+        assert done.returncode == 0, (script, done.stderr)
+        return done.stdout
+
+
+def _plain(text):
+    return [" ".join(re.sub(r"\d{4}-\d\d-\d\d [\d:]{8}", "", line).split()) for line in text.splitlines()]
+
+
+def test_a_second_person_goes_from_keygen_to_cashing_out_by_the_quickstart(site):
+    port = free_port()
+    site.url = f"http://127.0.0.1:{port}"
+    page = QUICKSTART.read_text().replace(":7420", f":{port}")
+    page = page.replace("piecework serve\n", f"piecework serve --port {port}\n")
+    terminals, guest, output = {}, None, ""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        if language == "text":
+            printed = iter(_plain(output))
+            assert all(line in printed for line in _plain(block)), (block, output)
+            continue
+        name, *lines = block.replace("ADDRESS", guest or "ADDRESS").splitlines()
+        output = terminals.setdefault(name, Terminal(site)).type(lines)
+        if "keygen" in block:
+            guest = output.strip()
+
+    assert [key.name for key in (site.folder / "piecework-guest" / "keys").iterdir()] == ["default.json"]
+    with site.connect() as market:
+        ledger = market.read(GetLedger())
+    assert {worker.address: worker.earned for worker in ledger.workers}[guest] == 5_000_000
+    assert {account.address: account.wallet for account in ledger.accounts}[guest] == 0
+    assert (ledger.totals.supply, ledger.queues[0].vault) == (997_000_000, 0)
+
+
+@pytest.mark.parametrize("name", [name for name, _, _ in COMMANDS])
+def test_the_reference_has_every_command_and_option(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    page = cli_reference.PAGE.read_text()
+    for command, _ in cli_reference.commands_under(name):
+        assert run([*command.split(), "--help"]) == 0
+        offered = set(re.findall(r"^│[ *]+(?:[A-Z_]+ +)?(--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+        synopsis = re.search(rf"^(?:\| )?`piecework {command}([ `].*)", page, re.MULTILINE)
+        documented = synopsis and set(re.findall(r"--[a-z-]+", synopsis[1].split("`")[0]))
+        assert documented == offered - set(cli_reference.SHARED), f"{command}: run python docs/cli_reference.py"
