@@ -18,6 +18,8 @@ class Book:
     def __init__(self, jobs: dict[int, Job]) -> None:
         self._jobs = jobs
         self._heaps: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        # For claims of any kind: a heap per queue with, for each kind, a rank that is at least as good as its best.
+        self._tops: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
         self._delayed: list[tuple[int, int]] = []
         self._abandoned = 0
         # The queues and kinds that gained a job since the engine last took this.
@@ -28,8 +30,17 @@ class Book:
             heappush(self._delayed, (job.not_before, job.id))
             return
         # One integer sorts as (highest reward, highest priority, lowest id), in a third of a tuple's memory.
-        heappush(self._heaps[job.queue][job.kind], job.id - ((job.reward << 8 | job.priority) << 64))
+        heap, rank = self._heaps[job.queue][job.kind], job.id - ((job.reward << 8 | job.priority) << 64)
+        heappush(heap, rank)
+        if heap[0] is rank:
+            self._note_top(job.queue, job.kind, rank)
         self.fresh.add((job.queue, job.kind))
+
+    def _note_top(self, queue: str, kind: str, rank: int) -> None:
+        by_kind, tops = self._heaps[queue], self._tops[queue]
+        heappush(tops, (rank, kind))
+        if len(tops) > 2 * len(by_kind):
+            self._tops[queue] = _tops_of(by_kind, by_kind)
 
     def abandon(self, now_ms: int) -> None:
         """Note that an offered job was taken or cancelled by its id, and sweep once such leftovers are many."""
@@ -39,6 +50,7 @@ class Book:
 
     def rebuild(self, now_ms: int) -> None:
         self._heaps.clear()
+        self._tops.clear()
         self._delayed.clear()
         self._abandoned = 0
         for job in self._jobs.values():
@@ -59,20 +71,29 @@ class Book:
     def best_first(self, queue: str, kinds: Iterable[str] | None, min_reward: int, now_ms: int) -> Iterator[Job]:
         """The jobs that fit. The caller claims each one before it asks for the next."""
         by_kind, jobs = self._heaps[queue], self._jobs
-        wanted = by_kind if kinds is None else set(kinds)
-        tops = [(by_kind[kind][0], kind) for kind in wanted if by_kind.get(kind)]
-        heapify(tops)
+        tops = self._tops[queue] if kinds is None else _tops_of(by_kind, by_kind.keys() & kinds)
         while tops:
-            rank, kind = tops[0]
-            job = jobs.get(rank & _ID_MASK)
-            if job is not None and job.state == "open" and job.not_before <= now_ms:
-                if job.reward < min_reward:
-                    return
-                yield job
-            heap = by_kind[kind]
-            heappop(heap)
+            rank, kind = top = tops[0]
+            if top in tops[1:3]:
+                # A kind that was listed twice would otherwise cost twice for every job.
+                heappop(tops)
+                continue
+            heap = by_kind.get(kind)
+            if heap and heap[0] == rank:
+                job = jobs.get(rank & _ID_MASK)
+                if job is not None and job.state == "open" and job.not_before <= now_ms:
+                    if job.reward < min_reward:
+                        return
+                    yield job
+                heappop(heap)
             if heap:
                 heapreplace(tops, (heap[0], kind))
             else:
-                del by_kind[kind]
+                by_kind.pop(kind, None)
                 heappop(tops)
+
+
+def _tops_of(by_kind: dict[str, list[int]], kinds: Iterable[str]) -> list[tuple[int, str]]:
+    tops = [(by_kind[kind][0], kind) for kind in kinds]
+    heapify(tops)
+    return tops
