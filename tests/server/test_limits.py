@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import resource
 import select
 import socket
 from contextlib import ExitStack, closing, suppress
@@ -49,6 +51,33 @@ def test_an_attachment_has_8_mib_and_a_reply_inlines_about_4(market):
     jobs = [market.post("x" * 8 * MIB), market.post("small")]
     listed = market.creator.read("jobs", ids=jobs, include="payloads")
     assert {int(id): len(content(served)) for id, served in listed["payloads"].items()} == {jobs[0]: 8 * MIB}
+
+
+def test_an_attachment_counts_once_for_each_instruction_that_names_it(market):
+    payload = attachment(os.urandom(MIB - 17), b"b")
+    codes = [
+        code_of(market.creator, *[market.posting(payload_hash=sha256(payload))] * count, attachments=[payload])
+        for count in (32, 33, 1000)
+    ]
+    assert codes == [None, "too_large", "too_large"]
+
+
+def test_waiting_claims_are_counted_per_key(market):
+    worker, other = market.worker(), market.worker()
+    message, room = worker.message(market.claim()), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(room, 8192), room))
+    with ExitStack() as stack:
+        for batch in range(64):
+            # More at once would overfill the key's backlog.
+            for number in range(32):
+                sent = json.dumps(message | {"nonce": f"{batch} {number}"}).encode()
+                stack.enter_context(closing(worker.start_post(envelope(worker.key, sent, wait_ms=20_000))))
+            eventually(lambda waiting=32 * (batch + 1): market.takers() == waiting)
+        answer = worker.post(worker.sign(market.claim(), wait_ms=20_000))
+        assert (answer.refusal, answer.headers["retry-after"]) == ((429, "busy"), "1")
+        other.post(other.sign(market.claim(), wait_ms=1)).ok()
+        worker.do("update_worker", queue=market.queue, max_active=1)
+    eventually(lambda: market.takers() == 0)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,7 @@ def test_a_replay_gets_the_first_outcome_after_a_restart_and_after_its_expiry(ow
 def test_an_unsent_transaction_is_pending_until_it_expires(market):
     now, id = market.creator.now(), "ab" * 32
     assert market.creator.read("fate", id=id)["status"] == "pending"
+    assert market.creator.read("fate", id=id, expires_ms=0)["status"] == "pending"
     assert market.creator.read("fate", id=id, expires_ms=now + 200_000)["status"] == "pending"
     assert market.creator.read("fate", id=id, expires_ms=now - 1)["status"] == "never"
 

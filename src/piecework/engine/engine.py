@@ -226,7 +226,6 @@ class Engine:
         ):
             request = self.backlog.take()
             instructions += len(request.message.instructions)
-            size += request.size
             logged += len(request.envelope.message)
             try:
                 if request.message.expires_ms < self.market.now_ms and not request.message.lasts:
@@ -236,6 +235,7 @@ class Engine:
                 answers.append((request, refusal))
             else:
                 requests.append(request)
+            size += request.size
         return requests
 
     def _run_crank(self) -> int | None:

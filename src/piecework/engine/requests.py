@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from piecework.protocol import attachments
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import ClaimJob, Instruction
-from piecework.protocol.limits import MIB
+from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
 from piecework.protocol.transactions import Envelope, Message, Outcome, read_instructions, transaction_id
 
 # Keys cost nothing, so all that are not members have one key's share between them.
@@ -49,16 +49,24 @@ class Request:
     def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
         """Decode the instructions, and return the attachments by hash once every hash has its own."""
         self.orders = read_instructions(self.envelope.message, self.message)
-        by_hash = self._by_hash
+        by_hash, to_store = self._by_hash, 0
         for order in self.orders:
             if isinstance(order, Outcome) or (field := order.attaches) is None:
                 continue
             hash = getattr(order, field)
             if hash in by_hash:
+                to_store += len(by_hash[hash])
                 if field == "reason_hash":
                     attachments.require_reason(by_hash[hash])
             elif hash is not None and needs_attachments:
                 raise Refused("invalid", f"{order.op()} names the hash {hash.hex()}, but no attachment has it.")
+        if to_store > MAX_REQUEST_BYTES:
+            raise Refused(
+                "too_large",
+                f"counted once for each instruction that names them, the attachments have {to_store:,} bytes, "
+                "which is over 32 MiB. Send the instructions in parts.",
+            )
+        self.size = max(self.size, to_store)
         return by_hash
 
     @property

@@ -138,7 +138,8 @@ class Service:
         )
 
     def _fate(self, query: q.GetFate) -> r.Fate:
-        expires_ms = float("inf") if query.expires_ms is None else query.expires_ms
+        # An expiry of 0 is that of a lasting transaction, which can always still commit.
+        expires_ms = query.expires_ms or float("inf")
         settled = expires_ms < self.engine.clock.now_ms() and expires_ms < self.engine.settle_time()
         if decision := self._writer.committed.find(bytes.fromhex(query.id), may_have_expired=True):
             return r.Fate(status="committed", committed_at=decision.position, outcomes=decision.outcomes)

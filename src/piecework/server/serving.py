@@ -2,8 +2,10 @@
 
 import gc
 import ipaddress
+import resource
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,6 +81,10 @@ def serve(
     node: Node, listener: Listener, on_ready: Callable[[], None] = lambda: None, more_routes: Sequence[Any] = ()
 ) -> None:
     """Serve until SIGINT or SIGTERM. `on_ready` runs on the event loop, once requests are being answered."""
+    # Every waiting worker holds a connection, and the usual soft limit is 1,024 open files.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
     with listener.socket:
         config = configure(create_app(node, more_routes), listener)
         uvloop.run(_Server(config, node, on_ready).serve([listener.socket]))

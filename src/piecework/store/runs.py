@@ -95,8 +95,11 @@ class Runs(Generic[T]):
 
     def save(self, write: Write, changes: Mapping[int, T | None], maybe_stored: Collection[int]) -> None:
         """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""
-        old_rows = self._covering(maybe_stored)
-        write.delete(self._table, [row[0] for row in old_rows])
+        old_runs = self._covering(maybe_stored, "runs.id, runs.last_id")
+        write.delete(self._table, [first for first, _ in old_runs])
+        # Only runs that are partly kept are read: a thousand large attachments would not fit in memory.
+        partly_kept = [first for first, last in old_runs if not all(id in changes for id in range(first, last + 1))]
+        old_rows = self._database.find(self._table, partly_kept)
         describe = self._facets
         items: dict[int, tuple[Facets, Any]] = {
             id: (describe(item) if describe else (), item) for id, item in changes.items() if item is not None
