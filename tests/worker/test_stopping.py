@@ -68,6 +68,16 @@ def test_sigterm_ends_a_worker_whose_loop_is_blocked(yard):
     assert (worker.wait(60), job.state) == (0, "open")
 
 
+@pytest.mark.parametrize("prefix", ["", "async "], ids=["plain", "async"])
+def test_sigterm_ends_a_worker_that_is_still_being_set_up(yard, prefix):
+    setup = "    worker.setup(lambda: (mark('loading'), hold('never')))"
+    worker = yard.script(WAITS.replace("def wait", f"{prefix}def wait") + setup, grace=0, wait=False)
+    (loader,) = yard.wait_for_marks("loading")
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert not is_running(loader)
+
+
 def test_a_restart_resumes_what_the_killed_process_held_and_leaves_its_sibling_alone(yard):
     sibling = yard.script(WAITS)
     siblings_job = yard.post("wait", "s")

@@ -6,7 +6,7 @@ from typing import Final
 
 log: Final = logging.getLogger("piecework.worker")
 
-_CONTROLS: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def be_heard() -> None:
