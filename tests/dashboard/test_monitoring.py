@@ -3,7 +3,8 @@ import json
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.dashboard.bench import answer
+from piecework.engine.reserves import Reserves
+from tests.dashboard.bench import CR, answer
 from tests.support.processes import eventually
 
 
@@ -27,7 +28,9 @@ def test_metrics_follow_the_queues(bench):
     bench.box.advance(ms=4000)
     newest = bench.alice.post("ask", reward="9")
     bench.box.advance(ms=1500)
+    bench.node.reserves = Reserves(tokens=CR, supply=3 * CR, uncollected=0, uncredited=0, frozen=False, read_ms=0)
     expected = {
+        "piecework_shortfall_tokens": 2,
         "piecework_jobs default open": 2,
         "piecework_oldest_open_job_age_seconds default": 5.5,
         "piecework_settlements_total default": 1,

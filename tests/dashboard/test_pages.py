@@ -103,7 +103,8 @@ def test_large_attachments_are_cut_and_download_whole(bench):
     alice = bench.visitor("alice")
     page = alice.get("/jobs/1").text
     assert len(page) < 20_000 and page.count("This is only its start") == 2 and "3c 68 74 6d 6c 3e 00" in page
-    assert "Open the job to read it" in alice.read("/review")
+    bench.submitted(payload, result)
+    assert alice.read("/review").count("Open the job to read it") == 2
     for role, content in (("payloads", payload.encode()), ("results", result)):
         file = alice.get(f"/files/jobs/1/{role}")
         assert file.content == content

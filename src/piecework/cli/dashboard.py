@@ -1,12 +1,11 @@
 """`piecework dashboard` and `piecework metrics-token`."""
 
 import html
-import tempfile
+import socket
 import threading
 import webbrowser
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
@@ -27,7 +26,6 @@ from piecework.protocol.replies import Problem
 from piecework.server.dashboard.sessions import LOGIN_PURPOSE, Link, LinkRequest
 from piecework.server.dashboard.visit import ROOT
 from piecework.server.metrics import TOKEN_PURPOSE
-from piecework.server.serving import listen
 
 
 async def dashboard(
@@ -56,17 +54,18 @@ async def dashboard(
             return
         # A stranger hears so now, and not in the browser.
         await connection.read(ListQueues())
-        with listen(port=signer_port).socket as socket, tempfile.TemporaryDirectory(dir=private_folder()) as folder:
-            port = socket.getsockname()[1]
+        with _listen(signer_port) as listener:
+            port = listener.getsockname()[1]
             signer = Signer(market, connection.url, port, partial(_market_link, connection, port))
             config = uvicorn.Config(signer.app(), ws="none", lifespan="off", log_config=None, access_log=False)
             link = signer.new_link()
             print(link, flush=True)
-            say(f"This link logs in as {market.address}, once. Leave this running to sign; Ctrl-C stops it.")
+            say(f"This link logs a browser in as {market.address}, once. Open it if it does not open by itself.")
+            say("Leave this running to sign what you confirm there. Ctrl-C stops it.")
             if not no_open:
-                _open_browser(link, Path(folder))
+                _open_browser(link)
             with suppress(KeyboardInterrupt):
-                await uvicorn.Server(config).serve([socket])
+                await uvicorn.Server(config).serve([listener])
 
 
 def metrics_token(*, node_key: Annotated[str, Parameter(metavar="KEY")] = "node") -> None:
@@ -78,6 +77,15 @@ def metrics_token(*, node_key: Annotated[str, Parameter(metavar="KEY")] = "node"
         The name or file of the market's node key, from which the token is derived.
     """
     print(load_key(node_key).derive(TOKEN_PURPOSE).hex())
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise PieceworkError(
+            f"the signer cannot listen on port {port}: {error}. Choose another --signer-port."
+        ) from None
 
 
 async def _market_link(connection: Connection, signer_port: int | None) -> str:
@@ -96,9 +104,9 @@ async def _market_link(connection: Connection, signer_port: int | None) -> str:
     return f"{base}{ROOT}/login#{quote(reply.code, safe='')}"
 
 
-def _open_browser(link: str, folder: Path) -> None:
+def _open_browser(link: str) -> None:
     """Through a private file, because every user of the machine can read a browser's command line."""
-    page = folder / "open.html"
+    page = private_folder("dashboard") / "open.html"
     page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0; url={html.escape(link)}">')
     # Some browsers keep this call waiting until they are closed.
     threading.Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()

@@ -1,19 +1,20 @@
 """What the dashboard's signer is asked to sign, checked against the market before a person sees it."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from piecework.client.market import AsyncMarket
-from piecework.protocol.attachments import ROLES, WrongHash, digest, pack_reason
+from piecework.protocol.attachments import WrongHash, digest, pack_reason
 from piecework.protocol.instructions import ApproveResult, DisputeResult, Instruction, ResolveDispute
 from piecework.protocol.limits import MAX_REASON_CHARS
 from piecework.protocol.queries import Ids, ListJobs, ListQueues
 from piecework.protocol.records import Job, Terms
 from piecework.rules.settlement import share
-from piecework.server.dashboard.evidence import Exhibit, exhibits
+from piecework.server.dashboard.evidence import Exhibit, gather
 from piecework.server.dashboard.review import MOST_AT_ONCE
 from piecework.server.dashboard.visit import ROOT
 
@@ -60,9 +61,10 @@ async def propose(market: AsyncMarket, wish: Wish) -> tuple[Proposal, dict[str, 
     skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], wish.action, me))}
     jobs = [job for job in jobs if job.id not in skipped]
     proposal = Proposal(wish.action, tuple(job.id for job in jobs), wish.back)
-    evidence = await _evidence(market, jobs) if 0 < len(jobs) <= _MOST_WITH_EVIDENCE else [[] for _ in jobs]
+    evidence = await _evidence(market, proposal.jobs) if len(jobs) <= _MOST_WITH_EVIDENCE else {}
+    orders = zip(jobs, proposal.instructions(), strict=True)
     return proposal, {
-        "cases": list(zip(jobs, map(_spell, proposal.instructions()), evidence, strict=True)),
+        "cases": [(job, _spell(instruction), evidence.get(job.id)) for job, instruction in orders],
         "skipped": skipped,
         "rewards": sum(job.reward for job in jobs),
         "slashes": sum(job.slash for job in jobs),
@@ -91,11 +93,11 @@ def _obstacle(job: Job, terms: Terms, action: Action, me: str) -> str | None:
     return "has your vote already" if any(vote.arbiter == me for vote in job.votes) else None
 
 
-async def _evidence(market: AsyncMarket, jobs: list[Job]) -> list[list[Exhibit]]:
-    found = await market.read(ListJobs(ids=tuple(job.id for job in jobs), include=ROLES))
-    evidence = [exhibits(job, found) for job in jobs]
-    if any(item.attachment and digest(item.attachment) != item.hash for items in evidence for item in items):
-        raise WrongHash("the market served bytes that do not match the hash in its log. Run: piecework audit")
+async def _evidence(market: AsyncMarket, ids: tuple[int, ...]) -> dict[int, list[Exhibit]]:
+    evidence = {job.id: exhibits for job, exhibits in await gather(market.read, ids)}
+    for exhibit in chain.from_iterable(evidence.values()):
+        if exhibit.attachment is not None and digest(exhibit.attachment) != exhibit.hash:
+            raise WrongHash("the market served bytes that do not match the hash in its log. Run: piecework audit")
     return evidence
 
 

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from piecework.engine.commit import Commit
 from piecework.engine.node import Node
+from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
 from piecework.protocol.errors import Unavailable
 from piecework.protocol.home import KeyFileError
@@ -60,7 +61,7 @@ def metrics_route(node: Node) -> HTTPRouteHandler:
         with suppress(Unavailable):
             service = node.service()
             oldest_ms = await _oldest_open(service)
-            families += _market_families(service, oldest_ms)
+            families += _market_families(service, oldest_ms, node.reserves)
         families.append(GaugeMetricFamily("piecework_writer", "1 on the market's writer.", int(node.is_writer)))
         body = generate_latest(_Scrape([*families, *registry.collect()]))
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4, headers={"cache-control": "no-store"})
@@ -87,7 +88,7 @@ async def _oldest_open(service: Service) -> dict[str, int]:
         return {job.queue: job.created_ms for job in service.engine.writer.archive.jobs(list(filter(None, ids)))}
 
 
-def _market_families(service: Service, oldest_ms: dict[str, int]) -> Iterator[Metric]:
+def _market_families(service: Service, oldest_ms: dict[str, int], reserves: Reserves | None) -> Iterator[Metric]:
     engine = service.engine
     market, now_ms = engine.market, engine.clock.now_ms()
     unit = 10**market.genesis.token.decimals
@@ -123,3 +124,6 @@ def _market_families(service: Service, oldest_ms: dict[str, int]) -> Iterator[Me
 
     yield gauge("piecework_supply_tokens", "All wallets and vaults.", market.totals.supply / unit)
     yield gauge("piecework_log_position", "The last log entry.", engine.writer.position)
+    if reserves is not None:
+        yield gauge("piecework_reserves_tokens", "What the chain's vault holds.", reserves.tokens / unit)
+        yield gauge("piecework_shortfall_tokens", "What the chain's vault lacks.", reserves.shortfall / unit)

@@ -1,13 +1,26 @@
 """Payloads, results and reasons as text that is safe to show and quick to make, whatever their size."""
 
 import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Final
 
 import msgspec
 
-from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT, Role
+from piecework.protocol.attachments import (
+    BYTES,
+    HEADER_BYTES,
+    JSON,
+    ROLES,
+    SALT_BYTES,
+    TEXT,
+    BadAttachment,
+    Role,
+    unpack,
+)
+from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
 
@@ -43,8 +56,19 @@ class Exhibit:
         return None if self.attachment is None else preview(self.attachment)
 
 
-def exhibits(job: Job, found: Records) -> list[Exhibit]:
-    """Every attachment that the job has."""
+async def gather(
+    read: Callable[[ListJobs], Awaitable[Records]], ids: tuple[int, ...]
+) -> list[tuple[Job, list[Exhibit]]]:
+    """These jobs with their attachments. A reply stops after 4 MiB, so each role has a reply to itself."""
+    found = Records()
+    for role in ROLES if ids else ():
+        page = await read(ListJobs(ids=ids, include=(role,)))
+        setattr(found, role, getattr(page, role))
+        found.jobs = page.jobs
+    return [(job, _exhibits(job, found)) for job in found.jobs]
+
+
+def _exhibits(job: Job, found: Records) -> list[Exhibit]:
     payload: Role = "task_payloads" if job.task else "payloads"
     had: list[tuple[str, Role, bytes | None, bytes | None]] = [
         ("Payload", payload, job.payload_hash, getattr(found, payload).get(job.task or job.id)),
@@ -76,13 +100,12 @@ def preview(attachment: bytes) -> Preview:
     return Preview(form, size, lines[:_SHOWN_LINES], size > SHOWN_BYTES or len(lines) > _SHOWN_LINES)
 
 
-def answer(attachment: bytes) -> tuple[int, object]:
-    """What two results share if they agree. JSON is compared by value, unless decoding it would hold up commits."""
-    kind, body = attachment[SALT_BYTES], attachment[HEADER_BYTES:]
-    try:
-        return kind, msgspec.json.decode(body) if kind == JSON and len(body) <= _PARSED_BYTES else body
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return kind, body
+def answer(attachment: bytes) -> object:
+    """What two results share if they agree: their value, unless decoding it would hold up commits."""
+    with suppress(BadAttachment):
+        if len(attachment) <= _PARSED_BYTES:
+            return unpack(attachment)
+    return ("undecoded", attachment[SALT_BYTES:])
 
 
 def differing_lines(shown: Preview, other: Preview) -> set[int]:

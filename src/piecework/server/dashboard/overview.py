@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import HOUR, MINUTE
-from piecework.protocol.queries import GetBalance, GetLedger, ListJobs
+from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
 from piecework.protocol.records import JobState, Queue
 from piecework.protocol.replies import Balance, Ledger
 from piecework.rules.workers import has_access
@@ -31,7 +31,8 @@ def _vault_parts(queue: Queue) -> dict[str, int]:
 
 async def overview(visit: Visit) -> Context:
     notices = []
-    if visit.me is not None:
+    # A list forces a checkpoint, which a busy market is better off without.
+    if visit.me is not None and any(queue.jobs["disputed"] for queue in (await visit.read(ListQueues())).queues):
         disputed = (await visit.read(ListJobs(creator=visit.me, states=("disputed",), limit=MOST_COUNTED))).jobs
         notices += [Notice("disputed", len(disputed))] if disputed else []
     balance = None if visit.me is None else await visit.read(GetBalance(visit.me))

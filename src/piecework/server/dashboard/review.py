@@ -2,12 +2,11 @@
 
 from typing import Final
 
-from piecework.protocol.attachments import ROLES
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
 from piecework.protocol.records import Job
-from piecework.server.dashboard.evidence import exhibits
+from piecework.server.dashboard.evidence import gather
 from piecework.server.dashboard.visit import Context, Visit, checked
 
 # One signature covers one transaction.
@@ -54,14 +53,12 @@ async def review(visit: Visit) -> Context:
     else:
         jobs = (await visit.read(ListJobs(creator=me, states=("submitted",), before=before, limit=_PAGE + 1))).jobs
     ids = tuple(job.id for job in jobs[:_PAGE])
-    state = ("disputed",) if ruling else ("submitted",)
-    found = await visit.read(checked(ListJobs, {"ids": ids, "states": state, "include": ROLES})) if ids else None
     return {
         "ruling": ruling,
         "is_arbiter": is_arbiter,
         "most": MOST_AT_ONCE,
         "balance": balance,
         "queues": queues,
-        "cases": [(job, exhibits(job, found)) for job in found.jobs] if found else [],
+        "cases": await gather(visit.read, ids),
         "next": ids[-1] if len(jobs) > _PAGE else None,
     }

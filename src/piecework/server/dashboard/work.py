@@ -6,13 +6,13 @@ from typing import Any, Final, get_args
 from litestar import Response
 from msgspec.structs import replace
 
-from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, ROLES, SALT_BYTES, TEXT
+from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
-from piecework.protocol.records import Job, JobState, Queue, TaskState
+from piecework.protocol.records import Job, JobState, TaskState
 from piecework.protocol.replies import Records
-from piecework.server.dashboard.evidence import Exhibit, answer, differing_lines, exhibits, preview
+from piecework.server.dashboard.evidence import Exhibit, answer, differing_lines, gather, preview
 from piecework.server.dashboard.rendering import guard_headers
 from piecework.server.dashboard.visit import Context, Visit, checked
 
@@ -80,28 +80,12 @@ def _shown(events: list[tuple[int, Event]]) -> Context:
     return {"events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
 
 
-async def _queue(visit: Visit, name: str) -> Queue:
-    return (await visit.read(ListQueues(name))).queues[0]
-
-
-async def _with_attachments(visit: Visit, id: int) -> Records:
-    """A reply stops after 4 MiB. One role at a time, whatever is missing is not for this visitor."""
-    found = Records()
-    for role in ROLES:
-        page = await visit.read(ListJobs(ids=(id,), include=(role,)))
-        setattr(found, role, getattr(page, role))
-        found.jobs = page.jobs
-    return found
-
-
 async def job(visit: Visit) -> Context:
     id, events = await _timeline(visit, "job")
-    found = await _with_attachments(visit, id)
-    if not found.jobs:
-        return {"id": id, "job": None, **_shown(events)}
-    job = found.jobs[0]
-    queue = await _queue(visit, job.queue)
-    return {"id": id, "job": job, "terms": queue.terms, "exhibits": exhibits(job, found), **_shown(events)}
+    for job, exhibits in await gather(visit.read, (id,)):
+        (queue,) = (await visit.read(ListQueues(job.queue))).queues
+        return {"id": id, "job": job, "terms": queue.terms, "exhibits": exhibits, **_shown(events)}
+    return {"id": id, "job": None, **_shown(events)}
 
 
 async def task(visit: Visit) -> Context:
@@ -125,6 +109,7 @@ async def task(visit: Visit) -> Context:
         "task": task,
         "seats": sorted(seats.jobs, key=lambda job: (job.reward, job.id)),
         "payload": task.payload_hash and Exhibit("Payload", "task_payloads", task.payload_hash, payload),
+        "uncompared": sum(job.result_hash is not None for job in seats.jobs) - len(results),
         "own_job": own_job,
         "results": _compare(results),
         **_shown(events),
