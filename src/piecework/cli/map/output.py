@@ -80,8 +80,8 @@ class Output:
                     yield key, line, line.is_done and self._has_result(line, aside), aside, offset, size
                 elif not aside:
                     raise PieceworkError(
-                        f"{journal.path} holds results of another kind or market, or from a run that differed in "
-                        "--reward, --price or --agree in how they were checked. Give another output with -o."
+                        f"{journal.path} holds results of another kind or market, or results that were bought in "
+                        "another way (--reward, --price, or --price with --agree). Give another output with -o."
                     )
 
     def _tidy(self) -> None:
