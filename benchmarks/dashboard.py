@@ -55,10 +55,8 @@ def main() -> None:
             print(f"{name:32}{median_ms(http, root + path):7.1f} ms")
         shown = {"piecework-shown": first(r'data-position="(\d+)"', "")}
         print(f"{'a poll that finds no change':32}{median_ms(http, root, **shown):7.1f} ms")
-        scraper = f"Bearer {piecework('metrics-token')}"
-        print(
-            f"{'/metrics':32}{median_ms(http, root.removesuffix('dashboard') + 'metrics', authorization=scraper):7.1f} ms"
-        )
+        scraper, metrics = f"Bearer {piecework('metrics-token')}", root.removesuffix("dashboard") + "metrics"
+        print(f"{'/metrics':32}{median_ms(http, metrics, authorization=scraper):7.1f} ms")
 
 
 if __name__ == "__main__":
