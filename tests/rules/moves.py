@@ -18,7 +18,8 @@ _NEXT_FOR_TASK = {
     "created": ["open_bidding"] * 6 + ["close_task"],
     "accepting_bids": ["place_bid"] * 14
     + ["close_bidding"] * 4
-    + ["withdraw_bid", "failed_bids", "cancel_bid", "reset_accepting_bids_to_created"],
+    + ["failed_bids"] * 3
+    + ["withdraw_bid", "cancel_bid", "reset_accepting_bids_to_created"],
     "bidding_closed": ["mark_as_submitted", "mark_as_submitted", "mark_as_failed"],
     "submitted": ["complete_task", "complete_task", "mark_as_failed"],
     "completed": ["close_task"],
@@ -82,7 +83,12 @@ class Player:
         shared = {"queue": pick(QUEUES), "kind": pick("ab"), "timeout_ms": pick([1000, 3000])}
         shared |= {"idempotency_key": pick([None, "x"]), "payload_hash": pick([None, HASH])}
         if with_task and pick([True, False]):
-            task = {"price": self._amount(), "seats": pick([2, 3]), "min_results": pick([1, 2]), "bidding_ms": 2000}
+            task = {
+                "price": self._amount(),
+                "seats": pick([2, 3]),
+                "min_results": pick([1, 2]),
+                "bidding_ms": pick([200, 2000, 2000]),
+            }
             return pick(TRADERS), "create_task", shared | task
         job = {"reward": self._amount(), "max_retries": pick([0, 1, 2]), "not_before": pick([0, 0, now + 500])}
         return pick(TRADERS), "create_job", shared | job
@@ -92,7 +98,7 @@ class Player:
         someone, mostly = self._addresses[pick([*TRADERS, *ARBITERS])], pick([True, True, True, False])
         return pick(
             [
-                ("operator", "mint", {"to": someone, "amount": amount}),
+                ("operator", "mint", {"to": someone, "amount": amount if mostly else 2**64 - 1}),
                 ("operator", "pause_queue", queue | {"paused": not mostly}),
                 ("operator", "set_access", queue | {"worker": someone, "allowed": mostly}),
                 ("operator", "create_queue", queue | {"arbiters": [someone]}),
