@@ -55,7 +55,7 @@ class Offer:
 
 
 def auction(
-    kind: str,
+    kind: Name,
     payload: str | None = None,
     /,
     *,

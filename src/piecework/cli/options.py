@@ -6,16 +6,27 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter, Token, validators
 
 from piecework.cli.common import Client, parse_duration
+from piecework.protocol import fields
 from piecework.protocol.home import key_path
 
 Id = Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63), metavar="ID")]
 Amount = Annotated[str, Parameter(metavar="AMOUNT")]
 Who = Annotated[str, Parameter(metavar="ADDRESS")]
-Name = Annotated[str, Parameter(metavar="NAME")]
 Text = Annotated[str, Parameter(metavar="TEXT")]
+
+
+def _require_names(_: object, given: str | tuple[str, ...] | None) -> None:
+    try:
+        msgspec.convert(given, fields.Name | tuple[fields.Name, ...] | None)
+    except (msgspec.ValidationError, UnicodeError):
+        raise ValueError("A name is up to 64 letters, digits and _ . : / -, and begins with no punctuation.") from None
+
+
+Name = Annotated[str, Parameter(metavar="NAME", validator=_require_names)]
 
 
 def _moment(text: str, direction: int) -> datetime:

@@ -25,7 +25,7 @@ _UNCLAIMED_S: Final = 1.5
 
 
 def post(
-    kind: str,
+    kind: Name,
     payload: str | None = None,
     /,
     *,

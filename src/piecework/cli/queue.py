@@ -19,7 +19,7 @@ from piecework.protocol.units import Token, show_duration, to_ms
 app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who may work.")
 
 Rate = Annotated[int, Parameter(metavar="BPS")]
-QueueName = Annotated[str, Parameter(help="The queue's name.")]
+QueueName = Annotated[Name, Parameter(help="The queue's name.")]
 WorkerAddress = Annotated[str, Parameter(help="The worker's address, or a local key's name.")]
 
 

@@ -10,7 +10,7 @@ from piecework.cli.auction import Offer, print_answer
 from piecework.cli.bulk import BY_ID, Batch, Ids, Selection
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
-from piecework.cli.options import Amount, Id
+from piecework.cli.options import Amount, Id, Name
 from piecework.cli.output import Table, print_fields, print_json, print_table, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, preview
 from piecework.cli.views import (
@@ -145,7 +145,7 @@ async def result(id: Id, /, *, json: Json = False, client: Client = DEFAULT_CLIE
 
 @app.command
 async def create(
-    kind: str,
+    kind: Name,
     payload: str | None = None,
     /,
     *,
