@@ -140,7 +140,8 @@ class Printed(Output):
     async def finish(self) -> None:
         if not self._is_broken:
             await self._print(to_the_end=True)
-            if self.plan.count(done=True) == self.plan.rows and not self.note_path.exists():
+            is_needed = 0 < self.plan.count(done=True) < self.plan.rows or self.note_path.exists()
+            if not is_needed:
                 self.journal.path.unlink()
 
     async def _print(self, *, to_the_end: bool) -> None:
