@@ -63,7 +63,7 @@ class Engine:
         with self._heartbeat.kept_meanwhile():
             self.market, unwritten = recover(store, genesis)
             self.writer = Writer(store, self.market, unwritten, node)
-            log_snapshot_if_rules_changed(store, self.market, self.writer)
+            log_snapshot_if_rules_changed(store, self.market, self.writer, clock)
             self.samples = Samples(store, self.market)
             self._crank = None if settings.sandbox else Crank(self.market)
         self.backlog = Backlog()

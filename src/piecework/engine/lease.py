@@ -19,9 +19,10 @@ class Heartbeat:
         self._clock = clock
         self._url = url
         last = store.log.last()
-        # When the market was last known to be serving.
-        self.alive_ms = max(store.lease().clock_ms, last[1] if last else 0)
-        clock.catch_up(self.alive_ms)
+        entry = store.log.entry(last[0]) if last else None
+        # When the market was last known to be serving. A snapshot is logged before that, while the outage lasts.
+        self.alive_ms = max(store.lease().clock_ms, entry.time_ms if entry and entry.snapshot is None else 0)
+        clock.catch_up(max(self.alive_ms, entry.time_ms if entry else 0))
         self._beaten_ms = 0
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from piecework import rules
+from piecework.engine.clock import Clock
 from piecework.engine.writer import Writer
 from piecework.protocol.delta import Delta
 from piecework.protocol.log import Snapshot
@@ -10,11 +11,13 @@ from piecework.rules.market import Market
 from piecework.store.store import Store
 
 
-def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer) -> None:
+def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer, clock: Clock) -> None:
     """One that a crash cut short is begun again."""
     last = store.log.entry(writer.position)
     if last is None or (last.rules == rules.VERSION and (last.snapshot is None or last.snapshot.is_last)):
         return
+    # With the time of the entry before it, witnesses would take it for backdated.
+    market.advance(clock.now_ms())
     writer.checkpointer.write_all()
     part = 0
     for records in _numbered_records(store, market):
