@@ -27,6 +27,14 @@ def figures(server):
     return reserves and (reserves.tokens, reserves.supply, reserves.uncollected, reserves.shortfall)
 
 
+async def start(stack, server, vault, node):
+    await server.start()
+    stack.push_async_callback(server.close)
+    running = Bridge(server, NODE, vault.address, []).start(Chain(node.url), 0.02)
+    stack.push_async_callback(asyncio.wait, [running])
+    stack.callback(running.cancel)
+
+
 async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_writer(node, chain, postgres):
     mint, database = node.new_mint(), postgres.new_market()
     for key in ALICE, BOB:
@@ -40,12 +48,7 @@ async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_wr
 
     async with AsyncExitStack() as stack:
         for server in first, second:
-            await server.start()
-            stack.push_async_callback(server.close)
-            bridge = Bridge(server, NODE, vault.address, [])
-            running = bridge.start(Chain(node.url), 0.02)
-            stack.push_async_callback(asyncio.wait, [running])
-            stack.callback(running.cancel)
+            await start(stack, server, vault, node)
 
         node.lag_s = math.inf
         lost = asyncio.create_task(vault.deposit(BOB, 500))
@@ -70,3 +73,15 @@ async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_wr
 
         await send(NODE, CreditDeposit(BOB.address, 7))
         await until(lambda: figures(second) == (120, 97, 30, 7))
+
+
+async def test_a_deposit_before_the_first_start_is_credited_and_spoils_nothing(node, chain, tmp_path):
+    mint = node.new_mint()
+    node.fund(BOB, mint, 1)
+    vault = await new_vault(node, chain, mint, WITNESSES)
+    await vault.deposit(BOB, 1)
+    founding = await backing.founding(vault, OPERATOR, NODE, "USD")
+    server = Node(str(tmp_path / "market.db"), Settings(), node_key=NODE, found=lambda: founding)
+    async with AsyncExitStack() as stack:
+        await start(stack, server, vault, node)
+        await until(lambda: figures(server) == (1, 1, 0, 0))

@@ -10,7 +10,9 @@ from piecework.cli.app import run
 from piecework.solana.accounts import pubkey
 from piecework.solana.chain import MAINNET_GENESIS
 from piecework.solana.program import code_address
+from piecework.solana.tree import Tree
 from tests.solana.markets import TOKEN, WITNESSES, Deployment
+from tests.solana.vaults import post_root
 
 
 @pytest.fixture
@@ -79,7 +81,8 @@ def test_the_audit_finds_credit_that_no_deposit_backs(market, refusal):
 
 def test_a_used_vault_backs_no_second_market(market):
     market.deploy()
-    market.on_chain(lambda vault: vault.deposit(market.keys["alice"], 1))
+    payer, signers = market.keys["node"], [market.keys["w1"], market.keys["w2"]]
+    market.on_chain(lambda vault: post_root(vault, Tree(position=2).root, payer, signers))
     options = ("--vault", market.address, "--witness", market.urls["w1"], *market.cluster)
     assert "has been used" in market.site.run("serve", "--port", 0, *options, expect=1).stderr
 

@@ -124,6 +124,7 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(sit
         return tree
 
     post_theft(head.position)
+    node.advance(DELAY_S // 4)
     honest.wait_for("not what the log gives")
 
     # Then they take the server away, and claim an entry that the witness has never seen.

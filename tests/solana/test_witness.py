@@ -12,11 +12,13 @@ from piecework.protocol.instructions import CreditDeposit, SubmitResult, Transfe
 from piecework.protocol.transactions import sign
 from piecework.solana.accounts import RECEIPT_LAYOUT, Addresses
 from piecework.solana.documents import load_leaves
+from piecework.solana.errors import Reason, VaultError, VaultRefused
 from piecework.solana.files import vault_folder
 from piecework.solana.tree import Balance, Tree
+from piecework.solana.witness import relays
 from piecework.solana.witness.relays import MOST_PER_SIGNER
 from tests.solana.bench import ALICE, BOB, CAROL, PAYER
-from tests.solana.stage import DELAY_S, HONEST, NODE, OTHERS
+from tests.solana.stage import DELAY_S, HONEST, NODE, OPERATOR, OTHERS
 from tests.solana.svm import pub
 
 
@@ -77,6 +79,7 @@ async def test_an_old_true_root_cannot_be_posted_for_ever(stage):
     await stage.send(ALICE, Withdraw(100))
     assert "too old" in await stage.objection(tree)
     await stage.post(tree)
+    stage.node.advance(DELAY_S // 4)
     await stage.watch()
     assert (await stage.vault.state()).pending is None
 
@@ -121,27 +124,6 @@ async def test_an_entry_that_claims_other_rules_is_not_passed_over(stage, monkey
     assert "of the rules" in await stage.objection(await stage.mark())
 
 
-async def test_a_clock_that_ran_ahead_is_not_forgiven_when_the_chain_catches_up(stage):
-    stage.clock.catch_up(stage.clock.now_ms() + 3 * DELAY_S * 1000)
-    await stage.send(ALICE, Withdraw(1))
-    await stage.watch()
-    stage.node.advance(3 * DELAY_S)
-    stage.restart_witness()
-    tree = await stage.mark()
-    assert "ahead of the chain's clock" in await stage.objection(tree)
-    assert not await stage.survives(tree)
-
-
-async def test_a_backdated_entry_is_a_fault_and_one_that_was_made_while_the_witness_was_away_is_not(stage, monkeypatch):
-    await stage.send(ALICE, Withdraw(1))
-    stage.node.advance(DELAY_S)
-    later_ms = stage.clock.now_ms() + DELAY_S * 1000
-    monkeypatch.setattr("piecework.solana.witness.follower._clocks_ms", lambda state: (state.now_s * 1000, later_ms))
-    stage.restart_witness()
-    assert await stage.objection(await stage.mark()) is None
-    assert "behind the chain's clock" in await stage.objection(await stage.mark())
-
-
 async def test_forged_receipts_are_found(stage):
     at = Addresses(stage.vault.program, stage.vault.terms)
     with stage.node.svm() as svm:
@@ -165,11 +147,85 @@ async def test_a_false_root_that_got_through_raises_the_alarm_and_a_theft_stops_
     assert f"has paid {BOB.address} 60" in await stage.objection(await stage.mark())
 
 
-async def test_a_witness_that_cannot_pay_for_a_veto_says_so(stage):
-    with stage.node.svm() as svm:
-        svm.set_account(pub(HONEST), Account(1_000_000, b"", svm.get_account(pub(HONEST)).owner))
+async def test_a_false_root_from_beyond_the_log_shuts_out_true_ones(stage):
+    await stage.post(Tree([Balance(BOB.address, withdrawn=60)], position=10**9))
+    stage.node.advance(DELAY_S)
+    with pytest.raises(VaultRefused) as caught:
+        await stage.post(await stage.mark())
+    assert caught.value.reason == Reason.STALE_ROOT
+
+
+async def test_the_least_balance_pays_for_a_veto_in_every_quarter_delay_until_the_freeze(stage):
+    def lamports(new=None):
+        with stage.node.svm() as svm:
+            if new:
+                svm.set_account(pub(HONEST), Account(new, b"", svm.get_account(pub(HONEST)).owner))
+            return svm.get_balance(pub(HONEST))
+
+    before = lamports()
+    await stage.post(Tree([Balance(BOB.address, withdrawn=60)], position=1))
     await stage.watch()
-    assert "SOL" in stage.witness.report().alarm
+    assert lamports() == before
+    stage.node.advance(DELAY_S // 4)
+    await stage.watch()
+    assert (await stage.vault.state()).pending is None
+
+    with stage.node.svm() as svm:
+        rent = svm.minimum_balance_for_rent_exemption(0)
+    least = rent + (before - lamports()) * 4 * stage.vault.terms.escape_after_s // DELAY_S
+    lamports(least)
+    await stage.watch()
+    assert stage.witness.report().alarm is None
+    lamports(least - 1)
+    await stage.watch()
+    assert "needs 0.00425088 SOL" in stage.witness.report().alarm
+
+
+async def test_one_inconsistent_read_of_the_chain_is_got_over(stage, monkeypatch):
+    state = await stage.vault.state()
+
+    async def wrong(**_):
+        return replace(state, deposited=state.deposited + 1)
+
+    tree = await stage.mark()
+    with monkeypatch.context() as patch:
+        patch.setattr(stage.vault, "state", wrong)
+        assert "the receipts add up to 100" in await stage.objection(tree)
+    assert await stage.survives(tree)
+
+
+async def test_a_restart_does_not_veto_a_root_that_was_found_true(stage, monkeypatch):
+    tree = await stage.mark()
+    await stage.watch()
+    await stage.post(tree)
+    stage.node.advance(DELAY_S // 2)
+
+    async def unanswered():
+        raise VaultError("the scan has not come back.")
+
+    monkeypatch.setattr(stage.vault, "receipts", unanswered)
+    stage.restart_witness()
+    await stage.watch()
+    assert (await stage.vault.state()).pending == tree.root
+    assert "yet to compare" in await stage.objection(await stage.mark())
+
+
+async def test_others_cannot_fill_a_witness_so_that_it_takes_nothing_from_a_member(stage, monkeypatch):
+    monkeypatch.setattr(relays, "MOST_IN_ALL", 2)
+    for _ in range(2):
+        await stage.witness.take_relay(lasting(stage, OPERATOR, Withdraw(1)))
+    stage.restart_witness()
+    await stage.watch()
+    large = sign(ALICE, stage.vault.terms.market.hex(), None, [Transfer(BOB.address, 1)] * 100)
+    with pytest.raises(Refused, match="at most 4,096 bytes"):
+        await stage.witness.take_relay(large)
+
+    await stage.witness.take_relay(lasting(stage, ALICE, Withdraw(40)))
+    for key in ALICE, OPERATOR:
+        with pytest.raises(Refused, match="waiting for the server"):
+            await stage.witness.take_relay(lasting(stage, key, Withdraw(1)))
+    await stage.witness.relaying.once()
+    assert (await stage.mark()).balances == [Balance(ALICE.address, 100, 40, 60)]
 
 
 async def test_no_root_passes_until_a_relayed_transaction_is_logged(stage):

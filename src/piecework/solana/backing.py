@@ -20,7 +20,8 @@ async def founding(vault: Vault, operator: Key, node: Key, symbol: str) -> Found
     """A new market on `vault`, with the queue `default`, and the witnesses as members so that they can read the log."""
     await vault.verify()
     state = await vault.state(final=False)
-    if state.deposited or state.root.position or state.pending or state.frozen:
+    # Deposits are no sign of an earlier market: anybody can make one, and the bridge credits it.
+    if state.paid or state.root.position or state.pending or state.frozen:
         raise VaultError(
             f"the vault {vault.address} has been used or is frozen, and this database has no market. "
             "Give the --db of its market, or deploy another vault."
@@ -69,3 +70,8 @@ def sign_within_s(terms: Terms) -> float:
 
 def land_within_s(terms: Terms) -> float:
     return terms.veto_delay_s / 2
+
+
+def veto_after_s(terms: Terms) -> float:
+    """A vetoed root can be proposed again at once, so only waiting bounds what a witness can be made to spend."""
+    return terms.veto_delay_s / 4

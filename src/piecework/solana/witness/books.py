@@ -19,7 +19,7 @@ class Books:
         self._receipts: dict[str, Receipt] = {}
         self._totals: tuple[int, int] | None = None
         # What is wrong with the vault itself, and with the marks that disagree with the receipts as last read.
-        self.complaint: str | None = "this witness has yet to read the receipts."
+        self.complaint: str | None = None
         self.disagreements: dict[Root, str] = {}
 
     async def update(self) -> None:
@@ -29,7 +29,8 @@ class Books:
             try:
                 await self._read_receipts(state.deposited, state.paid)
             except UnsafeVault as error:
-                self.complaint = str(error)
+                # The RPC node may be at fault, so the next round reads them again whatever the totals are.
+                self.complaint, self._totals = str(error), None
                 raise
             owners = self._receipts
         self._note_debts(owners, state.now_s)

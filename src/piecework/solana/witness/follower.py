@@ -101,7 +101,9 @@ class Follower:
         if not is_new:
             return
         if auditor.market.totals.marks > marks and auditor.position >= final.root.position:
-            await self._note_mark(latest.now_s, [final.root, final.pending, latest.root, latest.pending])
+            # A server that never admits to the end of its log escapes `quiet_ms`, so a late mark arrives aged.
+            late_s = max(0, min(_clocks_ms(latest)) - entry.time_ms - CLOCK_TOLERANCE_MS) // SECOND
+            await self._note_mark(latest.now_s - late_s, [final.root, final.pending, latest.root, latest.pending])
         notes.position, notes.hash = auditor.position, auditor.hash
 
     def _require_own_rules(self, stored: StoredEntry) -> None:
@@ -127,7 +129,7 @@ class Follower:
             self._journal.save()
             raise failure
 
-    async def _note_mark(self, now_s: int, on_chain: list[Root | None]) -> None:
+    async def _note_mark(self, made_s: int, on_chain: list[Root | None]) -> None:
         auditor, journal = self.auditor, self._journal
         lacking = [
             (relay.since_s, f"the transaction {id.hex()}, which was handed to this witness")
@@ -144,6 +146,6 @@ class Follower:
             journal.shelf.put(tree.root, dump_leaves(tree))
             return tree.root
 
-        since_s, lacks = min(lacking) if lacking else (now_s, None)
+        since_s, lacks = min([*lacking, (made_s, None)], key=lambda cause: cause[0])
         journal.add(Mark(await asyncio.to_thread(write), since_s, lacks), on_chain)
         await asyncio.to_thread(auditor.save, self._saved)

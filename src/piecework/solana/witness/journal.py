@@ -16,7 +16,7 @@ class Mark(Struct):
     """The root that the log gives at an entry that the node marked."""
 
     root: Root
-    # The chain's time from which it counts as ageing: when it was seen, or when something that it lacks was.
+    # The chain's time from which it ages: the earliest of its being seen, its entry, and what it lacks.
     since_s: int
     lacks: str | None
     # Whether its leaves have been found to agree with the receipts.

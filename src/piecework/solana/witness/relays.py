@@ -16,6 +16,7 @@ from piecework.solana.files import read_record, write_record
 
 MOST_PER_SIGNER: Final = 4
 MOST_IN_ALL: Final = 256
+MOST_BYTES_WHEN_FULL: Final = 4096
 
 
 class Relay(Struct):
@@ -42,25 +43,33 @@ class Relays:
         self._folder = folder
         found = ((path, read_record(path, Relay)) for path in folder.glob("relay-*.json"))
         self.waiting = {bytes.fromhex(path.stem.removeprefix("relay-")): relay for path, relay in found if relay}
+        self._held = Counter(relay.signer for relay in self.waiting.values())
 
     def add(self, request: Request, now_s: int) -> None:
         if request.id in self.waiting:
             return
         signer = request.message.signer
-        # Being full costs nobody its way out: while these wait, no root is accepted and the freeze draws nearer.
-        held = Counter(relay.signer for relay in self.waiting.values())
-        if held[signer] >= MOST_PER_SIGNER or held.total() >= MOST_IN_ALL:
+        held, is_full = self._held[signer], len(self.waiting) >= MOST_IN_ALL
+        # The operator can keep it full with keys of its own. A signer's first is taken even then, and while that
+        # one waits no root is accepted.
+        if held >= MOST_PER_SIGNER or (is_full and held):
+            raise Refused(
+                "busy", f"{len(self.waiting)} transactions are waiting for the server, {held} of them yours. Try later."
+            )
+        if is_full and request.size > MOST_BYTES_WHEN_FULL:
             raise Refused(
                 "busy",
-                f"{held.total()} transactions are waiting for the server, {held[signer]} of them yours. Try later.",
+                f"this witness is full, so it takes at most {MOST_BYTES_WHEN_FULL:,} bytes, and this transaction has "
+                f"{request.size:,}. Send a smaller one, or try later.",
             )
         relay = Relay(signer, now_s, request.envelope)
         write_record(self._path(request.id), relay)
         self.waiting[request.id] = relay
+        self._held[signer] += 1
 
     def drop(self, logged: Container[bytes]) -> None:
         for id in [id for id in self.waiting if id in logged]:
-            del self.waiting[id]
+            self._held[self.waiting.pop(id).signer] -= 1
             self._path(id).unlink(missing_ok=True)
 
     def _path(self, id: bytes) -> Path:

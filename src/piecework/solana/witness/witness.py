@@ -1,6 +1,7 @@
 """Judging roots, and acting on the judgement."""
 
 import asyncio
+import math
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -11,7 +12,7 @@ from piecework.protocol.errors import Refused
 from piecework.protocol.keys import Key
 from piecework.protocol.transactions import Envelope
 from piecework.solana import backing, peers
-from piecework.solana.accounts import VaultState, pubkey
+from piecework.solana.accounts import Terms, VaultState, pubkey
 from piecework.solana.duty import Duty, log
 from piecework.solana.errors import VaultError
 from piecework.solana.peers import Relayed, Report, Verdict
@@ -23,9 +24,14 @@ from piecework.solana.witness.follower import Follower
 from piecework.solana.witness.journal import Journal
 from piecework.solana.witness.relays import Relays, loggable
 
-# What an account must keep for its rent, and the fees of some two hundred vetoes.
-LEAST_LAMPORTS: Final = 2_000_000
+_RENT_LAMPORTS: Final = 890_880
+_VETO_LAMPORTS: Final = 5_000
 _FIRST_ROOT: Final = Tree().root
+
+
+def _least_lamports(terms: Terms) -> int:
+    """What an account must keep for its rent, and the fees of all the vetoes that fit in the escape time."""
+    return _RENT_LAMPORTS + _VETO_LAMPORTS * math.ceil(terms.escape_after_s / backing.veto_after_s(terms))
 
 
 class Objection(NamedTuple):
@@ -119,8 +125,11 @@ class Witness:
         delay_s = state.terms.veto_delay_s
         proposed_s = state.pending_until_s - delay_s
         objection = self.objection(state.pending, proposed_s - backing.land_within_s(state.terms))
-        # Half of the delay is for catching up, and the other half for landing the veto.
-        if objection and (objection.is_final or state.now_s >= proposed_s + delay_s / 2):
+        if objection is None:
+            return
+        # In doubt, half of the delay is for catching up, and the other half for landing the veto.
+        wait_s = backing.veto_after_s(state.terms) if objection.is_final else delay_s / 2
+        if state.now_s >= proposed_s + wait_s:
             await self._vault.veto(self._key, state.pending)
             log.warning("vetoed the root %s: %r", state.pending.digest.hex(), objection.reason)
 
@@ -136,8 +145,9 @@ class Witness:
         if state.root == _FIRST_ROOT and state.paid:
             raise VaultError(f"it has paid out {state.paid} base units, and no root has ever taken effect.")
         (wallet,) = await self._vault.chain.accounts(pubkey(self._key.address), final=False)
-        if not wallet or wallet.lamports < LEAST_LAMPORTS:
-            raise VaultError(f"{self._key.address} needs {LEAST_LAMPORTS / 10**9} SOL to pay for vetoes. Send it some.")
+        least = _least_lamports(state.terms)
+        if not wallet or wallet.lamports < least:
+            raise VaultError(f"{self._key.address} needs {least / 10**9} SOL to pay for vetoes. Send it some.")
 
     async def _follow(self) -> None:
         if self._connection is None:
