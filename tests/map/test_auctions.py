@@ -54,6 +54,18 @@ def test_without_agreement_the_choice_is_the_creators(desk):
     desk.has_paid("0.08")
 
 
+def test_the_budget_counts_what_was_paid_without_agreement(desk):
+    for work in (str.upper, str.title):
+        desk.hand(work).serve("0.1")
+    write_rows(["ab"])
+    for _ in range(2):
+        assert "Still in the market" in desk.map("--budget", "0.2", **PAIR, expect=1).err
+    desk.market.send("complete_task", task=eventually(lambda: tasks(desk, "submitted"))[0].id)
+    for _ in range(2):
+        assert "0.2 CR of the budget of 0.2 CR is spent" in desk.map("--budget", "0.2", **PAIR, expect=1).err
+    desk.has_paid("0.2")
+
+
 def test_no_bids_is_a_failure_that_costs_nothing(desk):
     write_rows("a")
     desk.map(pay=("--price", "0.1", "--bidding", "50ms"), expect=1)

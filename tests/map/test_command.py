@@ -59,6 +59,11 @@ def test_a_dry_run_quotes_and_changes_nothing(desk):
     desk.has_paid(0)
 
 
+def test_the_quote_names_every_column(desk):
+    Path("in.csv").write_text(f"text,label\n{'long ' * 100},x\n")
+    assert "Columns: 'text', 'label'\n" in desk.map("--dry-run", file="in.csv").err
+
+
 def test_a_run_that_the_wallet_cannot_cover_does_not_start(desk):
     write_rows(["a", "b", "c"])
     assert "can need 12.002 CR" in desk.map(pay=("--reward", "4"), expect=1).err

@@ -64,6 +64,10 @@ def test_however_it_was_saved_the_rows_are_the_same(read, name, content, layout)
         ("a.csv", "1,Ann\n2,Bob\n", "line 1: '1' looks like data.*--columns"),
         ("a.csv", "a;b,c\nx;1,5\n", "line 1: the cells could be separated by ',' or ';'"),
         ("a.csv", "a,b\nx,y\n\ufeffa,b\nz,w\n", "line 3: the header is repeated"),
+        ("a.csv", "text\nx\ntext\ny\n", "line 3: the header is repeated.*--columns"),
+        ("a.csv", "name,mass\n,kg\nAnn,60\nBob,71.5\n", "line 2: 'kg' looks like a unit"),
+        ("a.csv", "name,mass\n,(kg)\nAnn,heavy\n", "line 2: '.kg.' looks like a unit"),
+        ("a.csv", "Staff,Spring\nname,age\nAnn,30\nBob,41\n", "line 2: 'age' looks like .*--header-line 2"),
         ("a.csv", "a,b,c\nx,y,1\nTotal,,1\n", "line 3: the last row looks like a total"),
         ("a.csv", "a,b\nx,y\nZoë,z\n".encode("cp1252"), "line 3: the byte 0xeb is not utf-8.*--encoding cp1252"),
         ("a.csv", CSV.encode("utf-16"), "line 1: .*--encoding utf-16"),
@@ -104,6 +108,25 @@ def test_options_settle_what_is_in_doubt(read):
     assert read("a.tsv", 'a\tb\n"x" y\t5"\n', no_quotes=True) == [{"a": '"x" y', "b": '5"'}]
     assert read("a.jsonl", "[1, 2]\n", format="jsonl") == [[1, 2]]
     assert read("a.txt", "a\tb\nx\ty\n", format="lines") == ["a\tb", "x\ty"]
+
+
+def test_rows_that_only_resemble_a_header_can_be_read(read):
+    assert read("a.csv", "word\nword\n", header_line=1, columns="word") == [{"word": "word"}]
+    assert len(read("a.csv", "a,b\nx,few\ny,1\nz,2\n", header_line=1, columns="a,b")) == 3
+    for first in ("x,n/a", "x,", "x,12b", "7,few"):
+        assert len(read("a.csv", f"a,b\n{first}\ny,1\nz,2\n")) == 3
+
+
+def test_only_the_header_of_a_csv_makes_spaces_part_of_the_delimiter(read):
+    assert read("a.csv", "x, y\nz,  w\n", columns="a,b") == [{"a": "x", "b": " y"}, {"a": "z", "b": "  w"}]
+    assert read("a.tsv", "a\t b\nx\t  y\n") == [{"a": "x", "b": "  y"}]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.json"])
+def test_a_utf8_mark_contradicts_another_encoding(read, name):
+    with pytest.raises(PieceworkError, match=r"line 1: .*byte-order mark, so it is not cp1252"):
+        read(name, "\ufeff" + CSV, encoding="cp1252")
+    assert read("a.csv", "\ufeff" + CSV, encoding="UTF8") == ROWS
 
 
 def test_lines_of_text_stay_as_they_are(read):

@@ -155,3 +155,35 @@ def test_a_kill_after_any_sync_costs_nothing_even_with_no_money_to_spare(desk):
         if not was_killed:
             break
     assert syncs > 8
+
+
+def disputed_behind_its_back(desk, hand):
+    """The row `a` has a result, which its creator disputed while no `map` ran."""
+    write_rows("a")
+    process = desk.start()
+    claimed = eventually(hand.claim)
+    process.destroy()
+    hand.answer(claimed)
+    desk.market.send("dispute_result", job=claimed[0][0].id)
+    return claimed[0][0].id
+
+
+@pytest.mark.parametrize("rows", ["ab", "b"], ids=["row kept", "row removed"])
+def test_a_ruling_for_the_worker_during_a_run_loses_no_result(desk, rows):
+    hand = desk.hand()
+    job = disputed_behind_its_back(desk, hand)
+    desk.map(expect=1)
+    assert read_lines()[0]["state"] == "disputed"
+    write_rows(rows)
+    process = desk.start()
+    claimed = eventually(hand.claim)
+    eventually(lambda: len(Path("out.jsonl").read_bytes().splitlines()) == 2 * rows.count("a"))
+    desk.operator.send("resolve_dispute", job=job, worker_wins=True)
+    hand.answer(claimed)
+    process.wait()
+    hand.serve()
+    for again in ("ab", "b", "ab"):
+        write_rows(again)
+        desk.map()
+        assert pairs() == upper(again)
+    assert hand.seen == ["a", "b"] and desk.jobs() == []

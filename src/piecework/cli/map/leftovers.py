@@ -107,14 +107,21 @@ class Leftovers:
         """Close what is saved already, and withdraw what no worker has begun, since its row may be gone."""
         lines = {line.id: (line, safe) for line, safe in self._output.recorded([r.id for r in self.records])}
         await self._clear({r.id for r in self.records if r.id in lines and _adds_nothing(r, *lines[r.id])})
+        await self.find()
 
-    async def clear_at_end(self, written: set[int], *, every_row_was_posted: bool) -> None:
-        """`written` are those that this run recorded and could not close then."""
+    def costs_to_resume(self) -> dict[str, int]:
+        """What each failed row has cost so far, by its key, if its job or task is still in the market."""
+        ids, to_units = {record.id for record in self.records}, self._market.token.to_units
+        return {key: to_units(cost) for key, id, cost in self._output.plan.paid_failures() if id in ids}
+
+    async def clear_at_end(self, written: set[int], undecided: set[int], *, every_row_was_posted: bool) -> None:
+        """`written` are those that this run recorded and could not close then. `undecided` are left to the next."""
         await self.find()
         saved = written | {line.id for line, safe in self._output.recorded([r.id for r in self.records]) if safe}
         if every_row_was_posted:
             # No row has asked for these, so their rows were edited away while they were in the market.
-            orphans = [record for record in self.records if record.id not in saved and _has_ended_well(record)]
+            asked_for = saved | undecided
+            orphans = [record for record in self.records if record.id not in asked_for and _has_ended_well(record)]
             for start in range(0, len(orphans), _SAVE_AT_ONCE):
                 saved |= await self._save(orphans[start : start + _SAVE_AT_ONCE])
         await self._clear(saved)
@@ -143,7 +150,7 @@ class Leftovers:
         await self.close([record.id for record in self.records if record.id in saved or record.id in unpaid])
 
     async def _save(self, orphans: list[Record]) -> set[int]:
-        market, output, texts = self._market, self._output, []
+        market, output, texts, saved = self._market, self._output, [], set()
         for record in orphans:
             work: Work = await (market.task if self._order.is_auction else market.job)(record.id)
             if isinstance(work.record, Job) and work.record.state == "submitted":
@@ -155,9 +162,11 @@ class Leftovers:
             line.cost = market.token.to_text(await fill_in(line, work))
             inline(line)
             texts.append(encode_json(line))
+            if not line.is_undecided:
+                saved.add(record.id)
         output.keep_aside(texts)
         output.set_aside += len(texts)
-        return {record.id for record in orphans}
+        return saved
 
 
 def completion(task: int) -> list[op.Instruction]:

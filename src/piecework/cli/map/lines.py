@@ -40,6 +40,11 @@ class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
     def is_done(self) -> bool:
         return self.state == "completed"
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether its job may yet be paid for a result that this line does not hold."""
+        return self.state in ("submitted", "disputed")
+
 
 decode_line: Final = msgspec.json.Decoder(Line).decode
 encode_json: Final = msgspec.json.Encoder().encode

@@ -62,7 +62,8 @@ class Output:
     def recorded(self, ids: list[int]) -> Iterator[tuple[Line, bool]]:
         """The latest line that earlier runs wrote for each of these jobs or tasks, and whether its result is safe."""
         for done, aside, offset, size in self.plan.recorded(ids).values():
-            yield decode_line((self.aside if aside else self.journal).read(offset, size)), done or aside
+            line = decode_line((self.aside if aside else self.journal).read(offset, size))
+            yield line, done or (aside and not line.is_undecided)
 
     async def finish(self) -> None:
         """Leave exactly the current rows, in their order."""

@@ -18,7 +18,7 @@ _TABLES: Final = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (n INTEGER PRIMARY KEY, key TEXT, input BLOB);
 -- What earlier runs wrote, in the output or `aside` in its file of dropped results.
-CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost);
+CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost, state);
 -- The best line of each row that has one.
 CREATE TABLE places (n INTEGER PRIMARY KEY, id INTEGER, done, offset, size, cost, aside DEFAULT 0);
 """
@@ -71,8 +71,11 @@ class Plan:
         """Each with its row's key, whether it is done, whether it is aside, its offset and its size."""
         self._db.execute("DELETE FROM lines")
         self._db.executemany(
-            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)",
-            ((key, line.id, done, aside, offset, size, line.cost) for key, line, done, aside, offset, size in lines),
+            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                (key, line.id, done, aside, at, size, line.cost, line.state)
+                for key, line, done, aside, at, size in lines
+            ),
         )
         self._db.executescript(_MATCH)
 
@@ -84,6 +87,14 @@ class Plan:
         found = self._db.execute("SELECT cost, count(*) FROM places WHERE done GROUP BY cost")
         return ((Decimal(cost), rows) for cost, rows in found)
 
+    def paid_failures(self) -> Iterator[tuple[str, int, Decimal]]:
+        """Each job or task that cost money and did not answer its row: the row's key, its id and its latest cost."""
+        found = self._db.execute(
+            """SELECT key, id, cost, max(lines.rowid) FROM lines CROSS JOIN rows USING (key)
+            WHERE NOT done AND id NOT IN (SELECT id FROM places WHERE done) GROUP BY id HAVING cost != '0'"""
+        )
+        return ((key, id, Decimal(cost)) for key, id, cost, _ in found)
+
     def recorded(self, ids: Iterable[int]) -> dict[int, tuple[bool, bool, int, int]]:
         """The latest line of each of these jobs or tasks: whether it is done and aside, its offset and its size."""
         wanted = set(ids)
@@ -93,7 +104,7 @@ class Plan:
     def unused(self) -> Iterator[tuple[int, int, bool, bool]]:
         """Paid lines of the output that answer no row: offset, size, whether done, and whether also kept aside."""
         return self._db.execute(
-            """SELECT offset, size, done, id IN (SELECT id FROM lines WHERE aside) FROM lines
+            """SELECT offset, size, done, (id, state) IN (SELECT id, state FROM lines WHERE aside) FROM lines
             WHERE NOT aside AND cost != '0' AND id NOT IN (SELECT id FROM places)"""
         )
 

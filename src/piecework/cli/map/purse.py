@@ -11,7 +11,7 @@ from piecework.protocol.units import Token
 class Purse:
     """Rent comes back as rows are closed, so it narrows the window but does not count against the budget.
 
-    `funds` is the wallet, with what an earlier run has in the market. `before` is the cost of the rows that are done.
+    `funds` is the wallet, with what an earlier run has in the market. `before` is what earlier runs paid for the rows.
     """
 
     def __init__(self, token: Token, order: Order, *, funds: int, budget: int | None, before: int) -> None:
@@ -35,6 +35,10 @@ class Purse:
                 f"this key has {show(self._funds)}.\nAsk the operator for {show(most + rent - self._funds)} more, "
                 "or do a part of it with --budget.",
             )
+
+    def count_again(self, cost: int) -> None:
+        """The next row takes up a job or task of an earlier run, and will settle its whole cost, `cost` included."""
+        self._before -= cost
 
     def take(self) -> bool:
         """Count one more row as in the market, if there is money for it."""

@@ -20,9 +20,17 @@ _FORMATS: Final[dict[str, Format]] = {
 }
 
 
+def _format(path: Path, layout: Layout) -> Format | None:
+    return layout.format or ("jsonl" if path == STDIN else _FORMATS.get(path.suffix.lower()))
+
+
+def is_table(path: Path, layout: Layout) -> bool:
+    return _format(path, layout) in ("csv", "tsv") and (path == STDIN or not path.is_dir())
+
+
 def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """The rows of a file or of stdin. Raises `BadRow` at the first that is wrong or could be read in two ways."""
-    format = layout.format or ("jsonl" if path == STDIN else _FORMATS.get(path.suffix.lower()))
+    format = _format(path, layout)
     if format is None:
         path.stat()
         raise UsageError(

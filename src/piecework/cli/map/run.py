@@ -36,6 +36,8 @@ class Run:
         self.first_error: str | None = None
         # Recorded, but held in the market by a dispute or a review.
         self.unclosed: set[int] = set()
+        # Recorded without a result that a ruling may yet pay for, so never closed by this run.
+        self.undecided: set[int] = set()
 
     async def go(self, name: str, window: int | None, stop: asyncio.Event) -> bool:
         """Returns whether every row had its turn. Whatever ends it, results that have come are synced first."""
@@ -56,7 +58,10 @@ class Run:
 
     async def _rows(self) -> AsyncIterator[Keyed]:
         purse, payload = self._purse, self._output.payload
+        resumed = self._leftovers.costs_to_resume()
         for n, key, input in self._output.plan.pending():
+            if key in resumed:
+                purse.count_again(resumed[key])
             if not purse.take():
                 await purse.wait_and_take()
             self._posted[key] = n, input
@@ -99,6 +104,8 @@ class Run:
             self.first_error = f"row {failures[0][0]}: {failures[0][1].error}"
         if self._order.is_auction:
             await self._market.send_all([step for _, line in rows if line.is_done for step in completion(line.task)])
-        unclosed = await self._leftovers.close([line.id for _, line in rows])
+        undecided = {line.id for _, line in failures if line.is_undecided}
+        self.undecided |= undecided
+        unclosed = await self._leftovers.close([line.id for _, line in rows if line.id not in undecided])
         self.unclosed |= unclosed
-        self._purse.settle(len(rows), cost, unclosed=len(unclosed))
+        self._purse.settle(len(rows), cost, unclosed=len(unclosed) + len(undecided))

@@ -1,6 +1,7 @@
 """One `piecework map` from start to end: check, quote, run, clear up and report."""
 
 import asyncio
+import json
 import os
 import signal
 import sqlite3
@@ -22,10 +23,10 @@ from piecework.cli.map.output import Output, Printed
 from piecework.cli.map.plan import Plan
 from piecework.cli.map.progress import show_progress
 from piecework.cli.map.purse import Purse
-from piecework.cli.map.readers import read_rows
+from piecework.cli.map.readers import is_table, read_rows
 from piecework.cli.map.run import Run
 from piecework.cli.map.source import STDIN, BadRow, Layout
-from piecework.cli.output import print_json, say
+from piecework.cli.output import counted, print_json, say
 from piecework.client.errors import OutcomeUnknown
 from piecework.client.market import AsyncMarket
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
@@ -132,17 +133,21 @@ class _Session:
     async def _purse(self) -> Purse:
         market, budget = self._market, self._request.budget
         wallet, token = (await market.read(GetBalance(market.address))).account.wallet, market.token
+        plan = self._output.plan
+        done = sum([token.to_units(cost) * rows for cost, rows in plan.costs_of_done()])
         return Purse(
             token,
             self._order,
             funds=wallet + self._leftovers.worth(),
             budget=None if budget is None else token.to_units(budget),
-            before=sum([token.to_units(cost) * rows for cost, rows in self._output.plan.costs_of_done()]),
+            before=done + sum([token.to_units(cost) for _, _, cost in plan.paid_failures()]),
         )
 
     def _quote(self, purse: Purse, to_do: int) -> None:
         first, most = self._output.plan.first_input().decode(), purse.most_for(to_do)
-        say(f"{_rows(self._rows)}. The first: {first[:_SHOWN_CHARS]}{'…' * (len(first) > _SHOWN_CHARS)}")
+        say(f"{counted(self._rows, 'row')}. The first: {first[:_SHOWN_CHARS]}{'…' * (len(first) > _SHOWN_CHARS)}")
+        if is_table(self._request.source, self._request.layout):
+            say(f"Columns: {', '.join(map(repr, json.loads(first)))}")
         say(
             f"{self._done_before:,} done before, {to_do:,} to do at up to {self._show(self._order.most)} each. "
             f"This costs at most {self._show(most)}{', by the budget' * (most < to_do * self._order.most)}."
@@ -182,7 +187,7 @@ class _Session:
                 await progress
             try:
                 if is_reachable:
-                    await self._leftovers.clear_at_end(run.unclosed, every_row_was_posted=is_through)
+                    await self._leftovers.clear_at_end(run.unclosed, run.undecided, every_row_was_posted=is_through)
                     self._leftovers.forget_if_none()
             finally:
                 await self._output.finish()
@@ -192,7 +197,7 @@ class _Session:
         output, done = self._output, self._done_before + run.done
         rest = {"failed": run.failed, "not finished": self._rows - done - run.failed}
         counts = "".join(f", {count:,} {what}" for what, count in rest.items() if count)
-        say(f"{done:,} of {_rows(self._rows)} done{counts}. This run spent {self._show(purse.spent)}.")
+        say(f"{done:,} of {counted(self._rows, 'row')} done{counts}. This run spent {self._show(purse.spent)}.")
         if run.first_error:
             say(f"The first failure was {run.first_error}")
         if output.set_aside:
@@ -202,7 +207,3 @@ class _Session:
             say(f"Still in the market, with a worker or waiting for a ruling or a review: {left:,} {noun}.")
         if left or done < self._rows:
             say("Run the same command again to go on. No row that is done or under way is paid twice.")
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

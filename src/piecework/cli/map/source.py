@@ -1,10 +1,12 @@
 """A user's input as lines of text, and the error that names one of them."""
 
+import codecs
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Final, Literal, TextIO
 
@@ -81,7 +83,12 @@ def open_text(path: Path, encoding: str) -> Iterator[Text]:
     except LookupError:
         raise UsageError(f"there is no text encoding {encoding!r}. Common ones: utf-8, utf-16, cp1252.") from None
     file = sys.stdin.fileno() if path == STDIN else path
-    with open(file, encoding=encoding, errors="surrogateescape", closefd=path != STDIN) as stream:
+    with (
+        open(file, "rb", closefd=path != STDIN) as raw,
+        TextIOWrapper(raw, encoding=encoding, errors="surrogateescape") as stream,
+    ):
+        if raw.peek().startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
+            raise BadRow(1, f"it begins with UTF-8's byte-order mark, so it is not {encoding}. Leave out --encoding.")
         try:
             yield Text(stream)
         except UnicodeError as error:

@@ -17,6 +17,8 @@ _EXCEL_DELIMITER: Final = re.compile(r'"?sep=(.)"?\n')
 _NUMBER_OR_DATE: Final = re.compile(r"[-+]?\d[\d.,:/-]*")
 _LIKE_A_TITLE: Final = re.compile(r"^[#`]|: |\S+ \S+ \S+ \S+")
 _TOTAL: Final = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
+_NO_VALUE: Final = re.compile(r"[-?.]*|#?n/?a|nan|null|none|nil|unknown|missing|tbd", re.IGNORECASE)
+_IN_BRACKETS: Final = re.compile(r"\([^\d()]{1,8}\)|\[[^\d\[\]\"']{1,8}\]")
 _IF_TITLE: Final = "If a title stands above the header, give the header's line with --header-line N."
 
 Record = tuple[int, list[str]]
@@ -31,10 +33,12 @@ def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row
         delimiter, sample[0] = delimiter or declared[1], "\n"
     table = _Table(layout, start)
     delimiter = delimiter or table.find_delimiter(sample, usual_delimiter)
-    records = table.records(chain(sample, lines), delimiter, spaced=table.is_spaced(sample, delimiter))
+    has_header = layout.columns is None or layout.header_line is not None
+    spaced = has_header and "\t" not in (delimiter, usual_delimiter) and table.is_spaced(sample, delimiter)
+    records = table.records(chain(sample, lines), delimiter, spaced=spaced)
     if layout.header_line is None and layout.columns is None:
         records = _unless_total(records)
-    if layout.columns is None or layout.header_line is not None:
+    if has_header:
         front = list(islice(records, 2))
         if not front:
             if layout.header_line is not None:
@@ -46,6 +50,11 @@ def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row
     else:
         header = []
     names = [name.strip() for name in (header if layout.columns is None else layout.columns.split(","))]
+    if layout.columns is None:
+        records = _unless_second_header(records, start)
+    elif len(header) == 1:
+        # A row of one cell can equal its header by chance, and --columns says that it does.
+        header = []
     yield from _objects(records, start, names, header)
 
 
@@ -109,7 +118,7 @@ class _Table:
         return chosen
 
     def is_spaced(self, sample: list[str], delimiter: str) -> bool:
-        """Whether the first row is typed like `a, b, c`, so that a space belongs to the delimiter."""
+        """Whether the header is typed like `a, b, c`, so that a space belongs to the delimiter."""
         _, cells = next(self.records(sample, delimiter, strict=False), (0, []))
         return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
@@ -147,6 +156,39 @@ def _unless_total(records: Iterator[Record]) -> Iterator[Record]:
         )
 
 
+def _unless_second_header(records: Iterator[Record], header_line: int) -> Iterator[Record]:
+    """Units stand where the first row should, and so does the real header when a title was taken for it."""
+    front = []
+    for record in islice(records, _SAMPLE_LINES):
+        front.append(record)
+        yield record
+    if front and (label := _label([[cell.strip() for cell in cells] for _, cells in front])):
+        line = front[0][0]
+        raise BadRow(
+            line,
+            f"{label[:40]!r} looks like a unit or a column's name, unlike the cells below it. If this line holds "
+            f"units, remove it. If it is the header, give --header-line {line}. If it is data, give --header-line "
+            f"{header_line} and name the columns with --columns A,B.",
+        )
+    yield from records
+
+
+def _label(rows: list[list[str]]) -> str | None:
+    """In a first row without numbers: a word above nothing but numbers, or brackets above none."""
+    if any(map(_NUMBER_OR_DATE.fullmatch, rows[0])):
+        return None
+    all_in_brackets = all(_IN_BRACKETS.fullmatch(cell) for cell in rows[0] if cell) and len(rows[0]) > 1
+    for top, *below in zip(*rows, strict=False):
+        values = [cell for cell in below if not _NO_VALUE.fullmatch(cell)]
+        if not values or _NO_VALUE.fullmatch(top) or any(map(str.isdigit, top)):
+            continue
+        if len(values) > 1 and all(map(_NUMBER_OR_DATE.fullmatch, values)):
+            return top
+        if all_in_brackets and not any(map(_IN_BRACKETS.fullmatch, values)):
+            return top
+    return None
+
+
 def _objects(records: Iterable[Record], header_line: int, names: list[str], header: list[str]) -> Iterator[Row]:
     # A spreadsheet pads its rows to the last column that was ever used.
     while names and not names[-1]:
@@ -168,8 +210,11 @@ def _objects(records: Iterable[Record], header_line: int, names: list[str], head
                         f"cell {at + 1} holds {cells[at][:40]!r}, but line {header_line} has no name for that column. "
                         f"Name it, or put quotes around a cell that holds the delimiter. {_IF_TITLE}",
                     )
-        if cells == header and width > 1:
-            raise BadRow(line, "the header is repeated here, as when two files were joined. Remove this line.")
+        if cells == header:
+            if_data = f" If it is data, give --header-line {header_line} --columns NAME." * (len(header) == 1)
+            raise BadRow(
+                line, f"the header is repeated here, as when two files were joined. Remove this line.{if_data}"
+            )
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)
         yield line, row
