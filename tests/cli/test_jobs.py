@@ -40,11 +40,12 @@ def test_wait_reports_the_workers_error(cli):
     assert "no \\x1b[2Jdisk" in failed.err
 
 
-def test_wait_says_that_nobody_is_there_and_ctrl_c_cancels(cli, site):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_wait_says_that_nobody_is_there_and_a_signal_cancels(cli, site, stop):
     posting = site.start("post", "echo", "--reward", "1", "--queue", cli.queue, "--wait")
     posting.wait_for("No worker is there for echo jobs at 1 CR")
-    posting.send_signal(signal.SIGINT)
-    assert posting.wait() == 130
+    posting.send_signal(stop)
+    assert posting.wait() == 128 + stop
     assert "Traceback" not in posting.output
     assert [job["state"] for job in cli.in_queue("job", "list", "--json").json] == ["cancelled"]
 

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from tests.support.processes import eventually
 
 
@@ -47,10 +49,11 @@ def test_without_wait_an_auction_ends_with_its_bidding(cli, site):
     assert f"piecework task result {id}" in process.output
 
 
-def test_ctrl_c_calls_off_the_bidding(cli, site):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_calls_off_the_bidding(cli, site, stop):
     process, id = auction(cli, site, "--bidding", "1h", "--wait")
-    process.send_signal(signal.SIGINT)
-    assert process.wait() == 130
+    process.send_signal(stop)
+    assert process.wait() == 128 + stop
     assert (cli.task(id)["state"], cli.wallet()) == ("cancelled", "99.998")
 
 

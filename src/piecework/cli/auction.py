@@ -78,7 +78,7 @@ def auction(
         The task's input, as text.
     wait
         Wait for every seat, print the answer that they agree on, approve those results and dispute the others.
-        Ctrl-C calls off the bidding.
+        Ctrl-C or SIGTERM calls off the bidding.
     rounds
         With --wait: the most rounds of bidding, if one draws too few bids or results.
     """

@@ -53,7 +53,7 @@ def post(
     reward
         What the worker is paid, in tokens.
     wait
-        Wait for the result, print it and approve it. Ctrl-C cancels the job unless a worker holds it.
+        Wait for the result, print it and approve it. Ctrl-C or SIGTERM cancels the job unless a worker holds it.
     queue
         The queue to post in.
     timeout
