@@ -27,7 +27,7 @@ def test_what_is_no_duration(text):
         parse_duration(text)
 
 
-@pytest.mark.parametrize("character", ["\x1b", "\r", "\x07", "\x9b", "\u202e", "\u2028", "\x00", "\udcff"])
+@pytest.mark.parametrize("character", ["\x1b", "\r", "\x07", "\x9b", "\u202e", "\u2028", "\x00", "\udcff", "\u200b"])
 def test_no_control_character_reaches_the_terminal(character, capsys):
     text = f"[bold]a{character}é{{0}}"
     print_table(("cell",), [(text,)])

@@ -110,10 +110,11 @@ def test_large_attachments_are_cut_and_download_whole(bench):
         assert file.content == content
         assert file.headers["content-type"] == "application/octet-stream"
         assert file.headers["content-disposition"].startswith("attachment;")
+    assert alice.get('/files/run.exe";x="/1/results').status_code == 404
 
 
 def test_a_preview_shows_what_would_hide_or_is_malformed():
-    assert preview(pack("pay\u202e01\x1b[2J")).lines == [r"pay\u202e01\u001b[2J"]
+    assert preview(pack("pay\u202e01\x1b[2J")).lines == [r"pay\u202e01\x1b[2J"]
     assert preview(bytes(16) + b't\xff{"a').lines == ['\ufffd{"a']
     assert preview(bytes(16) + b'j{"a').form == "invalid JSON"
 

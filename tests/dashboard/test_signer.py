@@ -6,7 +6,7 @@ import pytest
 
 from piecework.cli.signer import Signer
 from piecework.protocol.attachments import pack
-from tests.dashboard.bench import Visitor, words
+from tests.dashboard.bench import CR, Visitor, answer, words
 
 ORIGIN = "http://127.0.0.1:1"
 
@@ -58,6 +58,19 @@ def test_approving_all_leaves_out_what_arrives_after_the_page(bench):
     outcome = words(desk.send("/sign", proposal=ticket).text)
     assert "Approved 1 job The market refused 1: #1:" in outcome
     assert states(bench) == ["disputed", "completed", "submitted"]
+
+
+def test_approving_all_passes_over_the_jobs_of_tasks(bench):
+    bench.submitted()
+    task = bench.alice.auction("ask", "question", price="1", seats=1)
+    bench.client("w2").send("place_bid", task=task.id, price=CR)
+    bench.alice.send("close_bidding", task=task.id)
+    answer(bench.client("w2"), 2, "unchecked")
+    desk = Desk(bench, "alice")
+    ticket, page = desk.propose(action="approve", all="true")
+    assert f"#2 belongs to task {task.id}" in page
+    desk.send("/sign", proposal=ticket)
+    assert states(bench) == ["completed", "submitted"]
 
 
 @pytest.mark.parametrize(

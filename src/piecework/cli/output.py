@@ -1,17 +1,11 @@
 """Data for stdout and messages for stderr. Nothing here reads markup or lets a terminal escape through."""
 
 import json
-import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import Final
 
 from piecework.protocol.errors import PieceworkError
-
-# Control characters, line separators, and what reorders or cannot encode the text around it.
-_UNSAFE: Final = "\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_UNSAFE_IN_TEXT: Final = re.compile(f"[{_UNSAFE}]")
-_UNSAFE_IN_LINE: Final = re.compile(f"[{_UNSAFE}\t\n]")
+from piecework.protocol.text import UNSEEN_IN_TEXT, visible
 
 
 class UsageError(PieceworkError):
@@ -19,9 +13,7 @@ class UsageError(PieceworkError):
 
 
 def safe(text: object, *, lines: bool = False) -> str:
-    """`text` with its control characters spelled out, as in `\\x1b`. With `lines`, newlines and tabs stay."""
-    unsafe = _UNSAFE_IN_TEXT if lines else _UNSAFE_IN_LINE
-    return unsafe.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+    return visible(str(text), lines=lines)
 
 
 def say(message: object) -> None:
@@ -39,7 +31,7 @@ def counted(count: int, noun: str) -> str:
 
 def json_text(value: object, indent: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=indent)
-    return _UNSAFE_IN_TEXT.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return UNSEEN_IN_TEXT.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def print_json(value: object) -> None:

@@ -28,7 +28,7 @@ class Wish(Struct, forbid_unknown_fields=True):
 
     action: Action
     job: Ids = ()
-    # In place of `job`: the newest results that wait for this key's review.
+    # In place of `job`: the newest results that wait for this key's review, other than those of tasks.
     all: bool = False
     back: Annotated[str, Meta(max_length=200, pattern=rf"^{ROOT}[\w/?=]*$(?!\n)")] = ROOT
 
@@ -59,6 +59,8 @@ async def propose(market: AsyncMarket, wish: Wish) -> tuple[Proposal, dict[str, 
     terms = {queue.name: queue.terms for queue in (await market.read(ListQueues())).queues}
     skipped = dict.fromkeys(sorted(set(wish.job) - {job.id for job in jobs}), "does not exist, or was closed")
     skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], wish.action, me))}
+    if wish.all:
+        skipped |= {job.id: f"belongs to task {job.task}, whose results need comparing" for job in jobs if job.task}
     jobs = [job for job in jobs if job.id not in skipped]
     proposal = Proposal(wish.action, tuple(job.id for job in jobs), wish.back)
     evidence = await _evidence(market, proposal.jobs) if len(jobs) <= _MOST_WITH_EVIDENCE else {}

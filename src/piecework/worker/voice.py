@@ -1,12 +1,11 @@
 """What the worker says to its user."""
 
 import logging
-import re
 from typing import Final
 
-log: Final = logging.getLogger("piecework.worker")
+from piecework.protocol.text import visible
 
-_CONTROLS: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+log: Final = logging.getLogger("piecework.worker")
 
 
 def be_heard() -> None:
@@ -18,4 +17,4 @@ def be_heard() -> None:
 
 def printable(text: str) -> str:
     """An error can quote a stranger's payload, which must neither steer the terminal nor pass for a line of ours."""
-    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text).rstrip().replace("\n", "\n    ")
+    return visible(text).rstrip().replace("\n", "\n    ")

@@ -1,6 +1,5 @@
 """Payloads, results and reasons as text that is safe to show and quick to make, whatever their size."""
 
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from piecework.protocol.attachments import (
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
+from piecework.protocol.text import visible
 
 SHOWN_BYTES: Final = 8000
 FORMS: Final = {JSON: "JSON", TEXT: "text", BYTES: "bytes"}
@@ -30,8 +30,6 @@ FORMS: Final = {JSON: "JSON", TEXT: "text", BYTES: "bytes"}
 _SHOWN_LINES: Final = 200
 _SHOWN_BINARY_BYTES: Final = 128
 _PARSED_BYTES: Final = 256 * 1024
-# Controls, and characters that hide or reorder text, with which a result could pass for another.
-_UNSEEN: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -77,10 +75,6 @@ def _exhibits(job: Job, found: Records) -> list[Exhibit]:
         ("Worker's error", "errors", job.error_hash, found.errors.get(job.id)),
     ]
     return [Exhibit(title, role, hash, attachment) for title, role, hash, attachment in had if hash]
-
-
-def visible(text: str) -> str:
-    return _UNSEEN.sub(lambda unseen: f"\\u{ord(unseen[0]):04x}", text)
 
 
 def preview(attachment: bytes) -> Preview:

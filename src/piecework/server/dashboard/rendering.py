@@ -14,8 +14,9 @@ from litestar.static_files import create_static_files_router
 from markupsafe import Markup
 
 from piecework.protocol.keys import short
+from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
-from piecework.server.dashboard import evidence, wording
+from piecework.server.dashboard import wording
 from piecework.server.dashboard.visit import ROOT
 
 _STATIC: Final = Path(__file__).with_name("static")
@@ -108,7 +109,7 @@ _templates.filters |= {
     "utc": _utc,
     "relative": _relative,
     "duration": show_duration,
-    "visible": evidence.visible,
+    "visible": visible,
     "count": "{:,}".format,
     "words": lambda name: name.replace("_", " "),
 }

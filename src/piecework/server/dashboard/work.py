@@ -138,6 +138,8 @@ def _compare(results: list[tuple[Job, Exhibit]]) -> list[Compared]:
 async def download(visit: Visit) -> Response[Any]:
     """The exact bytes, in a form that no browser opens as a page."""
     noun, role = visit.params["noun"], visit.params["role"]
+    if noun not in ("jobs", "tasks"):
+        raise Refused("not_found", "only jobs and tasks have attachments.")
     declared: type[ListJobs | ListTasks] = ListTasks if noun == "tasks" else ListJobs
     query: ListJobs | ListTasks = checked(declared, {"ids": [visit.params["id"]], "include": [role]})
     found: dict[int, bytes] = getattr(await visit.read(query), role)
