@@ -99,7 +99,7 @@ for arguments in sys.argv[1:]:
     commands = ["vault status", f"witness {address}", f"serve --port 0 --vault {address}", "serve --port 0"]
     process = market.site.spawn(sys.executable, "-c", script, *commands)
     process.wait_for("Serving at")
-    assert process.output.count("pip install 'piecework[solana]'\nexit 1") == 3
+    assert process.output.count("pip install '.[solana]'\nexit 1") == 3
 
 
 async def _program(vault):

@@ -30,7 +30,7 @@ _POLL_S: Final = (0.01, 30)
 
 def require_extra() -> None:
     if not (find_spec("solana") and find_spec("solders")):
-        raise PieceworkError("markets on Solana need an extra. Install it with: pip install 'piecework[solana]'")
+        raise PieceworkError("markets on Solana need an extra. In a checkout, run: pip install '.[solana]'")
 
 
 def require_urls(option: str, *urls: str) -> None:

@@ -1,1 +1,1 @@
-"""Markets backed by an SPL token, held in a vault on Solana. Needs the extra: pip install 'piecework[solana]'."""
+"""Markets backed by an SPL token, held in a vault on Solana. Needs, in a checkout: pip install '.[solana]'."""
