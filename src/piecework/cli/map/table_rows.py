@@ -178,7 +178,7 @@ def _label(rows: list[list[str]]) -> str | None:
     if any(map(_NUMBER_OR_DATE.fullmatch, rows[0])):
         return None
     all_in_brackets = all(_IN_BRACKETS.fullmatch(cell) for cell in rows[0] if cell) and len(rows[0]) > 1
-    for top, *below in zip(*rows, strict=False):
+    for top, below in zip(rows[0], zip(*rows[1:], strict=False), strict=False):
         values = [cell for cell in below if not _NO_VALUE.fullmatch(cell)]
         if not values or _NO_VALUE.fullmatch(top) or any(map(str.isdigit, top)):
             continue
