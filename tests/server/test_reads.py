@@ -78,6 +78,8 @@ def test_the_stream_filters(market):
     assert matching(worker=worker.address, only="jobs") == ([done], [])
     assert matching(states=["completed", "expired"], task_states="failed") == ([done], [])
     assert matching(only="tasks") == ([], [task])
+    assert matching(answered="true") == ([done], [task])
+    assert matching(answered="true", creator=market.creator.address) == ([done], [])
 
 
 def test_a_waiting_reader_is_woken_by_a_match_and_by_a_closed_job(market):

@@ -143,8 +143,8 @@ class HttpTransport:
 
 
 def _query_string(query: Query[Any]) -> str:
-    given = [(name, value) for name in query.__struct_fields__ if (value := getattr(query, name)) is not None]
-    return urlencode(given, doseq=True)
+    given = msgspec.to_builtins(query)
+    return urlencode({name: "true" if value is True else value for name, value in given.items()}, doseq=True)
 
 
 def _failure(base: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:

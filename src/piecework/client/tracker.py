@@ -67,7 +67,7 @@ class _Stream:
                     GetChanges(
                         after=self._cursor,
                         creator=self._creator,
-                        states=("submitted", "disputed", "completed", "expired", "cancelled"),
+                        answered=True,
                         include=("results", "errors"),
                         wait_ms=self._connection.longest_wait_ms,
                     )
@@ -105,7 +105,7 @@ class Tracker:
         self._wanted: dict[tuple[bool, tuple[Role, ...]], tuple[list[Tracked], asyncio.Task[int]]] = {}
 
     def watch(self, creator: str, handles: Sequence[Tracked]) -> None:
-        """Update `handles`, which are all jobs or all tasks, until `unwatch`. A job's claim is not reported."""
+        """Update `handles`, which are all jobs or all tasks, until `unwatch`. A job is updated when it is answered."""
         if creator not in self._streams:
             self._streams[creator] = _Stream(self, self._connection, creator)
         if handles:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from piecework.engine.archive import Archive
 from piecework.engine.commit import Commit
+from piecework.protocol.events import Event
 from piecework.protocol.queries import GetChanges
 from piecework.protocol.records import Job, Task
 from piecework.store.log import Log
@@ -18,11 +19,16 @@ _PAGE_RECORDS: Final = 4000
 _OLD_PAGE_ENTRIES: Final = 1000
 _OLD_PAGE_EVENTS: Final = 20_000
 
-# A field of a job or a task, and its value.
-Topic = tuple[str, str]
-_EVERYTHING: Final[Topic] = ("", "")
 # The group of the records that are gone. Their queue is not known, so every queue's readers are told.
 _GONE: Final = ""
+_ANSWERS: Final = frozenset(("submitted", "expired", "cancelled", "bid_cancelled", "closed"))
+
+
+class _Index(NamedTuple):
+    """How changes are grouped: by which field of their records, and whether only answered jobs count."""
+
+    field: str
+    answered: bool
 
 
 class Page(NamedTuple):
@@ -33,41 +39,46 @@ class Page(NamedTuple):
     gone_tasks: list[int]
 
 
-def _topic(query: GetChanges) -> Topic:
+def _topic(query: GetChanges) -> tuple[_Index, str]:
     """The one filter that waiters and recent changes are indexed by. A job's worker can change, so that is not one."""
     if query.creator is not None:
-        return ("creator", query.creator)
-    return _EVERYTHING if query.queue is None else ("queue", query.queue)
+        return _Index("creator", query.answered), query.creator
+    return _Index("" if query.queue is None else "queue", query.answered), query.queue or _GONE
+
+
+def _job_ids(events: list[Event], *, answered: bool) -> dict[int, None]:
+    if answered:
+        return {event.job: None for event in events if event.what in _ANSWERS}
+    return {event.job: None for event in events if event.job}
 
 
 class _Recent:
-    """One entry's changes, grouped by a field when a reader first asks."""
+    """One entry's changes, grouped when a reader first asks."""
 
     def __init__(self, commit: Commit) -> None:
         self.position = commit.position
         self.jobs = commit.delta.jobs
         self.tasks = commit.delta.tasks
-        self._groups: dict[tuple[str, bool], dict[str, list[int]]] = {}
+        self._answered = _job_ids(commit.events, answered=True)
+        self._groups: dict[tuple[_Index, bool], dict[str, list[int]]] = {}
         closes = not (all(self.jobs.values()) and all(self.tasks.values()))
         self._closings = [event for event in commit.events if event.what.endswith("closed")] if closes else []
 
-    def ids(self, topic: Topic, *, tasks: bool) -> Iterable[int]:
-        records = self.tasks if tasks else self.jobs
-        if topic == _EVERYTHING or not records:
-            return records
-        groups = self.grouped(topic[0], tasks=tasks)
-        return [*groups.get(topic[1], ()), *(groups.get(_GONE, ()) if topic[0] == "queue" else ())]
+    def ids(self, index: _Index, value: str, *, tasks: bool) -> Iterable[int]:
+        groups = self.grouped(index, tasks=tasks)
+        return [*groups.get(value, ()), *(groups.get(_GONE, ()) if index.field == "queue" else ())]
 
-    def grouped(self, field: str, *, tasks: bool) -> dict[str, list[int]]:
-        """Ids by their record's value of `field`. Of one that is gone, only its creator is still known."""
-        if (field, tasks) not in self._groups:
-            groups = self._groups[field, tasks] = defaultdict(list)
-            for id, record in (self.tasks if tasks else self.jobs).items():
-                groups[getattr(record, field, _GONE)].append(id)
+    def grouped(self, index: _Index, *, tasks: bool) -> dict[str, list[int]]:
+        """Ids by their record's value of a field. Of one that is gone, only its creator is still known."""
+        if (index, tasks) not in self._groups:
+            groups = self._groups[index, tasks] = defaultdict(list)
+            field, records = index.field, self.tasks if tasks else self.jobs
+            for id in self._answered if index.answered and not tasks else records:
+                groups[getattr(records[id], field, _GONE) if field else _GONE].append(id)
             for event in self._closings if field == "creator" else ():
                 if tasks == (event.what == "task_closed"):
                     groups[event.address].append(event.task if tasks else event.job)
-        return self._groups[field, tasks]
+        return self._groups[index, tasks]
 
 
 class Feed:
@@ -77,7 +88,7 @@ class Feed:
         self._position = position
         self._recent: deque[_Recent] = deque()
         self._recent_records = 0
-        self._waiters: dict[str, dict[str, set[asyncio.Future[int]]]] = {}
+        self._waiters: dict[_Index, dict[str, set[asyncio.Future[int]]]] = {}
 
     def publish(self, commit: Commit) -> None:
         entry = _Recent(commit)
@@ -87,10 +98,10 @@ class Feed:
         while len(self._recent) > _RECENT_ENTRIES or (self._recent_records > _RECENT_RECORDS and len(self._recent) > 1):
             oldest = self._recent.popleft()
             self._recent_records -= len(oldest.jobs) + len(oldest.tasks)
-        for field, by_value in self._waiters.items():
+        for index, by_value in self._waiters.items():
             if by_value:
-                values = entry.grouped(field, tasks=False).keys() | entry.grouped(field, tasks=True).keys()
-                for value in set(by_value) if field == "queue" and _GONE in values else values:
+                values = entry.grouped(index, tasks=False).keys() | entry.grouped(index, tasks=True).keys()
+                for value in set(by_value) if index.field == "queue" and _GONE in values else values:
                     _wake(by_value.pop(value, ()), commit.position - 1)
 
     def close(self) -> None:
@@ -100,10 +111,10 @@ class Feed:
 
     async def wait(self, query: GetChanges, timeout_s: float) -> int:
         """Wait for a change that may match. Returns the position up to which there was none."""
-        field, value = _topic(query)
+        index, value = _topic(query)
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[int] = loop.create_future()
-        by_value = self._waiters.setdefault(field, {})
+        by_value = self._waiters.setdefault(index, {})
         by_value.setdefault(value, set()).add(waiter)
         timer = loop.call_later(timeout_s, lambda: _wake([waiter], self._position))
         try:
@@ -119,7 +130,7 @@ class Feed:
         if behind <= len(self._recent):
             through, job_ids, task_ids = self._recent_ids(query, behind)
         else:
-            through, job_ids, task_ids = self._old_ids(after)
+            through, job_ids, task_ids = self._old_ids(query, after)
         jobs = [] if query.only == "tasks" else self._archive.jobs(job_ids)
         tasks = [] if query.only == "jobs" else self._archive.tasks(task_ids)
         gone_jobs = [] if query.only == "tasks" else _gone(job_ids, jobs)
@@ -144,22 +155,22 @@ class Feed:
         tasks: dict[int, None] = {}
         for entry in reversed(list(islice(reversed(self._recent), behind))):
             if query.only != "tasks":
-                jobs |= dict.fromkeys(entry.ids(topic, tasks=False))
+                jobs |= dict.fromkeys(entry.ids(*topic, tasks=False))
             if query.only != "jobs":
-                tasks |= dict.fromkeys(entry.ids(topic, tasks=True))
+                tasks |= dict.fromkeys(entry.ids(*topic, tasks=True))
             if len(jobs) + len(tasks) >= _PAGE_RECORDS:
                 through = entry.position
                 break
         return through, jobs, tasks
 
-    def _old_ids(self, after: int) -> tuple[int, dict[int, None], dict[int, None]]:
+    def _old_ids(self, query: GetChanges, after: int) -> tuple[int, dict[int, None], dict[int, None]]:
         jobs: dict[int, None] = {}
         tasks: dict[int, None] = {}
         events = 0
         for moment in islice(self._log.moments(after), _OLD_PAGE_ENTRIES):
             after = moment.position
             events += len(moment.events)
-            jobs |= {event.job: None for event in moment.events if event.job}
+            jobs |= _job_ids(moment.events, answered=query.answered)
             tasks |= {event.task: None for event in moment.events if event.task}
             if len(jobs) + len(tasks) >= _PAGE_RECORDS or events >= _OLD_PAGE_EVENTS:
                 break

@@ -20,7 +20,7 @@ Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 Party = Annotated[str, Meta(pattern=r"^[0-9A-Za-z]{32,44}$(?!\n)")]
 
 
-class Query(Struct, Generic[R], forbid_unknown_fields=True, frozen=True):
+class Query(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True, frozen=True):
     path: ClassVar[str]
     # Whether it tells nothing of other keys, so that a key that is not yet a member may ask.
     open_to_all: ClassVar[bool] = False
@@ -132,7 +132,7 @@ class GetChanges(Query[replies.Changes], frozen=True):
     """The jobs and tasks that changed after a position. If there are none yet, it waits for `wait_ms`.
 
     `worker` and `states` select jobs and `task_states` tasks, by their current records. `include` passes over
-    completed jobs.
+    completed jobs. With `answered`, a job is listed only for a result, an end without one, or its closing.
     """
 
     path = "/v1/changes"
@@ -146,6 +146,7 @@ class GetChanges(Query[replies.Changes], frozen=True):
     task_states: tuple[TaskState, ...] = ()
     include: tuple[Role, ...] = ()
     wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+    answered: bool = False
 
 
 class GetHistory(Query[replies.History], frozen=True):
