@@ -1,8 +1,9 @@
 """Finding records and attachments, whether they are in memory or only in the tables."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Final, TypeVar
 
 from piecework.engine.checkpoint import Checkpointer
@@ -32,10 +33,10 @@ class Archive:
         self._cached_bytes = 0
 
     def jobs(self, ids: Collection[int]) -> list[Job]:
-        return _in_order(ids, self._market.jobs, self._stored_jobs(ids))
+        return _in_order(ids, self._market.jobs, self._stored_jobs)
 
     def tasks(self, ids: Collection[int]) -> list[Task]:
-        return _in_order(ids, self._market.tasks, self._stored_tasks(ids))
+        return _in_order(ids, self._market.tasks, self._stored_tasks)
 
     def keyed(self, keys: Collection[str]) -> list[int]:
         known, stored = self._market.keys, self._stored_keys(keys)
@@ -102,15 +103,19 @@ class Archive:
         return found
 
 
-def _in_order(ids: Iterable[int], live: Mapping[int, T], stored: Mapping[int, T]) -> list[T]:
-    return [record for id in ids if (record := live.get(id) or stored.get(id)) is not None]
+def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Iterable[int]], dict[int, T]]) -> list[T]:
+    try:
+        return list(map(live.__getitem__, ids))
+    except KeyError:
+        stored = load(ids)
+        return [record for id in ids if (record := live.get(id) or stored.get(id)) is not None]
 
 
 def _stored(
     runs: Runs[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Mapping[int, int], last: int
 ) -> dict[int, T]:
     # A record that is unwritten and not in memory is gone, whatever the tables still say.
-    wanted = [id for id in ids if id not in live and id not in unwritten and id <= last]
+    wanted = [id for id in filterfalse(live.__contains__, ids) if id not in unwritten and id <= last]
     return runs.read(wanted) if wanted else {}
 
 

@@ -22,6 +22,7 @@ _RULES: Final[dict[type, Rule]] = {
     instruction: next(getattr(section, op) for section in _SECTIONS if hasattr(section, op))
     for op, instruction in INSTRUCTIONS.items()
 }
+_RULES[Outcome] = lambda market, signer, refusal: refusal
 
 
 def apply(market: Market, signer: str, orders: list[Instruction | Outcome]) -> list[Outcome]:
@@ -29,7 +30,7 @@ def apply(market: Market, signer: str, orders: list[Instruction | Outcome]) -> l
     outcomes = []
     for order in orders:
         try:
-            outcomes.append(order if isinstance(order, Outcome) else _RULES[type(order)](market, signer, order) or DONE)
+            outcomes.append(_RULES[type(order)](market, signer, order) or DONE)
         except Refused as refusal:
             outcomes.append(Outcome(code=refusal.code, message=refusal.message))
     return outcomes

@@ -73,14 +73,14 @@ class Book:
         by_kind, jobs = self._heaps[queue], self._jobs
         tops = self._tops[queue] if kinds is None else _tops_of(by_kind, by_kind.keys() & kinds)
         while tops:
-            rank, kind = top = tops[0]
-            if top in tops[1:3]:
+            kind = tops[0][1]
+            if tops[0] in tops[1:3]:
                 # A kind that was listed twice would otherwise cost twice for every job.
                 heappop(tops)
                 continue
-            heap = by_kind.get(kind)
-            if heap and heap[0] == rank:
-                job = jobs.get(rank & _ID_MASK)
+            heap, runner_up = by_kind.get(kind), min(tops[1:3], default=(MAX_INTEGER,))[0]
+            while heap and heap[0] <= runner_up:
+                job = jobs.get(heap[0] & _ID_MASK)
                 if job is not None and job.state == "open" and job.not_before <= now_ms:
                     if job.reward < min_reward:
                         return

@@ -1,10 +1,10 @@
 """How a job binds a worker's stake, and how it ends in a payment, a slash or a refund."""
 
+from piecework.protocol.delta import worker_key
 from piecework.protocol.events import Event
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.rules.market import Market
-from piecework.rules.workers import worker_record
 
 
 def share(amount: int, bps: int) -> int:
@@ -18,8 +18,9 @@ def _tally(total: int, amount: int) -> int:
 
 
 def worker_of(market: Market, queue: Queue, job: Job) -> Worker:
-    assert job.worker is not None
-    return worker_record(market, queue, job.worker)
+    key = worker_key(queue.name, job.worker or "")
+    worker = market.changed.workers[key] = market.workers[key]
+    return worker
 
 
 def bind(queue: Queue, worker: Worker, job: Job, holder: str | None) -> None:

@@ -5,6 +5,7 @@ comes down to a row for each.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import groupby
 from typing import Any, Final, Generic, TypeVar
 
 import msgspec
@@ -36,7 +37,7 @@ class Runs(Generic[T]):
         self._decode = msgspec.msgpack.Decoder(item_type).decode
 
     def read(self, ids: Collection[int]) -> dict[int, T]:
-        return self._items(self._covering(ids), set(ids))
+        return self._items(self._covering(wanted := set(ids)), wanted)
 
     def read_some(self, ids: Collection[int], room: int) -> dict[int, T]:
         """The lowest of `ids`, reading no further once they fill `room` bytes."""
@@ -99,22 +100,24 @@ class Runs(Generic[T]):
         write.delete(self._table, [first for first, _ in old_runs])
         # Only runs that are partly kept are read: a thousand large attachments would not fit in memory.
         partly_kept = [first for first, last in old_runs if not all(id in changes for id in range(first, last + 1))]
-        old_rows = self._database.find(self._table, partly_kept)
-        describe = self._facets
-        items: dict[int, tuple[Facets, Any]] = {
-            id: (describe(item) if describe else (), item) for id, item in changes.items() if item is not None
-        }
-        for row in old_rows:
-            facets = row[3:-1]
-            for id, raw in enumerate(_split(decompress(row[-1])), row[0]):
-                if id not in changes:
-                    items[id] = (facets, raw)
-        write.insert(self._table, [row for run in _group(items) for row in self._rows(*run)])
+        rows = [
+            _row(start, row[3:-1], run)
+            for row in self._database.find(self._table, partly_kept)
+            for start, run in _stretches(
+                {id: raw for id, raw in enumerate(_split(decompress(row[-1])), row[0]) if id not in changes}
+            )
+        ]
+        present = changes if all(changes.values()) else {id: item for id, item in changes.items() if item is not None}
+        for start, stretch in _stretches(present):
+            for facets, run in self._runs(stretch):
+                rows.append(_row(start, facets, run))
+                start += len(run)
+        write.insert(self._table, rows)
 
-    def _rows(self, first: int, facets: Facets, run: list[Any]) -> list[Row]:
-        if self._facets is None and sum(map(len, run)) > _MOST_RUN_BYTES:
-            return [_row(id, facets, [item]) for id, item in enumerate(run, first)]
-        return [_row(first, facets, run)]
+    def _runs(self, stretch: list[Any]) -> list[tuple[Facets, list[Any]]]:
+        if self._facets is not None:
+            return [(facets, list(run)) for facets, run in groupby(stretch, self._facets)]
+        return [((), [item]) for item in stretch] if sum(map(len, stretch)) > _MOST_RUN_BYTES else [((), stretch)]
 
     def _covering(self, ids: Collection[int], columns: str = "runs.*") -> list[Row]:
         """The rows that hold any of `ids`."""
@@ -135,6 +138,9 @@ def _row(first: int, facets: Facets, run: list[Any]) -> Row:
 
 
 def _spans(ids: Collection[int]) -> list[list[int]]:
+    """Distinct ids, as the ends of their consecutive stretches."""
+    if ids and (high := max(ids)) - (low := min(ids)) + 1 == len(ids):
+        return [[low, high]]
     spans: list[list[int]] = []
     following = -1
     for id in sorted(ids):
@@ -146,15 +152,8 @@ def _spans(ids: Collection[int]) -> list[list[int]]:
     return spans
 
 
-def _group(items: dict[int, tuple[Facets, Any]]) -> list[tuple[int, Facets, list[Any]]]:
-    runs: list[tuple[int, Facets, list[Any]]] = []
-    run: list[Any] = []
-    following, shared = -1, None
-    for id in sorted(items):
-        facets, item = items[id]
-        if id != following or facets != shared or not id % BLOCK:
-            run, shared = [], facets
-            runs.append((id, facets, run))
-        run.append(item)
-        following = id + 1
-    return runs
+def _stretches(items: Mapping[int, Any]) -> Iterator[tuple[int, list[Any]]]:
+    """The items by consecutive ids within a block, each stretch with its first id."""
+    for low, high in _spans(items):
+        for start in (low, *range(low - low % BLOCK + BLOCK, high + 1, BLOCK)):
+            yield start, list(map(items.__getitem__, range(start, min(start - start % BLOCK + BLOCK, high + 1))))
