@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from piecework.protocol import attachments
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import ClaimJob, Instruction
+from piecework.protocol.instructions import INSTRUCTIONS, ClaimJob, Instruction
 from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
 from piecework.protocol.transactions import Envelope, Message, Outcome, read_instructions, transaction_id
 
@@ -17,6 +17,7 @@ MOST_BYTES_PER_SIGNER: Final = 64 * MIB
 MOST_IN_ALL: Final = 8192
 MOST_BYTES_IN_ALL: Final = 512 * MIB
 _QUICKLY_CHECKED_BYTES: Final = 256 * 1024
+_ATTACHES: Final[dict[type, str | None]] = {declared: declared.attaches for declared in INSTRUCTIONS.values()}
 
 
 class Decision(NamedTuple):
@@ -51,7 +52,7 @@ class Request:
         self.orders = read_instructions(self.envelope.message, self.message)
         by_hash, to_store = self._by_hash, 0
         for order in self.orders:
-            if isinstance(order, Outcome) or (field := order.attaches) is None:
+            if (field := _ATTACHES.get(type(order))) is None:
                 continue
             hash = getattr(order, field)
             if hash in by_hash:
@@ -59,7 +60,7 @@ class Request:
                 if field == "reason_hash":
                     attachments.require_reason(by_hash[hash])
             elif hash is not None and needs_attachments:
-                raise Refused("invalid", f"{order.op()} names the hash {hash.hex()}, but no attachment has it.")
+                raise Refused("invalid", f"{field} is {hash.hex()}, but no attachment has that hash.")
         if to_store > MAX_REQUEST_BYTES:
             raise Refused(
                 "too_large",

@@ -30,7 +30,7 @@ class Genesis(Struct, frozen=True):
     vault: Address | None = None
 
 
-class Totals(Struct, array_like=True):
+class Totals(Struct, array_like=True, gc=False):
     """The counters of a whole market."""
 
     resumed_ms: int
@@ -76,7 +76,7 @@ class Terms(Struct, array_like=True, frozen=True):
     invite_only: bool
 
 
-class Queue(Struct, array_like=True):
+class Queue(Struct, array_like=True, gc=False):
     """A queue, its vault, its unclosed jobs and tasks by state, and running totals since it was made."""
 
     name: str

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from itertools import chain
 from typing import Any, Final, TypeVar
 
 from piecework.protocol.errors import PieceworkError
@@ -14,6 +15,7 @@ Row = tuple[Any, ...]
 
 # Both databases take over 30,000 parameters, but long statements are slow to plan and crowd their caches.
 _MOST_PER_STATEMENT: Final = 512
+_MOST_KEYS: Final = 1024
 
 
 class StoreError(PieceworkError):
@@ -35,12 +37,18 @@ class Write:
         self.statements.append((sql, params))
 
     def delete(self, table: Table, keys: Sequence[Any]) -> None:
-        for chunk in chunks(keys):
-            self.execute(f"DELETE FROM {table.name} WHERE {table.key[0]} IN ({marks(len(chunk))})", *chunk)
+        for some in _key_lists(keys):
+            self.execute(f"DELETE FROM {table.name} WHERE {table.key[0]} IN ({marks(len(some))})", *some)
 
     def insert(self, table: Table, rows: list[Row]) -> None:
         if rows:
             self.inserts.append((table, rows))
+
+    def each_statement(self) -> Iterator[tuple[str, Sequence[Any]]]:
+        yield from self.statements
+        for table, rows in self.inserts:
+            for chunk in chunks(rows):
+                yield insert_statement(table, len(chunk)), list(chain.from_iterable(chunk))
 
 
 class Database(ABC):
@@ -57,11 +65,18 @@ class Database(ABC):
     def find(self, table: Table, keys: Sequence[Any]) -> list[Row]:
         """The rows with these keys."""
         select = f"SELECT * FROM {table.name} WHERE {table.key[0]} IN"
-        return [row for chunk in chunks(keys) for row in self.query(f"{select} ({marks(len(chunk))})", *chunk)]
+        return [row for some in _key_lists(keys) for row in self.query(f"{select} ({marks(len(some))})", *some)]
 
     @abstractmethod
     def write(self, write: Write) -> None:
         """Commit durably, all or nothing."""
+
+    def write_behind(self, write: Write) -> None:
+        """Like `write`, but it may still be under way on return. The next call waits for it, and raises its failure."""
+        self.write(write)
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait for `write_behind`, so that other connections see it."""
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[None]:
@@ -86,6 +101,7 @@ class Database(ABC):
     def close(self) -> None: ...
 
 
+@lru_cache(maxsize=64)
 def marks(count: int) -> str:
     return ", ".join("?" * count)
 
@@ -97,6 +113,13 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
         size = min(_MOST_PER_STATEMENT, 1 << left.bit_length() - 1)
         yield items[start : start + size]
         start += size
+
+
+def _key_lists(keys: Sequence[T]) -> Iterator[list[T]]:
+    """Like `chunks`, but in fewer round trips: a list is filled up by naming a key again."""
+    for start in range(0, len(keys), _MOST_KEYS):
+        some = list(keys[start : start + _MOST_KEYS])
+        yield some + some[:1] * ((1 << (len(some) - 1).bit_length()) - len(some))
 
 
 @lru_cache(maxsize=1024)

@@ -8,24 +8,25 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
-from itertools import chain, count
+from itertools import count
 from typing import Any, Final
 from urllib.parse import parse_qsl, quote, urlencode
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
+from psycopg.types.numeric import Int8BinaryDumper
 
-from piecework.store.database import Database, FormatError, Row, StoreError, Write, chunks, insert_statement
+from piecework.store.database import Database, FormatError, Row, StoreError, Write, insert_statement
 from piecework.store.schema import TABLES, ColumnType, Table, definitions
 
 # The writer beats every second.
 SILENCE_S: Final = 3.0
 
 _TYPES: Final[dict[ColumnType, str]] = {"int": "bigint", "text": 'text COLLATE "C"', "bytes": "bytea"}
-_COPY_TYPES: Final[dict[ColumnType, str]] = {"int": "int8", "text": "text", "bytes": "bytea"}
 _FEW_ROWS: Final = 32
 _DEFAULTS: Final = {
     "application_name": "piecework",
@@ -86,12 +87,15 @@ class Postgres(Database):
         self._schema = f"piecework_{market}"
         self._lock_key = int.from_bytes(sha256(self._schema.encode()).digest()[:8]) >> 1
         self._guard = threading.RLock()
+        self._unsettled: ExitStack | None = None
         self._last_sign: object = None
         self._silent_since = 0.0
         options: dict[str, Any] = {**_DEFAULTS, **given}
         with self._errors():
             self._connection = psycopg.connect(**options, autocommit=True, prepare_threshold=1)
             self._connection.prepared_max = 512
+            # Otherwise an integer's type follows its size, and each mix of sizes is a statement to prepare.
+            self._connection.adapters.register_dumper(int, Int8BinaryDumper)
             self._cursor = psycopg.RawCursor(self._connection)
         # Every query has an index made for it, and tables grow too fast for the planner's statistics to keep up.
         self.query(_SESSION, self._schema)
@@ -106,34 +110,51 @@ class Postgres(Database):
 
     def query(self, sql: str, *params: Any) -> list[Row]:
         with self._errors():
+            self.settle()
             return self._cursor.execute(_numbered(sql), params, binary=True).fetchall()
 
     def write(self, write: Write) -> None:
+        with self._errors():
+            # A single statement is a transaction by itself, and the cheapest that there is.
+            if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
+                self.settle()
+                sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
+                values = [value for _, rows in write.inserts for row in rows for value in row]
+                self._cursor.execute(_numbered(sql), values)
+            else:
+                self.write_behind(write)
+                self.settle()
+
+    def write_behind(self, write: Write) -> None:
         execute = self._cursor.execute
         with self._errors():
-            # A single statement is a transaction by itself, which saves two round trips.
-            if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
-                sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
-                execute(_numbered(sql), [value for _, rows in write.inserts for row in rows for value in row])
-                return
-            with self._connection.transaction():
-                for sql, params in write.statements:
+            self.settle()
+            with ExitStack() as sent:
+                sent.enter_context(self._pipelined_transaction())
+                execute(b"BEGIN")
+                for sql, params in write.each_statement():
                     execute(_numbered(sql), params)
-                for table, rows in write.inserts:
-                    self._insert(table, rows)
+                execute(b"COMMIT")
+                self._unsettled = sent.pop_all()
 
-    def _insert(self, table: Table, rows: list[Row]) -> None:
-        if table.replaces or len(rows) == 1:
-            for chunk in chunks(rows):
-                self._cursor.execute(_numbered(insert_statement(table, len(chunk))), list(chain.from_iterable(chunk)))
-            return
-        with self._cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)".encode()) as copy:
-            copy.set_types([_COPY_TYPES[kind] for kind in table.columns.values()])
-            for row in rows:
-                copy.write_row(row)
+    @contextmanager
+    def _pipelined_transaction(self) -> Iterator[None]:
+        try:
+            with self._connection.pipeline():
+                yield
+        finally:
+            if self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+                self._connection.rollback()
+
+    def settle(self) -> None:
+        if self._unsettled is not None:
+            with self._errors():
+                unsettled, self._unsettled = self._unsettled, None
+                unsettled.close()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
+        self.settle()
         with self._errors(), self._connection.transaction():
             self._cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield
@@ -156,6 +177,8 @@ class Postgres(Database):
 
     def try_lease(self) -> bool:
         if self.query("SELECT pg_try_advisory_lock(?::bigint)", self._lock_key)[0][0]:
+            # The writer looks up by key alone, and planning a list of 500 keys costs more than finding them.
+            self.query("SELECT set_config('plan_cache_mode', 'force_generic_plan', false)")
             return True
         # Taken before the queries, so that a stall of this node is never counted as the writer's silence.
         asked_at = time.monotonic()
@@ -173,4 +196,6 @@ class Postgres(Database):
 
     def close(self) -> None:
         with self._guard:
+            with suppress(StoreError):
+                self.settle()
             self._connection.close()

@@ -4,13 +4,12 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any, Final
 
 from filelock import FileLock, Timeout
 
-from piecework.store.database import Database, FormatError, Row, StoreError, Write, chunks, insert_statement
+from piecework.store.database import Database, FormatError, Row, StoreError, Write
 from piecework.store.schema import LOG, MARKET, TABLES, ColumnType, definitions
 
 IN_MEMORY: Final = ":memory:"
@@ -62,11 +61,8 @@ class SQLite(Database):
         execute = self._connection.execute
         with self._errors(), self._connection:
             execute("BEGIN IMMEDIATE")
-            for sql, params in write.statements:
+            for sql, params in write.each_statement():
                 execute(sql, params)
-            for table, rows in write.inserts:
-                for chunk in chunks(rows):
-                    execute(insert_statement(table, len(chunk)), list(chain.from_iterable(chunk)))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

@@ -155,7 +155,8 @@ class Store:
             "DELETE FROM pending WHERE position > (SELECT checkpoint FROM market) AND position <= ?", position
         )
         write.execute("UPDATE market SET checkpoint = ?", position)
-        self.database.write(write)
+        # Nobody waits for a checkpoint, and one that is lost is made again from what rides along with the log.
+        self.database.write_behind(write)
 
     # Reading
 
