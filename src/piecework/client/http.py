@@ -41,8 +41,7 @@ class HttpTransport:
         self.longest_wait_ms = 15 * SECOND if len(urls) == 1 else 3 * SECOND
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
-            headers={"accept": MSGPACK, "content-type": MSGPACK},
-            skip_auto_headers=("accept-encoding", "user-agent"),
+            headers={"accept": MSGPACK, "content-type": MSGPACK, "accept-encoding": "identity"},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),
             read_bufsize=1 << 20,
@@ -82,7 +81,7 @@ class HttpTransport:
         allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / SLOWEST_BYTES_PER_S
         try:
             async with (
-                self._time_limit(base, allowed_s) as limit,
+                self._time_limit(base, allowed_s) if len(self._urls) > 1 else asyncio.timeout(allowed_s) as limit,
                 self._session.request(
                     method,
                     URL(base + path, encoded=True),
@@ -115,7 +114,7 @@ class HttpTransport:
             nonlocal lookout
             lookout = asyncio.create_task(self._end_if_replaced(base, limit))
 
-        timer = asyncio.get_running_loop().call_later(_SILENCE_S, look_out) if len(self._urls) > 1 else None
+        timer = asyncio.get_running_loop().call_later(_SILENCE_S, look_out)
         try:
             async with asyncio.timeout(allowed_s) as limit:
                 yield limit
@@ -143,8 +142,7 @@ class HttpTransport:
 
 
 def _query_string(query: Query[Any]) -> str:
-    given = msgspec.to_builtins(query)
-    return urlencode({name: "true" if value is True else value for name, value in given.items()}, doseq=True)
+    return urlencode(msgspec.to_builtins(query), doseq=True)
 
 
 def _failure(base: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:

@@ -67,7 +67,7 @@ class _Stream:
                     GetChanges(
                         after=self._cursor,
                         creator=self._creator,
-                        answered=True,
+                        about="answers",
                         include=("results", "errors"),
                         wait_ms=self._connection.longest_wait_ms,
                     )

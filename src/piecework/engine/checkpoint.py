@@ -22,7 +22,7 @@ V = TypeVar("V")
 
 LAG_S: Final = 1.0
 # Commits wait while a slice is written, so it is kept short.
-_SLICE_RECORDS: Final = 2000
+_SLICE_RECORDS: Final = 1000
 
 
 class Checkpointer:

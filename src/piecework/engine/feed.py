@@ -22,13 +22,15 @@ _OLD_PAGE_EVENTS: Final = 20_000
 # The group of the records that are gone. Their queue is not known, so every queue's readers are told.
 _GONE: Final = ""
 _ANSWERS: Final = frozenset(("submitted", "expired", "cancelled", "bid_cancelled", "closed"))
+_BIDS: Final = frozenset(("bid", "bid_withdrawn", "bidding_opened"))
+_ROUND_ENDS: Final = frozenset(("bidding_closed", "cancelled", "created"))
 
 
 class _Index(NamedTuple):
-    """How changes are grouped: by which field of their records, and whether only answered jobs count."""
+    """Which changes count, and by which field of their records they are grouped."""
 
+    about: str | None
     field: str
-    answered: bool
 
 
 class Page(NamedTuple):
@@ -42,12 +44,17 @@ class Page(NamedTuple):
 def _topic(query: GetChanges) -> tuple[_Index, str]:
     """The one filter that waiters and recent changes are indexed by. A job's worker can change, so that is not one."""
     if query.creator is not None:
-        return _Index("creator", query.answered), query.creator
-    return _Index("" if query.queue is None else "queue", query.answered), query.queue or _GONE
+        return _Index(query.about, "creator"), query.creator
+    return _Index(query.about, "" if query.queue is None else "queue"), query.queue or _GONE
 
 
-def _job_ids(events: list[Event], *, answered: bool) -> dict[int, None]:
-    if answered:
+def _changed_ids(events: list[Event], about: str | None, *, tasks: bool) -> dict[int, None]:
+    if about == "bids":
+        ends_or_bids = (e for e in events if e.what in _BIDS or (e.what == "task_moved" and e.detail in _ROUND_ENDS))
+        return {event.task: None for event in ends_or_bids} if tasks else {}
+    if tasks:
+        return {event.task: None for event in events if event.task}
+    if about == "answers":
         return {event.job: None for event in events if event.what in _ANSWERS}
     return {event.job: None for event in events if event.job}
 
@@ -59,10 +66,8 @@ class _Recent:
         self.position = commit.position
         self.jobs = commit.delta.jobs
         self.tasks = commit.delta.tasks
-        self._answered = _job_ids(commit.events, answered=True)
+        self._events = commit.events
         self._groups: dict[tuple[_Index, bool], dict[str, list[int]]] = {}
-        closes = not (all(self.jobs.values()) and all(self.tasks.values()))
-        self._closings = [event for event in commit.events if event.what.endswith("closed")] if closes else []
 
     def ids(self, index: _Index, value: str, *, tasks: bool) -> Iterable[int]:
         groups = self.grouped(index, tasks=tasks)
@@ -73,10 +78,12 @@ class _Recent:
         if (index, tasks) not in self._groups:
             groups = self._groups[index, tasks] = defaultdict(list)
             field, records = index.field, self.tasks if tasks else self.jobs
-            for id in self._answered if index.answered and not tasks else records:
+            wanted = _changed_ids(self._events, index.about, tasks=tasks) if index.about and records else records
+            # A vote names its job's task, and leaves it as it is.
+            for id in filter(records.__contains__, wanted):
                 groups[getattr(records[id], field, _GONE) if field else _GONE].append(id)
-            for event in self._closings if field == "creator" else ():
-                if tasks == (event.what == "task_closed"):
+            for event in self._events if field == "creator" and _GONE in groups else ():
+                if event.what == ("task_closed" if tasks else "closed"):
                     groups[event.address].append(event.task if tasks else event.job)
         return self._groups[index, tasks]
 
@@ -170,8 +177,8 @@ class Feed:
         for moment in islice(self._log.moments(after), _OLD_PAGE_ENTRIES):
             after = moment.position
             events += len(moment.events)
-            jobs |= _job_ids(moment.events, answered=query.answered)
-            tasks |= {event.task: None for event in moment.events if event.task}
+            jobs |= _changed_ids(moment.events, query.about, tasks=False)
+            tasks |= _changed_ids(moment.events, query.about, tasks=True)
             if len(jobs) + len(tasks) >= _PAGE_RECORDS or events >= _OLD_PAGE_EVENTS:
                 break
         return after, jobs, tasks

@@ -132,7 +132,7 @@ class GetChanges(Query[replies.Changes], frozen=True):
     """The jobs and tasks that changed after a position. If there are none yet, it waits for `wait_ms`.
 
     `worker` and `states` select jobs and `task_states` tasks, by their current records. `include` passes over
-    completed jobs. With `answered`, a job is listed only for a result, an end without one, or its closing.
+    completed jobs. `about` keeps to what a creator or a bidder needs to hear of.
     """
 
     path = "/v1/changes"
@@ -146,7 +146,7 @@ class GetChanges(Query[replies.Changes], frozen=True):
     task_states: tuple[TaskState, ...] = ()
     include: tuple[Role, ...] = ()
     wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
-    answered: bool = False
+    about: Literal["answers", "bids"] | None = None
 
 
 class GetHistory(Query[replies.History], frozen=True):

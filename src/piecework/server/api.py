@@ -6,9 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from litestar import asgi
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from piecework.engine.node import Node
 from piecework.engine.requests import STRANGERS
@@ -34,18 +32,17 @@ class _Allowances:
         self.large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
 
 
-def api_routes(node: Node) -> list[ASGIRouteHandler]:
+def api_routes(node: Node) -> dict[str, ASGIApp]:
     allowances = _Allowances()
-    return [
-        _route(node, allowances, "POST", TRANSACTIONS_PATH, partial(_submit, allowances)),
-        *(_route(node, allowances, "GET", query.path, partial(_read, query)) for query in QUERIES),
-    ]
+    return {
+        TRANSACTIONS_PATH: _route(node, allowances, "POST", TRANSACTIONS_PATH, partial(_submit, allowances)),
+        **{query.path: _route(node, allowances, "GET", query.path, partial(_read, query)) for query in QUERIES},
+    }
 
 
-def _route(node: Node, allowances: _Allowances, method: str, path: str, endpoint: Endpoint) -> ASGIRouteHandler:
+def _route(node: Node, allowances: _Allowances, method: str, path: str, endpoint: Endpoint) -> ASGIApp:
     seen_header = SEEN_HEADER.encode()
 
-    @asgi(path, copy_scope=False)
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         if exchange.method != method:

@@ -6,7 +6,7 @@ from typing import Any
 
 from litestar import Litestar, Response, get
 from litestar.exceptions import HTTPException
-from litestar.types import Scope
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
@@ -19,7 +19,7 @@ from piecework.server.openapi import document
 log = logging.getLogger("piecework.server")
 
 
-def create_app(node: Node, more_routes: Sequence[Any] = ()) -> Litestar:
+def create_app(node: Node, more_routes: Sequence[Any] = ()) -> ASGIApp:
     @get("/healthz")
     async def liveness() -> dict[str, str]:
         return {"role": "writer" if node.is_writer else "standby"}
@@ -33,8 +33,15 @@ def create_app(node: Node, more_routes: Sequence[Any] = ()) -> Litestar:
         return document()
 
     node.observers.append(warn_if_slow)
-    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *api_routes(node)]
-    return Litestar([*routes, *more_routes], after_exception=[_log_failure], openapi_config=None, logging_config=None)
+    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *more_routes]
+    site = Litestar(routes, after_exception=[_log_failure], openapi_config=None, logging_config=None)
+    api = api_routes(node)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # The API's paths are fixed and it needs no middleware, so it is spared the framework's cost per request.
+        await api.get(scope["path"], site)(scope, receive, send)
+
+    return app
 
 
 async def _log_failure(error: Exception, scope: Scope) -> None:

@@ -22,6 +22,7 @@ Facets = tuple[str, ...]
 BLOCK: Final = 128
 _PAGE_ROWS: Final = 2000
 _LARGE_PAGE_ROWS: Final = 32
+_SAMPLE_ROWS: Final = 300
 _MOST_RUN_BYTES: Final = 128 * 1024
 
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
@@ -76,7 +77,14 @@ class Runs(Generic[T]):
                 yield from enumerate([summary(self._decode(raw)) for raw in _split(decompress(items))], after)
 
     def newest_ids(self, where: Mapping[str, str], before: int, limit: int) -> list[int]:
-        conditions = "".join(f"{column} = ? AND " for column in where)
+        """`where` has a state, and any other indexed columns."""
+        filters = [column for column in where if column != "state"]
+        if len(filters) > 1:
+            filters.sort(key=lambda column: self._reach(column, where, before))
+        # The database has no statistics to choose by, so all filters but the rarest are hidden from its indexes.
+        conditions = "".join(
+            f"{column} || '' = ? AND " if column in filters[1:] else f"{column} = ? AND " for column in where
+        )
         sql = f"SELECT id, last_id FROM {self._table.name} WHERE {conditions}id < ? ORDER BY id DESC LIMIT ?"
         ids: list[int] = []
         for first, last in self._database.query(sql, *where.values(), before, limit):
@@ -84,6 +92,12 @@ class Runs(Generic[T]):
             if len(ids) >= limit:
                 break
         return ids[:limit]
+
+    def _reach(self, column: str, where: Mapping[str, str], before: int) -> int:
+        """How far back a few hundred rows with this column's value go. The further, the rarer it is."""
+        sql = f"SELECT id FROM {self._table.name} WHERE {column} = ? AND state = ? AND id < ? ORDER BY id DESC"
+        rows = self._database.query(f"{sql} LIMIT 1 OFFSET {_SAMPLE_ROWS}", where[column], where["state"], before)
+        return int(rows[0][0]) if rows else 0
 
     def oldest_id(self, queue: str, state: str) -> int | None:
         sql = f"SELECT id FROM {self._table.name} WHERE queue = ? AND state = ? ORDER BY id LIMIT 1"

@@ -90,7 +90,8 @@ class Bidder:
             self._see(reversed(page.tasks), page.position)
         del pages
         while True:
-            changes = await connection.read(GetChanges(after, "tasks", queue, wait_ms=connection.longest_wait_ms))
+            following = GetChanges(after, queue=queue, about="bids", wait_ms=connection.longest_wait_ms)
+            changes = await connection.read(following)
             after = changes.through
             self._see(changes.tasks, changes.position)
             for id in changes.gone_tasks:
