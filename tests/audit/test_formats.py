@@ -1,0 +1,52 @@
+"""What a release stored opens in every later one. The fixtures are never made again: a new format adds its own."""
+
+import lzma
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+import piecework
+from piecework.cli.app import run
+from piecework.engine.embedded import Embedded
+from piecework.engine.engine import Settings
+from piecework.engine.node import Node
+from piecework.protocol.queries import ListJobs
+from piecework.testing import Sandbox
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def unpacked(name, folder):
+    (folder / name).write_bytes(lzma.decompress((FIXTURES / f"{name}.xz").read_bytes()))
+    return str(folder / name)
+
+
+def check_and_use(database, audit):
+    """Both fixtures hold what `scenes.play` did, stopped with part of it not yet checkpointed."""
+    served = Embedded.acquire("test://fixture", Node(database, Settings(sandbox=True), node_key=Sandbox.key("node")))
+    try:
+        with piecework.connect("test://fixture", Sandbox.key("alice")) as alice:
+            assert alice.balance() == Decimal("95.464")
+            states = "open completed submitted disputed open claimed cancelled open submitted open"
+            assert [job.state for job in reversed(alice.read(ListJobs()).jobs)] == states.split()
+            paid, submitted = alice.job(2), alice.job(4)
+            assert (paid.payload, paid.result(), alice.job(6).error) == ({"n": 1}, "result 2", "out of memory")
+            assert [event.what for moment in paid.history() for event in moment.events][-2:] == ["paid", "fee"]
+            assert (alice.task(1).payload, alice.task(1).jobs[0].result()) == (b"\x00scene", [1, 2])
+            assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
+            submitted.approve()
+    finally:
+        served.release()
+    assert audit(database, "--trust-snapshots")["supply"] == "299.5"
+
+
+@pytest.mark.parametrize("name", ["format-1.db"])
+def test_a_database_opens(tmp_path, audit, name):
+    check_and_use(unpacked(name, tmp_path), audit)
+
+
+@pytest.mark.parametrize("name", ["format-1.backup"])
+def test_a_backup_restores(tmp_path, database, audit, name):
+    assert run(["restore", unpacked(name, tmp_path), "--db", database]) == 0
+    check_and_use(database, audit)
