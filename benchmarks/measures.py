@@ -17,7 +17,8 @@ def create(site, role, jobs, reward=REWARD, **arguments):
     processes = {"server_us": [site.server], "worker_us": site.workers}
     before = {name: sum(map(cpu_s, group)) for name, group in processes.items()}
     figures = site.perform("ours.creator", role, jobs=jobs, reward=reward, **arguments)
-    return figures | {name: (sum(map(cpu_s, group)) - before[name]) / jobs * 1e6 for name, group in processes.items()}
+    figures |= {name: (sum(map(cpu_s, group)) - before[name]) / jobs * 1e6 for name, group in processes.items()}
+    return figures | {"cpu_us": sum(value for name, value in figures.items() if name.endswith("_us"))}
 
 
 def ours(cluster, jobs, role="map_jobs", handler="noop_async", **arguments):
