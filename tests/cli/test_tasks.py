@@ -60,7 +60,7 @@ def test_a_signal_calls_off_the_bidding(cli, site, stop):
 def test_an_auction_with_no_bids_fails_after_its_rounds(cli):
     options = ("auction", "vote", "--price", "1", "--bidding", "20ms")
     assert "ended with no workers" in cli.in_queue(*options, expect=1).err
-    assert "drew fewer than" in cli.in_queue(*options, "--wait", "--rounds", "3", expect=1).err
+    assert "drew too few bids" in cli.in_queue(*options, "--wait", "--rounds", "3", expect=1).err
     assert [task["round"] for task in cli.in_queue("task", "list", "--json").json] == [3, 1]
 
 

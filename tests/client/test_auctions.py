@@ -119,7 +119,7 @@ def test_another_round_replaces_the_seats_that_failed_at_the_same_price(scene):
 
 def test_too_few_bids_use_up_the_rounds(scene):
     task = scene.auction(price="1", bidding=0.001, rounds=3)
-    with pytest.raises(piecework.TaskFailed, match="fewer than the 1 bids"):
+    with pytest.raises(piecework.TaskFailed, match="too few bids: it needs 1"):
         task.result(timeout=60)
     assert scene.tasks()[0].round == 3
     assert scene.spent() == RENT

@@ -234,7 +234,7 @@ class AsyncTask(Handle[Task]):
             return TaskFailed(f"task {task.id} was called off.")
         if task.state == "cancelled":
             return TaskFailed(
-                f"task {task.id} drew fewer than the {task.needed} bids that it needs. Raise its price, give it "
+                f"task {task.id} drew too few bids: it needs {task.needed}. Raise its price, give it "
                 f"longer, or start workers that bid on the kind {task.kind!r}."
             )
         said = next((f" A worker said: {job.error}" for job in reversed(self.jobs) if job.error), "")
