@@ -30,7 +30,7 @@ class Writer:
         self._head: Head | None = None
         self._logged: list[Logged] = []
         self._seen: list[Seen] = []
-        self.attachments: dict[bytes | None, bytes] = {}
+        self.attachments: dict[bytes, bytes] = {}
         self.checkpointer = Checkpointer(store, market)
         self.archive = Archive(store, market, self.checkpointer)
         self.feed = Feed(store.log, self.archive, self.position)
@@ -75,7 +75,7 @@ class Writer:
         body = encode(Entry(position, market.now_ms, rules.VERSION, self._hash, logged, genesis, snapshot))
         entry = StoredEntry(position, market.now_ms, entry_hash(body), body, encode(effects.events))
         attached: Attached = {
-            role: dict(zip(hashes, map(attachments.get, hashes.values()), strict=True))
+            role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
             for role, hashes in effects.attachments.items()
         }
         started = time.perf_counter()

@@ -12,7 +12,7 @@ from typing import Any
 
 import uvicorn
 import uvloop
-from litestar import Litestar
+from litestar.types import ASGIApp
 
 from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
@@ -90,7 +90,7 @@ def serve(
         uvloop.run(_Server(config, node, on_ready).serve([listener.socket]))
 
 
-def configure(app: Litestar, listener: Listener) -> uvicorn.Config:
+def configure(app: ASGIApp, listener: Listener) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         http=BoundedConnection,
