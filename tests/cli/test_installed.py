@@ -1,6 +1,7 @@
 """The first run of a new user, who has installed a wheel or a git URL and is nowhere near the checkout."""
 
 import json
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -30,8 +31,8 @@ def as_wheel(folder):
 
 
 def as_git_url(_):
-    if not (CHECKOUT / ".git").exists():
-        pytest.skip("this is not a git checkout")
+    if not ((CHECKOUT / ".git").exists() and shutil.which("git")):
+        pytest.skip("this needs git and a git checkout")
     return f"git+{CHECKOUT.as_uri()}"
 
 

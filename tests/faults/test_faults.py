@@ -6,7 +6,9 @@ import pytest
 
 from tests.faults import faults, trial
 
-pytestmark = pytest.mark.skipif(not shutil.which("prlimit"), reason="the full disk needs Linux's prlimit")
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ("prlimit", "pgrep"))), reason="the full disk needs prlimit and pgrep"
+)
 
 SHARED = [faults.kill_writer, faults.lose_replies, faults.clock_leaps, faults.clock_falls_back, faults.fill_disk]
 POSTGRES = [faults.freeze_writer, faults.lose_commit, faults.crash_postgres, faults.promote_standby]
