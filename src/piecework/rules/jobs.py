@@ -134,10 +134,7 @@ def close_job(market: Market, signer: str, order: CloseJob) -> None:
 
 def close(market: Market, queue: Queue, job: Job) -> None:
     """Return a finished job's rent, and delete it with what its worker and its dispute added."""
-    creator, rent = market.account(job.creator), queue.terms.job_rent
-    creator.escrowed -= rent
-    queue.vault -= rent
-    market.credit("closed", creator, rent, job.id, job.task)
+    market.return_rent("closed", queue, job.creator, job.id, job.task)
     market.remove_job(queue, job)
     if job.result_hash is not None:
         market.attachments["results"][job.id] = None

@@ -165,6 +165,13 @@ class Market:
         self.account(creator).escrowed -= amount
         self.release(what, queue, creator, amount, job, task)
 
+    def return_rent(self, what: Credit, queue: Queue, creator: str, job: int, task: int) -> None:
+        """Unlike a refund, this is recorded even when the rent is 0, since the event is what says that it closed."""
+        account, rent = self.account(creator), queue.terms.job_rent
+        account.escrowed -= rent
+        queue.vault -= rent
+        self.credit(what, account, rent, job, task)
+
     # Jobs and tasks
 
     def add_job(self, queue: Queue, job: Job) -> None:

@@ -122,10 +122,7 @@ def close_task(market: Market, signer: str, order: CloseTask) -> None:
     queue = market.queue(task.queue)
     for id in task.jobs:
         close(market, queue, market.jobs[id])
-    creator, rent = market.account(signer), queue.terms.job_rent
-    creator.escrowed -= rent
-    queue.vault -= rent
-    market.credit("task_closed", creator, rent, 0, task.id)
+    market.return_rent("task_closed", queue, signer, 0, task.id)
     queue.tasks[task.state] -= 1
     del market.tasks[task.id]
     market.changed.tasks[task.id] = None
