@@ -4,20 +4,18 @@ from contextlib import closing, contextmanager
 
 import msgspec
 
-from piecework.protocol.attachments import digest, pack
-from piecework.protocol.instructions import FailJob, SubmitResult
+import piecework
+from piecework.engine.embedded import Embedded
+from piecework.engine.engine import Settings
+from piecework.engine.node import Node
+from piecework.protocol.instructions import FailJob
 from piecework.protocol.log import Entry, StoredEntry, entry_hash
 from piecework.store import schema
 from piecework.store.database import Write
 from piecework.store.log import log_row
 from piecework.store.store import Store
-
-
-def deliver(box, worker, job, value, instruction=SubmitResult):
-    attachment = pack(value)
-    field = "hash" if instruction is SubmitResult else "reason_hash"
-    session = box.client(worker)._inner.session
-    box.client(worker)._thread.run(session.do(instruction(job, **{field: digest(attachment)}), attachment))
+from piecework.testing import Sandbox
+from tests.support.answers import answer
 
 
 def play(box):
@@ -37,8 +35,8 @@ def play(box):
     for job in (paid, closed, submitted, disputed, given_back, claimed):
         box.client("bob").send("claim_job", job=job.id)
     for job in (paid, closed, submitted, disputed):
-        deliver(box, "bob", job.id, f"result {job.id}")
-    deliver(box, "bob", given_back.id, "out of memory", FailJob)
+        answer(box.client("bob"), job.id, f"result {job.id}")
+    answer(box.client("bob"), given_back.id, "out of memory", FailJob)
     paid.approve()
     closed.approve()
     box.checkpoint()
@@ -50,9 +48,20 @@ def play(box):
     for task in (won, bidding):
         box.client("carol").send("place_bid", task=task.id, price=500_000)
     won.close_bidding()
-    deliver(box, "carol", won.jobs[0].id, [1, 2])
+    answer(box.client("carol"), won.jobs[0].id, [1, 2])
     alice.transfer(judge, "1.5")
     alice.burn("0.5", "cash")
+
+
+@contextmanager
+def alice_again(database):
+    """Serve a market that was played earlier, and give its creator's client."""
+    served = Embedded.acquire("test://again", Node(database, Settings(sandbox=True), node_key=Sandbox.key("node")))
+    try:
+        with piecework.connect("test://again", Sandbox.key("alice")) as alice:
+            yield alice
+    finally:
+        served.release()
 
 
 @contextmanager

@@ -6,13 +6,9 @@ from pathlib import Path
 
 import pytest
 
-import piecework
 from piecework.cli.app import run
-from piecework.engine.embedded import Embedded
-from piecework.engine.engine import Settings
-from piecework.engine.node import Node
 from piecework.protocol.queries import ListJobs
-from piecework.testing import Sandbox
+from tests.audit.scenes import alice_again
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -24,20 +20,16 @@ def unpacked(name, folder):
 
 def check_and_use(database, audit):
     """Both fixtures hold what `scenes.play` did, stopped with part of it not yet checkpointed."""
-    served = Embedded.acquire("test://fixture", Node(database, Settings(sandbox=True), node_key=Sandbox.key("node")))
-    try:
-        with piecework.connect("test://fixture", Sandbox.key("alice")) as alice:
-            assert alice.balance() == Decimal("95.464")
-            states = "open completed submitted disputed open claimed cancelled open submitted open"
-            assert [job.state for job in reversed(alice.read(ListJobs()).jobs)] == states.split()
-            paid, submitted = alice.job(2), alice.job(4)
-            assert (paid.payload, paid.result(), alice.job(6).error) == ({"n": 1}, "result 2", "out of memory")
-            assert [event.what for moment in paid.history() for event in moment.events][-2:] == ["paid", "fee"]
-            assert (alice.task(1).payload, alice.task(1).jobs[0].result()) == (b"\x00scene", [1, 2])
-            assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
-            submitted.approve()
-    finally:
-        served.release()
+    with alice_again(database) as alice:
+        assert alice.balance() == Decimal("95.464")
+        states = "open completed submitted disputed open claimed cancelled open submitted open"
+        assert [job.state for job in reversed(alice.read(ListJobs()).jobs)] == states.split()
+        paid, submitted = alice.job(2), alice.job(4)
+        assert (paid.payload, paid.result(), alice.job(6).error) == ({"n": 1}, "result 2", "out of memory")
+        assert [event.what for moment in paid.history() for event in moment.events][-2:] == ["paid", "fee"]
+        assert (alice.task(1).payload, alice.task(1).jobs[0].result()) == (b"\x00scene", [1, 2])
+        assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
+        submitted.approve()
     assert audit(database, "--trust-snapshots")["supply"] == "299.5"
 
 

@@ -2,24 +2,16 @@
 
 import pytest
 
-import piecework
 from piecework import rules
-from piecework.engine.embedded import Embedded
-from piecework.engine.engine import Settings
-from piecework.engine.node import Node
 from piecework.testing import Sandbox
-from tests.audit.scenes import rewrite_log
+from tests.audit.scenes import alice_again, rewrite_log
 
 
 def use_again(database):
     """Serve the market with the rules' present version, and post the same keyed job as before and a new one."""
-    served = Embedded.acquire("test://again", Node(database, Settings(sandbox=True), node_key=Sandbox.key("node")))
-    try:
-        with piecework.connect("test://again", Sandbox.key("alice")) as alice:
-            assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
-            alice.post("echo", "new", reward="0.1")
-    finally:
-        served.release()
+    with alice_again(database) as alice:
+        assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
+        alice.post("echo", "new", reward="0.1")
 
 
 def test_an_audit_continues_from_its_last_run(played, audit):

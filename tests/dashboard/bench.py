@@ -5,19 +5,11 @@ from html import unescape
 
 import httpx
 
-from piecework.protocol.attachments import digest, pack
 from piecework.protocol.credentials import issue_token
-from piecework.protocol.instructions import FailJob, SubmitResult
 from piecework.server.app import create_app
+from tests.support.answers import answer
 
 CR = 10**6
-
-
-def answer(client, job, value, instruction=SubmitResult):
-    """Submit a result, or give a job back, with a real attachment."""
-    attachment = pack(value)
-    field = "reason_hash" if instruction is FailJob else "hash"
-    client._thread.run(client._inner.session.do(instruction(job, **{field: digest(attachment)}), attachment))
 
 
 def words(markup):

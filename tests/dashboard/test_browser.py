@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.dashboard.bench import answer
+from tests.support.answers import answer
 from tests.support.processes import eventually
 
 FLAGS = [

@@ -11,7 +11,8 @@ from piecework.protocol.instructions import CreateJob, FailJob
 from piecework.protocol.limits import MAX_INTEGER, MIB
 from piecework.server.dashboard.evidence import preview
 from piecework.server.dashboard.wording import EVENTS
-from tests.dashboard.bench import CR, answer, words
+from tests.dashboard.bench import CR, words
+from tests.support.answers import answer
 
 
 def test_the_overview_accounts_for_a_vault_and_charts_the_work(bench):

@@ -6,7 +6,8 @@ import pytest
 
 from piecework.cli.signer import Signer
 from piecework.protocol.attachments import pack
-from tests.dashboard.bench import CR, Visitor, answer, words
+from tests.dashboard.bench import CR, Visitor, words
+from tests.support.answers import answer
 
 ORIGIN = "http://127.0.0.1:1"
 
