@@ -1,10 +1,13 @@
 import json
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from piecework.engine.reserves import Reserves
-from tests.dashboard.bench import CR, answer
+from piecework.engine.service import Service
+from tests.dashboard.bench import CR
+from tests.support.answers import answer
 from tests.support.processes import eventually
 
 
@@ -82,3 +85,10 @@ def test_a_standby_is_alive_but_not_ready(site, postgres):
         assert [state(writer), state(standby)] == [[200, 200, 1], [200, 503, 0]]
         assert f'href="{writer.url}/dashboard"' in http.get(f"{standby.url}/dashboard").text
     assert site.run("dashboard", "--read-only", "--url", standby.url).stdout.startswith(writer.url)
+
+
+def test_a_fault_in_an_api_route_is_logged_with_its_route(bench, monkeypatch, caplog):
+    monkeypatch.setattr(Service, "authenticate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bench.guest().request("GET", "/v1/jobs?kind=private")
+    assert [(record.event, record.route) for record in caplog.records] == [("request_failed", "/v1/jobs")]

@@ -39,7 +39,16 @@ def create_app(node: Node, more_routes: Sequence[Any] = ()) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # The API's paths are fixed and it needs no middleware, so it is spared the framework's cost per request.
-        await api.get(scope["path"], site)(scope, receive, send)
+        route = api.get(scope["path"])
+        if route is None:
+            await site(scope, receive, send)
+            return
+        try:
+            await route(scope, receive, send)
+        except Exception as error:
+            scope["path_template"] = scope["path"]
+            await _log_failure(error, scope)
+            raise
 
     return app
 
