@@ -62,6 +62,10 @@ class Outcome(Struct, omit_defaults=True, frozen=True, gc=False):
     code: Code | None = None
     message: str | None = None
 
+    @staticmethod
+    def of(refusal: Refused) -> "Outcome":
+        return Outcome(code=refusal.code, message=refusal.message)
+
     def accepted(self) -> "Outcome":
         """This outcome, unless it is a refusal, which is raised."""
         if self.code is not None:

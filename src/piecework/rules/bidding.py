@@ -103,7 +103,7 @@ def _take_seat(market: Market, queue: Queue, task: Task, worker: Worker, order: 
     )
     market.add_job(queue, job)
     task.jobs += (job.id,)
-    bind(queue, worker, job, order.holder)
+    bind(queue, worker, [job], order.holder)
     # While bidding lasts, the rent of a seat's job is counted with the other rents.
     queue.bidding -= queue.terms.job_rent
     return job
@@ -127,9 +127,7 @@ def close_bidding(market: Market, signer: str, order: CloseBidding) -> None:
         )
 
     queue = market.queue(task.queue)
-    for bid in task.bids:
-        job = market.jobs[bid.job]
-        start(market, queue, worker_of(market, queue, job), job)
+    start(market, queue, [market.jobs[bid.job] for bid in task.bids])
     _end_round(market, queue, task, sum([bid.price for bid in task.bids]))
     market.move_task(queue, task, "bidding_closed", signer)
 

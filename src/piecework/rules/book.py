@@ -69,8 +69,9 @@ class Book:
                 self.offer(job, now_ms)
 
     def best_first(self, queue: str, kinds: Iterable[str] | None, min_reward: int, now_ms: int) -> Iterator[Job]:
-        """The jobs that fit. The caller claims each one before it asks for the next."""
+        """The jobs that fit. To ask for the next is to take the last, which the caller has to claim."""
         by_kind, jobs = self._heaps[queue], self._jobs
+        taken = None
         tops = self._tops[queue] if kinds is None else _tops_of(by_kind, by_kind.keys() & kinds)
         while tops:
             kind = tops[0][1]
@@ -81,10 +82,11 @@ class Book:
             heap, runner_up = by_kind.get(kind), min(tops[1:3], default=(MAX_INTEGER,))[0]
             while heap and heap[0] <= runner_up:
                 job = jobs.get(heap[0] & _ID_MASK)
-                if job is not None and job.state == "open" and job.not_before <= now_ms:
+                # A job that was offered again may have left an equal rank behind.
+                if job is not None and job is not taken and job.state == "open" and job.not_before <= now_ms:
                     if job.reward < min_reward:
                         return
-                    yield job
+                    yield (taken := job)
                 heappop(heap)
             if heap:
                 heapreplace(tops, (heap[0], kind))

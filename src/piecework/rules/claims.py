@@ -1,5 +1,8 @@
 """A claim, from taking a job to delivering it, giving it back or missing its deadline."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import ClaimJob, FailJob, ReclaimExpired, SubmitResult
@@ -8,6 +11,7 @@ from piecework.protocol.limits import HOUR
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
+from piecework.rules.bulk import InBulk
 from piecework.rules.guards import (
     require_accounts,
     require_in_time,
@@ -17,8 +21,8 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
-from piecework.rules.settlement import bind, deactivate, expire, share, start, take_slash, unbind, worker_of
-from piecework.rules.workers import has_room, registered_worker, require_access, require_room
+from piecework.rules.settlement import bind, deactivate, expire, lots, share, start, take_slash, unbind, worker_of
+from piecework.rules.workers import registered_worker, require_access, require_room
 
 
 def claim_job(market: Market, signer: str, order: ClaimJob) -> Outcome:
@@ -28,14 +32,10 @@ def claim_job(market: Market, signer: str, order: ClaimJob) -> Outcome:
     queue = market.queue(order.queue)
     worker = _claimant(market, queue, signer)
 
-    claimed = []
-    for job in market.book.best_first(queue.name, order.kinds, order.min_reward, market.now_ms):
-        bind(queue, worker, job, order.holder)
-        start(market, queue, worker, job)
-        claimed.append(job.id)
-        if len(claimed) == order.limit or not has_room(queue, worker):
-            break
-    return Outcome(jobs=claimed)
+    offers = market.book.best_first(queue.name, order.kinds, order.min_reward, market.now_ms)
+    if claimed := bind(queue, worker, islice(offers, order.limit), order.holder):
+        start(market, queue, claimed)
+    return Outcome(jobs=[job.id for job in claimed])
 
 
 def _claim_one(market: Market, signer: str, job: Job, holder: str | None) -> Outcome:
@@ -47,8 +47,7 @@ def _claim_one(market: Market, signer: str, job: Job, holder: str | None) -> Out
     if market.now_ms < job.not_before:
         raise Refused("too_early", f"job {job.id} can be claimed in {show_duration(job.not_before - market.now_ms)}.")
 
-    bind(queue, worker, job, holder)
-    start(market, queue, worker, job)
+    start(market, queue, bind(queue, worker, [job], holder))
     market.book.abandon(market.now_ms)
     return Outcome(jobs=[job.id])
 
@@ -61,17 +60,29 @@ def _claimant(market: Market, queue: Queue, signer: str) -> Worker:
     return worker
 
 
-def submit_result(market: Market, signer: str, order: SubmitResult) -> None:
+def _accept_result(market: Market, signer: str, order: SubmitResult) -> Job:
     job = _held_job(market, signer, order)
 
-    queue = market.queue(job.queue)
-    deactivate(worker_of(market, queue, job), job)
-    job.result_hash = market.attachments["results"][job.id] = order.hash
-    market.account(job.creator).unreviewed += 1
-    market.move_job(queue, job, "submitted", market.due_in(job.review_ms))
-    market.record(Event("submitted", signer, job.id, 0, 0, job.task))
-    if job.task:
-        market.tasks[job.task].delivered += (signer,)
+    job.result_hash = order.hash
+    return job
+
+
+def _start_reviews(market: Market, jobs: Iterable[Job]) -> None:
+    record, running_ms = market.record, market.due_in(0)
+    for queue, worker, lot in lots(market, jobs):
+        deactivate(worker, lot)
+        market.account(lot[0].creator).unreviewed += len(lot)
+        market.move_jobs(queue, lot, "submitted")
+        results = market.attachments["results"]
+        for job in lot:
+            job.due_ms = running_ms + job.review_ms
+            results[job.id] = job.result_hash
+            record(Event("submitted", worker.address, job.id, 0, 0, job.task))
+            if job.task:
+                market.tasks[job.task].delivered += (worker.address,)
+
+
+submit_result = InBulk(_accept_result, _start_reviews)
 
 
 def fail_job(market: Market, signer: str, order: FailJob) -> None:

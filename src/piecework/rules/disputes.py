@@ -65,16 +65,16 @@ def expire_dispute(market: Market, cranker: str, order: ExpireDispute) -> None:
 
     queue = market.queue(job.queue)
     worker = worker_of(market, queue, job)
-    settle(worker, job)
+    settle(worker, [job])
     market.refund("dispute_split", queue, job.creator, job.reward // 2, job.id, job.task)
     _award_bond(market, queue, job, job.creator)
-    pay(market, queue, worker, job, job.reward - job.reward // 2)
+    pay(market, queue, worker, [job], [job.reward - job.reward // 2])
     market.move_job(queue, job, "expired")
 
 
 def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
     assert job.worker is not None
-    complete(market, queue, job)
+    complete(market, queue, worker_of(market, queue, job), [job])
     _award_bond(market, queue, job, job.worker)
     if job.worker != job.creator:
         market.account(job.creator).disputes_lost += 1
@@ -82,7 +82,7 @@ def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
 
 def _rule_for_creator(market: Market, queue: Queue, job: Job) -> None:
     worker = worker_of(market, queue, job)
-    settle(worker, job)
+    settle(worker, [job])
     slashed = take_slash(market, queue, worker, job, job.slash)
     market.release("slash_award", queue, job.creator, slashed, job.id, job.task)
     _award_bond(market, queue, job, job.creator)

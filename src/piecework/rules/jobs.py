@@ -1,6 +1,7 @@
 """What a creator does with a job."""
 
 import sys
+from collections.abc import Iterable
 
 from piecework.protocol.delta import job_key
 from piecework.protocol.errors import Refused
@@ -10,6 +11,7 @@ from piecework.protocol.limits import MAX_DURATION_MS
 from piecework.protocol.records import TERMINAL, Job, Queue
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
+from piecework.rules.bulk import InBulk
 from piecework.rules.guards import (
     require_creator,
     require_creator_until_due,
@@ -21,7 +23,7 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
-from piecework.rules.settlement import complete
+from piecework.rules.settlement import complete, lots
 
 
 def create_job(market: Market, signer: str, order: CreateJob) -> Outcome:
@@ -104,18 +106,21 @@ def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:
     market.record(Event("extended", job.creator, job.id, task=job.task))
 
 
-def approve_result(market: Market, signer: str, order: ApproveResult) -> None:
+def _accept_approval(market: Market, signer: str, order: ApproveResult) -> Job:
     job = market.job(order.job)
     if job.state != "submitted":
         raise wrong_state(job, "submitted")
     require_creator_until_due(market, job, signer, "review")
+    return job
 
-    approve(market, market.queue(job.queue), job)
+
+def approve(market: Market, jobs: Iterable[Job]) -> None:
+    for queue, worker, lot in lots(market, jobs):
+        market.account(lot[0].creator).unreviewed -= len(lot)
+        complete(market, queue, worker, lot)
 
 
-def approve(market: Market, queue: Queue, job: Job) -> None:
-    market.account(job.creator).unreviewed -= 1
-    complete(market, queue, job)
+approve_result = InBulk(_accept_approval, approve)
 
 
 def close_job(market: Market, signer: str, order: CloseJob) -> None:

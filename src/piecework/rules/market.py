@@ -182,15 +182,21 @@ class Market:
             self._count_in_task(job, "open", 1)
 
     def move_job(self, queue: Queue, job: Job, state: JobState, due_ms: int = 0) -> None:
-        counts = queue.jobs
-        counts[job.state] -= 1
-        counts[state] += 1
-        if job.task:
-            self._count_in_task(job, job.state, -1)
-            self._count_in_task(job, state, 1)
-        job.state = state
+        self.move_jobs(queue, [job], state)
         job.due_ms = due_ms
-        self.changed.jobs[job.id] = job
+
+    def move_jobs(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
+        """`jobs` are all in one state. The caller sets a `due_ms` afterwards, if the new state has one."""
+        before, changed = jobs[0].state, self.changed.jobs
+        queue.jobs[before] -= len(jobs)
+        queue.jobs[state] += len(jobs)
+        for job in jobs:
+            job.state = state
+            job.due_ms = 0
+            changed[job.id] = job
+            if job.task:
+                self._count_in_task(job, before, -1)
+                self._count_in_task(job, state, 1)
 
     def remove_job(self, queue: Queue, job: Job) -> None:
         queue.jobs[job.state] -= 1

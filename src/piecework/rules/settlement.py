@@ -1,10 +1,20 @@
-"""How a job binds a worker's stake, and how it ends in a payment, a slash or a refund."""
+"""How a job binds a worker's stake, and how it ends in a payment, a slash or a refund.
+
+A `lot` is a list of jobs with one queue, creator, worker and state, whose totals move once for all of them.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from operator import attrgetter
 
 from piecework.protocol.delta import worker_key
 from piecework.protocol.events import Event
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.rules.market import Market
+from piecework.rules.workers import room
+
+_parties = attrgetter("queue", "creator", "worker")
 
 
 def share(amount: int, bps: int) -> int:
@@ -23,67 +33,91 @@ def worker_of(market: Market, queue: Queue, job: Job) -> Worker:
     return worker
 
 
-def bind(queue: Queue, worker: Worker, job: Job, holder: str | None) -> None:
-    """Fix the job's slash, and count it as active and unsettled."""
-    terms = queue.terms
-    slash = worker.stake * terms.slash_rate_bps // 10_000
-    if terms.slash_cap_bps is not None and (cap := job.reward * terms.slash_cap_bps // 10_000) < slash:
-        slash = cap
+def lots(market: Market, jobs: Iterable[Job]) -> Iterator[tuple[Queue, Worker, list[Job]]]:
+    """`jobs`, which are in one state, in their order."""
+    for (name, _, _), alike in groupby(jobs, _parties):
+        queue, lot = market.queue(name), list(alike)
+        yield queue, worker_of(market, queue, lot[0]), lot
+
+
+def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None) -> list[Job]:
+    """Take jobs while the worker has room: fix each one's slash, and count it as active and unsettled."""
+    slots, spare_stake = room(queue, worker)
+    address, cap_bps = worker.address, queue.terms.slash_cap_bps
+    uncapped = worker.stake * queue.terms.slash_rate_bps // 10_000
     # Submitted jobs pile up without limit, and the sum of their slashes has to stay an integer that can be stored.
-    if worker.unsettled_slash + slash > MAX_INTEGER:
-        slash = MAX_INTEGER - worker.unsettled_slash
-    job.worker = worker.address
-    job.holder = holder
-    job.slash = slash
-    worker.active += 1
-    worker.active_slash += slash
-    worker.unsettled += 1
-    worker.unsettled_slash += slash
+    storable = MAX_INTEGER - worker.unsettled_slash
+    bound, slashes, reward, slash = [], 0, 0, 0
+    for job in islice(offers, slots):
+        if job.reward != reward:
+            reward = job.reward
+            slash = uncapped if cap_bps is None else min(uncapped, share(reward, cap_bps))
+        if slashes + slash > storable:
+            slash = storable - slashes
+        job.worker = address
+        job.holder = holder
+        job.slash = slash
+        bound.append(job)
+        slashes += slash
+        if slashes > spare_stake:
+            break
+    worker.active += len(bound)
+    worker.active_slash += slashes
+    worker.unsettled += len(bound)
+    worker.unsettled_slash += slashes
+    return bound
 
 
-def start(market: Market, queue: Queue, worker: Worker, job: Job) -> None:
-    """Start the clock on a job that is bound to its worker."""
-    market.move_job(queue, job, "claimed", market.due_in(job.timeout_ms))
-    market.record(Event("claimed", worker.address, job.id, 0, 0, job.task))
-    queue.claims += 1
-    queue.waited_ms += market.now_ms - (job.not_before if job.not_before > job.created_ms else job.created_ms)
+def start(market: Market, queue: Queue, jobs: list[Job]) -> None:
+    """Start the clock on jobs that are bound to their workers."""
+    market.move_jobs(queue, jobs, "claimed")
+    record, running_ms, now_ms, waited_ms = market.record, market.due_in(0), market.now_ms, 0
+    for job in jobs:
+        job.due_ms = running_ms + job.timeout_ms
+        record(Event("claimed", job.worker or "", job.id, 0, 0, job.task))
+        waited_ms += now_ms - (job.not_before if job.not_before > job.created_ms else job.created_ms)
+    queue.claims += len(jobs)
+    queue.waited_ms += waited_ms
 
 
-def deactivate(worker: Worker, job: Job) -> None:
-    worker.active -= 1
-    worker.active_slash -= job.slash
+def deactivate(worker: Worker, lot: list[Job]) -> None:
+    worker.active -= len(lot)
+    worker.active_slash -= sum([job.slash for job in lot])
 
 
-def settle(worker: Worker, job: Job) -> None:
-    worker.unsettled -= 1
-    worker.unsettled_slash -= job.slash
+def settle(worker: Worker, lot: list[Job]) -> None:
+    worker.unsettled -= len(lot)
+    worker.unsettled_slash -= sum([job.slash for job in lot])
 
 
 def unbind(worker: Worker, job: Job) -> None:
-    deactivate(worker, job)
-    settle(worker, job)
+    deactivate(worker, [job])
+    settle(worker, [job])
 
 
-def pay(market: Market, queue: Queue, worker: Worker, job: Job, amount: int) -> None:
-    """Pay `amount` of the creator's escrow to the worker, less the operator's fee."""
-    fee = amount * queue.terms.fee_bps // 10_000
-    market.account(job.creator).escrowed -= amount
-    queue.vault -= amount - fee
-    market.credit("paid", market.account(worker.address), amount - fee, job.id, job.task)
-    if fee:
-        market.release("fee", queue, market.genesis.operator, fee, job.id, job.task)
-    worker.earned = _tally(worker.earned, amount - fee)
-    queue.paid = _tally(queue.paid, amount)
-    queue.payments += 1
+def pay(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: list[int]) -> None:
+    """Pay each job's amount of the creator's escrow to the worker, less the operator's fee."""
+    payee, fee_bps, fees = market.account(worker.address), queue.terms.fee_bps, 0
+    for job, amount in zip(lot, amounts, strict=True):
+        fee = fee_bps and share(amount, fee_bps)
+        market.credit("paid", payee, amount - fee, job.id, job.task)
+        if fee:
+            market.release("fee", queue, market.genesis.operator, fee, job.id, job.task)
+            fees += fee
+    total = sum(amounts)
+    market.account(lot[0].creator).escrowed -= total
+    queue.vault -= total - fees
+    worker.earned = _tally(worker.earned, total - fees)
+    queue.paid = _tally(queue.paid, total)
+    queue.payments += len(lot)
 
 
-def complete(market: Market, queue: Queue, job: Job) -> None:
-    worker = worker_of(market, queue, job)
-    settle(worker, job)
-    pay(market, queue, worker, job, job.reward)
-    if job.worker != job.creator:
-        worker.completed += 1
-    market.move_job(queue, job, "completed")
+def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> None:
+    settle(worker, lot)
+    pay(market, queue, worker, lot, [job.reward for job in lot])
+    if worker.address != lot[0].creator:
+        worker.completed += len(lot)
+    market.move_jobs(queue, lot, "completed")
 
 
 def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: int) -> int:

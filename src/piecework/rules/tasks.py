@@ -94,13 +94,9 @@ def complete_task(market: Market, signer: str, order: CompleteTask) -> None:
     _require_no_job(task, "disputed")
     _require_enough_results(task)
 
-    queue = market.queue(task.queue)
-    for id in task.jobs:
-        # A job that is not loaded has finished.
-        job = market.jobs.get(id)
-        if job is not None and job.state == "submitted":
-            approve(market, queue, job)
-    market.move_task(queue, task, "completed", signer)
+    # A job that is not loaded has finished.
+    approve(market, [job for job in map(market.jobs.get, task.jobs) if job is not None and job.state == "submitted"])
+    market.move_task(market.queue(task.queue), task, "completed", signer)
 
 
 def reset_failed_bids_to_created(market: Market, signer: str, order: ResetFailedBidsToCreated) -> None:

@@ -101,21 +101,22 @@ def require_access(queue: Queue, worker: Worker) -> None:
         )
 
 
-def has_room(queue: Queue, worker: Worker) -> bool:
-    """Whether the worker has a slot, and the free stake, for one more job."""
-    return worker.active < worker.max_active and worker.stake - worker.active_slash >= queue.terms.min_stake
+def room(queue: Queue, worker: Worker) -> tuple[int, int]:
+    """The worker's free slots, and its free stake beyond the queue's least. A job needs a slot, and no shortfall."""
+    return worker.max_active - worker.active, worker.free_stake - queue.terms.min_stake
 
 
 def require_room(market: Market, queue: Queue, worker: Worker) -> None:
-    if has_room(queue, worker):
+    slots, spare_stake = room(queue, worker)
+    if slots > 0 and spare_stake >= 0:
         return
-    if worker.active >= worker.max_active:
+    if slots <= 0:
         raise Refused(
             "at_capacity",
             f"{short(worker.address)} holds {worker.active} jobs and its limit is {worker.max_active}. "
             "Finish one, or raise max_active.",
         )
-    missing = market.genesis.token.to_text(queue.terms.min_stake - worker.free_stake)
+    missing = market.genesis.token.to_text(-spare_stake)
     raise Refused(
         "stake_too_low",
         f"{short(worker.address)} has a free stake of {market.show(max(0, worker.free_stake))}, and queue {queue.name} "

@@ -1,0 +1,51 @@
+"""Carrying out a run of like instructions, one by one or in bulk."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import OnJob
+from piecework.protocol.records import Job
+from piecework.protocol.transactions import DONE, Outcome
+from piecework.rules.market import Market
+
+Order = TypeVar("Order", bound=OnJob)
+
+
+class OneByOne:
+    def __init__(self, rule: Callable[[Market, str, Any], Outcome | None]) -> None:
+        self._rule = rule
+
+    def apply(self, market: Market, signer: str, orders: Iterable[Any], outcomes: list[Outcome]) -> None:
+        rule = self._rule
+        for order in orders:
+            try:
+                outcomes.append(rule(market, signer, order) or DONE)
+            except Refused as refusal:
+                outcomes.append(Outcome.of(refusal))
+
+
+class InBulk(Generic[Order]):
+    """A rule whose guards look at nothing but the time and the job, so that many jobs can share one effect.
+
+    `accept` runs the guards and returns the job. The result is the same as if each had had its effect at once.
+    """
+
+    def __init__(
+        self, accept: Callable[[Market, str, Order], Job], effect: Callable[[Market, Iterable[Job]], None]
+    ) -> None:
+        self._accept = accept
+        self._effect = effect
+
+    def apply(self, market: Market, signer: str, orders: Iterable[Order], outcomes: list[Outcome]) -> None:
+        accept, accepted = self._accept, dict[int, Job]()
+        for order in orders:
+            if order.job in accepted:
+                self._effect(market, accepted.values())
+                accepted = {}
+            try:
+                accepted[order.job] = accept(market, signer, order)
+                outcomes.append(DONE)
+            except Refused as refusal:
+                outcomes.append(Outcome.of(refusal))
+        self._effect(market, accepted.values())
