@@ -22,7 +22,7 @@ UNREAD: Final[Any] = object()
 
 
 class Handle(Tracked, Generic[RecordT]):
-    __slots__ = ("_listener", "_payload", "_position", "_session", "_waiters", "closed", "id", "key", "record")
+    __slots__ = ("_payload", "_position", "_session", "_waiters", "closed", "id", "key", "record")
 
     noun: ClassVar[str]
 
@@ -37,8 +37,6 @@ class Handle(Tracked, Generic[RecordT]):
         self._position = position
         self._payload = payload
         self._waiters: tuple[asyncio.Future[None], ...] = ()
-        # Called on every update, and with the error if none will come.
-        self._listener: Callable[[Any, BaseException | None], None] | None = None
 
     def __repr__(self) -> str:
         return f"<{self.noun} {self.id} {self.record.kind} {'closed' if self.closed else self.record.state}>"
@@ -82,15 +80,11 @@ class Handle(Tracked, Generic[RecordT]):
             self._payload = unpack(attachment, self.record.payload_hash)
 
     def _announce(self) -> None:
-        if self._listener is not None:
-            self._listener(self, None)
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
     def _lose_touch(self, error: BaseException) -> None:
-        if self._listener is not None:
-            self._listener(self, error)
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_exception(error)

@@ -9,7 +9,6 @@ from typing import Any, Final, Generic
 from piecework.client.items import Encoder, H, Item
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.run import Run
-from piecework.protocol.attachments import salts
 
 # How long a source is read before the run gets its turn.
 _PULL_S: Final = 0.02
@@ -40,8 +39,8 @@ class Intake(Generic[H]):
         # If the source blocks, what it has given so far is posted all the same.
         self._loop.call_soon_threadsafe(self._loop.call_later, 2 * _PULL_S, self._offer_pulled)
         try:
-            for salt in salts(room):
-                item = self._encode(next(source), salt)
+            for _ in range(room):
+                item = self._encode(next(source))
                 size += item.size
                 self._pulled.append(item)
                 if size >= BATCH_BYTES or time.monotonic() > until:

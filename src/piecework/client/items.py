@@ -1,14 +1,18 @@
 """The items of a `map`, and the idempotency keys by which a named run finds them again."""
 
-import hmac
-from typing import Any, Generic, NamedTuple, TypeVar
+from hashlib import blake2b
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
-from piecework.client.handle import Handle
+from msgspec import Struct
+
+from piecework.client.handle import UNREAD, Handle
 from piecework.client.session import Session
-from piecework.protocol.attachments import SALT_BYTES, pack
+from piecework.protocol.attachments import SALT_BYTES, pack, salts
 from piecework.protocol.errors import Refused
 
 H = TypeVar("H", bound=Handle[Any])
+
+_IDENTITY_BYTES: Final = 12
 
 
 class Keyed(NamedTuple):
@@ -24,67 +28,58 @@ def _run_secret(session: Session, kind: str, name: str) -> bytes:
 
 def key_prefix(session: Session, kind: str, name: str) -> str:
     """What the idempotency keys of a named run begin with, by which its jobs can be told from others."""
-    return hmac.digest(_run_secret(session, kind, name), b"", "sha256")[:4].hex()
+    return blake2b(key=_run_secret(session, kind, name), digest_size=4).hexdigest()
 
 
-class Item(Generic[H]):
-    __slots__ = (
-        "attachment",
-        "cost",
-        "done",
-        "given",
-        "handle",
-        "inherited",
-        "key",
-        "number",
-        "payload",
-        "size",
-        "starts",
-    )
+class Item(Struct, Generic[H], gc=False, eq=False):
+    """The collector does not see what an item holds, so nothing that it holds may lead back to its run."""
 
-    handle: H
-
-    def __init__(self, number: int, payload: Any, attachment: bytes, key: str | None, given: str | None) -> None:
-        self.number = number
-        self.payload = payload
-        self.attachment = attachment
-        self.key = key
-        # The key that the caller gave it with `Keyed`.
-        self.given = given
-        self.size = len(attachment)
-        # What counts against the budget: the most that it can cost, until it is known what it did. 0 while unposted.
-        self.cost = 0
-        # How many jobs or tasks it has had in this run, and whether an earlier run posted the latest.
-        self.starts = 0
-        self.inherited = False
-        self.done = False
+    number: int
+    payload: Any
+    attachment: bytes
+    size: int
+    # The key that the caller gave it with `Keyed`.
+    given: str | None
+    key: str | None = None
+    # A job's handle is made when the job is answered.
+    handle: H = UNREAD
+    # What counts against the budget: the most that it can cost, until it is known what it did. 0 while unposted.
+    cost: int = 0
+    # How many jobs or tasks it has had in this run, and whether an earlier run posted the latest.
+    starts: int = 0
+    inherited: bool = False
+    done: bool = False
 
 
 class Encoder:
     """Keys come from content, not from places, so input that was reordered or added to is still found."""
 
     def __init__(self, session: Session, kind: str, name: str | None) -> None:
-        self._session = session
-        self._secret = None if name is None else _run_secret(session, kind, name)
-        self._prefix = "" if name is None else key_prefix(session, kind, name)
+        self._mac = None
+        if name is not None:
+            self._mac = blake2b(key=_run_secret(session, kind, name), digest_size=_IDENTITY_BYTES + SALT_BYTES)
+            self._prefix = key_prefix(session, kind, name)
+        self._salts = salts()
         self._occurrences: dict[bytes, int] = {}
         self._count = 0
 
-    def encode(self, payload: Any, salt: bytes | None = None) -> Item[Any]:
+    def encode(self, payload: Any) -> Item[Any]:
         self._count = number = self._count + 1
         given = None
         if type(payload) is Keyed:
             given, payload = payload
         try:
-            attachment = pack(payload, salt, sort_keys=self._secret is not None)
+            attachment = pack(payload, next(self._salts), sort_keys=self._mac is not None)
         except Refused as refusal:
             raise Refused(refusal.code, f"item {number}: {refusal}") from None
-        if self._secret is None:
-            return Item(number, payload, attachment, None, given)
-        content = attachment[SALT_BYTES:]
-        identity = hmac.digest(self._secret, content if given is None else b"%a" % given + content, "sha256")[:12]
-        occurrence = 0
+        if self._mac is None:
+            return Item(number, payload, attachment, len(attachment), given)
+        content, mac = attachment[SALT_BYTES:], self._mac.copy()
+        mac.update(content if given is None else b"%a" % given + content)
+        # One part of it is shown in the key. The other stays secret, as the salt.
+        tag, occurrence = mac.digest(), 0
+        identity = tag[:_IDENTITY_BYTES]
         if given is None:
             occurrence = self._occurrences[identity] = self._occurrences.get(identity, 0) + 1
         key = f"{self._prefix}{identity.hex()}.{occurrence}"
-        return Item(number, payload, self._session.salt_for(key) + content, key, given)
+        return Item(number, payload, tag[_IDENTITY_BYTES:] + content, len(attachment), given, key)

@@ -1,7 +1,7 @@
 """A handle on a job."""
 
 from decimal import Decimal
-from typing import Any
+from typing import Any, Final
 
 from piecework.client.errors import JobFailed
 from piecework.client.handle import UNREAD, Handle
@@ -19,6 +19,8 @@ from piecework.protocol.instructions import (
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
+
+_FAILED: Final = ("expired", "cancelled")
 
 
 def posted_record(session: Session, id: int, order: CreateJob, now_ms: int) -> Job:
@@ -40,16 +42,14 @@ def posted_record(session: Session, id: int, order: CreateJob, now_ms: int) -> J
 
 
 class AsyncJob(Handle[Job]):
-    __slots__ = ("_result", "error")
-
     is_task = False
     noun = "job"
 
-    def __init__(self, session: Session, record: Job, position: int, payload: Any = UNREAD) -> None:
-        super().__init__(session, record, position, payload)
-        self._result: bytes | None = None
-        # Why a worker last gave the job back.
-        self.error: str | None = None
+    # Why a worker last gave the job back.
+    error: str | None = None
+    _result: bytes | None = None
+    # The hash that `_result` has been checked against.
+    _verified: bytes | None = None
 
     @property
     def state(self) -> JobState:
@@ -107,31 +107,37 @@ class AsyncJob(Handle[Job]):
 
     def _update(self, record: Job | None, page: Records) -> None:
         self._take(record, page)
-        if self._result is None:
-            self._result = page.results.get(self.id)
-        if self.id in page.errors:
-            self.error = page.errors[self.id][HEADER_BYTES:].decode(errors="replace")
+        self._take_answer(page)
         if self._payload is UNREAD:
             task = self.record.task
             self._take_payload(page.task_payloads.get(task) if task else page.payloads.get(self.id))
         self._announce()
 
+    def _take_answer(self, page: Records) -> None:
+        if self._result is None:
+            self._result, self._verified = page.results.get(self.id), None
+        if self.id in page.errors:
+            self.error = page.errors[self.id][HEADER_BYTES:].decode(errors="replace")
+
     @property
     def _has_failed(self) -> bool:
-        return self.record.state in ("expired", "cancelled")
+        return self.record.state in _FAILED
 
     @property
     def _is_ready(self) -> bool:
         """Whether `_value` needs nothing more from the market."""
-        if self._has_failed:
+        if self.record.state in _FAILED:
             return self.error is not None or self.record.error_hash is None
         return self._result is not None and self.record.result_hash is not None
 
     def _value(self) -> Any:
-        if self._has_failed:
+        if self.record.state in _FAILED:
             raise self._failure()
         assert self._result is not None
-        return unpack(self._result, self.record.result_hash)
+        hash = self.record.result_hash
+        value = unpack(self._result, None if hash is self._verified else hash)
+        self._verified = hash
+        return value
 
     def _failure(self) -> JobFailed:
         job = self.record

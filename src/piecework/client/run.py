@@ -53,7 +53,7 @@ class Run(ABC, Generic[H]):
 
     @abstractmethod
     async def _post(self, items: list[Item[H]]) -> None:
-        """Post the items, or find them from an earlier run. Call `_started` for each, in order, or raise a refusal."""
+        """Post the items, or find them from an earlier run. Call `_started` for them, in order, or raise a refusal."""
 
     @abstractmethod
     async def _resume_only(self, items: list[Item[H]]) -> None:
@@ -170,9 +170,10 @@ class Run(ABC, Generic[H]):
             count = min(count, (self._budget - self._committed) // most)
         batch: list[Item[H]] = []
         size = 0
-        while len(batch) < count and size < BATCH_BYTES:
-            batch.append(self._unposted.popleft())
-            size += batch[-1].size
+        for _ in range(count):
+            batch.append(item := self._unposted.popleft())
+            if (size := size + item.size) >= BATCH_BYTES:
+                break
         return batch
 
     async def _post_batch(self, batch: list[Item[H]]) -> None:
@@ -202,18 +203,20 @@ class Run(ABC, Generic[H]):
         self._ending = cause or self._ending
         for item in self._unposted:
             if item.starts:
-                self._ready(item)
+                self._ready([item])
             else:
                 self._held -= 1
         self._unposted.clear()
 
-    def _started(self, item: Item[H], handle: H, cost: int) -> None:
-        if self._ordered and not item.starts:
-            self._line.append(item)
-        item.handle, item.cost, handle.key = handle, cost, item.given
-        item.starts += 1
-        self._committed += cost
-        self._unfinished += 1
+    def _started(self, items: list[Item[H]], costs: list[int]) -> None:
+        """`costs` has the most that each can cost."""
+        for item, cost in zip(items, costs, strict=True):
+            if self._ordered and not item.starts:
+                self._line.append(item)
+            item.cost = cost
+            item.starts += 1
+        self._committed += sum(costs)
+        self._unfinished += len(items)
 
     def _post_again(self, item: Item[H]) -> None:
         """Give an item whose job or task has failed another. It keeps its place among the results."""
@@ -222,25 +225,29 @@ class Run(ABC, Generic[H]):
         item.cost, item.inherited = 0, False
         self._unposted.appendleft(item)
 
-    def _finished(self, item: Item[H], cost: int) -> None:
-        self._committed += cost - item.cost
-        self._unfinished -= 1
-        self._ready(item)
+    def _finished(self, items: list[Item[H]], cost: int) -> None:
+        """`cost` is what they cost together."""
+        self._committed += cost - sum([item.cost for item in items])
+        self._unfinished -= len(items)
+        self._ready(items)
 
-    def _ready(self, item: Item[H]) -> None:
-        item.done = True
+    def _ready(self, items: list[Item[H]]) -> None:
+        for item in items:
+            item.done = True
         if not self._ordered:
-            self._line.append(item)
+            self._line += items
 
-    def _hold_results(self, item: Item[H], jobs: Iterable[AsyncJob]) -> None:
+    def _hold_results(self, results: Iterable[tuple[Item[H], AsyncJob]]) -> None:
         """Results beyond the window's memory are dropped, and read again when they are needed."""
-        for job in jobs:
+        held = self._held_bytes
+        for item, job in results:
             size = len(job._result or b"")
-            if self._held_bytes + size > 2 * WINDOW_BYTES:
+            if held + size > 2 * WINDOW_BYTES:
                 job._result = None
             else:
-                self._held_bytes += size
+                held += size
                 item.size += size
+        self._held_bytes = held
 
     def _progressed(self) -> None:
         """Call after `_finished` or `_post_again`, once for a batch."""

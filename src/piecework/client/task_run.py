@@ -84,7 +84,8 @@ class TaskRun(Run[AsyncTask]):
             self._follow(item, task)
 
     def _follow(self, item: TaskItem, task: AsyncTask) -> None:
-        self._started(item, task, self._most)
+        item.handle, task.key = task, item.given
+        self._started([item], [self._most])
         self._open[task] = self._background.start(self._settle(item))
 
     async def _settle(self, item: TaskItem) -> None:
@@ -100,8 +101,8 @@ class TaskRun(Run[AsyncTask]):
         if excused and not record.standing and not self._stopped_posting:
             self._post_again(item)
         else:
-            self._hold_results(item, task.jobs)
-            self._finished(item, self._cost_of(task))
+            self._hold_results((item, job) for job in task.jobs)
+            self._finished([item], self._cost_of(task))
             if isinstance(task._answer, TaskFailed) and not excused and self._streak.is_too_long_with(item.number):
                 self._give_up(task._answer)
         self._progressed()

@@ -3,8 +3,8 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Final
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any, ClassVar, Final, Protocol
 
 from piecework.client.background import Background
 from piecework.client.connection import Connection
@@ -14,6 +14,7 @@ from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
 from piecework.protocol.replies import Changes, Records
 
 IDS_PER_READ: Final = 500
+ANSWERS: Final[tuple[Role, ...]] = ("results", "errors")
 # How far back the stream is asked to start. Beyond that it is cheaper to read the records.
 _REPLAY_ENTRIES: Final = 1000
 
@@ -37,14 +38,25 @@ class Tracked(ABC):
         """No update will come."""
 
 
+class Audience(Protocol):
+    """Follows many jobs, with no handle on each."""
+
+    def hear(self, page: Records, gone: Iterable[int]) -> None:
+        """Take the current records of some jobs, which may be other people's concern, and the ids of closed ones."""
+
+    def lose_touch(self, error: BaseException) -> None:
+        """No update will come."""
+
+
 class _Stream:
-    """Follows one creator's changes for as long as any of its jobs or tasks is watched."""
+    """Follows one creator's changes for as long as it has an audience, or a job or task that is watched."""
 
     def __init__(self, tracker: "Tracker", connection: Connection, creator: str) -> None:
         self._tracker = tracker
         self._connection = connection
         self._creator = creator
         self.watched: dict[bool, dict[int, list[Tracked]]] = {False: {}, True: {}}
+        self.audiences: set[Audience] = set()
         self.background = Background(self.fail)
         self._cursor: int | None = None
 
@@ -52,23 +64,36 @@ class _Stream:
         watched = self.watched[handles[0].is_task]
         for handle in handles:
             watched.setdefault(handle.id, []).append(handle)
+        cursor = self._begin(handles[0]._position)
+        if missed := [handle for handle in handles if handle._position < cursor]:
+            self.background.start(self._tracker.refresh(missed, ANSWERS))
+
+    def admit(self, audience: Audience, ids: list[int], position: int) -> None:
+        self.audiences.add(audience)
+        if position < self._begin(position):
+            self.background.start(self._retell(audience, ids))
+
+    def _begin(self, since: int) -> int:
+        """The position after which changes are delivered."""
         if self._cursor is None:
-            since, latest = handles[0]._position, self._connection.position
+            latest = self._connection.position
             self._cursor = since if since and latest - since < _REPLAY_ENTRIES else latest
             self.background.start(self._follow())
-        cursor = self._cursor
-        if missed := [handle for handle in handles if handle._position < cursor]:
-            self.background.start(self._tracker.refresh(missed, ("results", "errors")))
+        return self._cursor
+
+    async def _retell(self, audience: Audience, ids: list[int]) -> None:
+        async for part, page in self._tracker.pages(ListJobs, ids, ANSWERS):
+            audience.hear(page, set(part) - {job.id for job in page.jobs})
 
     async def _follow(self) -> None:
         try:
-            while self._cursor is not None and (self.watched[False] or self.watched[True]):
+            while self._cursor is not None and (self.audiences or self.watched[False] or self.watched[True]):
                 changes = await self._connection.read(
                     GetChanges(
                         after=self._cursor,
                         creator=self._creator,
                         about="answers",
-                        include=("results", "errors"),
+                        include=ANSWERS,
                         wait_ms=self._connection.longest_wait_ms,
                     )
                 )
@@ -81,7 +106,9 @@ class _Stream:
 
     def _deliver(self, changes: Changes) -> None:
         jobs, tasks = self.watched[False], self.watched[True]
-        for job in changes.jobs:
+        for audience in tuple(self.audiences):
+            audience.hear(changes, changes.gone_jobs)
+        for job in changes.jobs if jobs or tasks else ():
             # A task's handle keeps its jobs' results, so that it need not read them.
             for handle in (*jobs.get(job.id, ()), *tasks.get(job.task, ())):
                 handle._update(job, changes)
@@ -96,6 +123,8 @@ class _Stream:
     def fail(self, error: BaseException) -> None:
         for handle in [handle for watched in self.watched.values() for same in watched.values() for handle in same]:
             handle._lose_touch(error)
+        for audience in tuple(self.audiences):
+            audience.lose_touch(error)
 
 
 class Tracker:
@@ -106,10 +135,20 @@ class Tracker:
 
     def watch(self, creator: str, handles: Sequence[Tracked]) -> None:
         """Update `handles`, which are all jobs or all tasks, until `unwatch`. A job is updated when it is answered."""
+        if handles:
+            self._stream(creator).watch(handles)
+
+    def admit(self, audience: Audience, ids: list[int], position: int) -> None:
+        """Until `dismiss`, tell `audience` of this key's answered jobs. It knows `ids` as they were at `position`."""
+        self._stream(self._connection.address).admit(audience, ids, position)
+
+    def dismiss(self, audience: Audience) -> None:
+        self._stream(self._connection.address).audiences.discard(audience)
+
+    def _stream(self, creator: str) -> _Stream:
         if creator not in self._streams:
             self._streams[creator] = _Stream(self, self._connection, creator)
-        if handles:
-            self._streams[creator].watch(handles)
+        return self._streams[creator]
 
     def unwatch(self, creator: str, handles: Iterable[Tracked]) -> None:
         for handle in handles:
@@ -142,17 +181,22 @@ class Tracker:
         by_id: defaultdict[int, list[Tracked]] = defaultdict(list)
         for handle in self._wanted.pop(group)[0]:
             by_id[handle.id].append(handle)
-        ids, attachments = list(by_id), 0
-        listing: Callable[..., ListJobs | ListTasks] = ListTasks if is_task else ListJobs
-        for start in range(0, len(ids), IDS_PER_READ):
-            part = tuple(ids[start : start + IDS_PER_READ])
-            page = await self._connection.read(listing(ids=part, include=include))
+        attachments = 0
+        async for part, page in self.pages(ListTasks if is_task else ListJobs, list(by_id), include):
             attachments += sum(len(getattr(page, role)) for role in include)
             found = {record.id: record for record in (page.tasks if is_task else page.jobs)}
             for id in part:
                 for handle in by_id[id]:
                     handle._update(found.get(id), page)
         return attachments
+
+    async def pages(
+        self, listing: Callable[..., ListJobs | ListTasks], ids: list[int], include: tuple[Role, ...]
+    ) -> AsyncIterator[tuple[tuple[int, ...], Records]]:
+        """The records of `ids`, a part at a time."""
+        for start in range(0, len(ids), IDS_PER_READ):
+            part = tuple(ids[start : start + IDS_PER_READ])
+            yield part, await self._connection.read(listing(ids=part, include=include))
 
     async def close(self) -> None:
         for stream in self._streams.values():

@@ -1,10 +1,12 @@
 """Payloads, results and reasons: a salt, a type and the exact bytes, known to the rules only by their hash."""
 
 import os
+import struct
 from array import array
 from collections.abc import Iterator
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
+from operator import itemgetter
 from typing import Any, Final, Literal
 
 import msgspec
@@ -18,6 +20,10 @@ ROLES: Final[tuple[Role, ...]] = ("payloads", "results", "errors", "reasons", "t
 SALT_BYTES: Final = 16
 HEADER_BYTES: Final = SALT_BYTES + 1
 JSON, TEXT, BYTES = b"jtb"
+
+_SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
+_TYPES: Final = {b"j", b"t", b"b"}
+_type_of = itemgetter(slice(SALT_BYTES, HEADER_BYTES))
 
 _encode_json = msgspec.json.Encoder().encode
 _encode_sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -38,10 +44,9 @@ class WrongHash(BadAttachment):
     """The market served other bytes than those that were signed for, which is no fault of their sender."""
 
 
-def salts(count: int) -> Iterator[bytes]:
-    """Random salts, from one system call."""
-    pool = os.urandom(SALT_BYTES * count)
-    return (pool[at : at + SALT_BYTES] for at in range(0, len(pool), SALT_BYTES))
+def salts() -> Iterator[bytes]:
+    """Endless random salts, hundreds to a system call."""
+    return chain.from_iterable(map(_SALTS.unpack, map(os.urandom, repeat(_SALTS.size))))
 
 
 def pack(value: object, salt: bytes | None = None, *, sort_keys: bool = False) -> bytes:
@@ -50,6 +55,8 @@ def pack(value: object, salt: bytes | None = None, *, sort_keys: bool = False) -
     try:
         if isinstance(value, str):
             attachment = salt + b"t" + value.encode()
+        elif value is None:
+            attachment = salt + b"jnull"
         elif isinstance(value, (bytes, bytearray, memoryview)):
             attachment = salt + b"b" + value
         else:
@@ -60,7 +67,7 @@ def pack(value: object, salt: bytes | None = None, *, sort_keys: bool = False) -
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise Refused("invalid", f"this {type(value).__name__} cannot be sent as JSON: {error}.") from None
     if len(attachment) > _SURELY_WITHIN_LIMITS:
-        require_within_limits(attachment)
+        _require_within_limits(attachment)
     return attachment
 
 
@@ -98,17 +105,17 @@ def unpack(attachment: bytes, expected_hash: bytes | None = None) -> Any:
 
 
 def by_hash(attachments: list[bytes]) -> dict[bytes, bytes]:
+    """Attachments that have arrived, if all are well formed and within the limits."""
+    if not _TYPES.issuperset(map(_type_of, attachments)):
+        raise Refused("invalid", "an attachment is 16 bytes of salt, one of the letters j, t and b, and its content.")
     for attachment in attachments:
-        require_within_limits(attachment)
+        if len(attachment) > _SURELY_WITHIN_LIMITS:
+            _require_within_limits(attachment)
     return {sha256(attachment).digest(): attachment for attachment in attachments}
 
 
-def require_within_limits(attachment: bytes) -> None:
+def _require_within_limits(attachment: bytes) -> None:
     size = len(attachment)
-    if size < HEADER_BYTES or attachment[SALT_BYTES] not in b"jtb":
-        raise Refused("invalid", "an attachment is 16 bytes of salt, one of the letters j, t and b, and its content.")
-    if size <= _SURELY_WITHIN_LIMITS:
-        return
     if size - HEADER_BYTES > MAX_ATTACHMENT_BYTES:
         raise Refused(
             "too_large",

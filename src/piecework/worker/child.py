@@ -81,7 +81,7 @@ def _run(chunk: Chunk, functions: dict[str, Callable[[Any], Any]], board: Board,
     memory, done, ends, end = board.memory, board.done, board.ends, _TABLE_BYTES
     spot.offset_ms = chunk.clock_offset_ms
     done[0] = 0
-    for count, ((job, payload), salt) in enumerate(zip(chunk.works, salts(len(chunk.works)), strict=True), 1):
+    for count, ((job, payload), salt) in enumerate(zip(chunk.works, salts(), strict=False), 1):
         spot.job, function = job, functions[job.kind]
         try:
             value = payload and unpack(payload, job.payload_hash)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final
 
 from piecework.protocol.attachments import pack, salts, unpack
@@ -20,11 +20,6 @@ _CHUNK_S: Final = 0.02
 _CHUNK_BYTES: Final = 4 * MIB
 
 
-def _endless_salts() -> Iterator[bytes]:
-    while True:
-        yield from salts(256)
-
-
 class Lane(Spot):
     def __init__(self, desk: Desk, code: bytes | None, running: "memoryview[int]") -> None:
         """`running` is where to write the id of the job whose async handler has the event loop."""
@@ -32,7 +27,7 @@ class Lane(Spot):
         self._desk = desk
         self._running = running
         self._functions = desk.plan.functions(asynchronous=True)
-        self._salts = _endless_salts()
+        self._salts = salts()
         self.child = None if code is None else Child()
         self.is_up = self.is_retired = False
         self.started_at = 0.0
