@@ -1,9 +1,10 @@
 """Finding records and attachments, whether they are in memory or only in the tables."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import filterfalse
+from itertools import accumulate, filterfalse, islice
 from typing import Final, TypeVar
 
 from piecework.engine.checkpoint import Checkpointer
@@ -91,16 +92,12 @@ class Archive:
     def attachments(self, role: Role, ids: list[int], room: int) -> dict[int, bytes]:
         """The attachments of as many `ids` as fit in `room` bytes, and of the one that fills it."""
         cache = self._cache[role]
-        missing = [id for id in ids if id not in cache]
+        missing = list(filterfalse(cache.__contains__, ids))
         stored = self._store.attachments[role].read_some(missing, room) if missing else {}
-        found = {}
-        for id in ids:
-            if attachment := cache.get(id) or stored.get(id):
-                found[id] = attachment
-                room -= len(attachment)
-                if room <= 0:
-                    break
-        return found
+        found = {id: attachment for id in ids if (attachment := cache.get(id) or stored.get(id))}
+        if sum(map(len, found.values())) <= room:
+            return found
+        return dict(islice(found.items(), bisect_left(list(accumulate(map(len, found.values()))), room) + 1))
 
 
 def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Iterable[int]], dict[int, T]]) -> list[T]:
@@ -121,21 +118,16 @@ def _stored(
 
 def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], list[str], list[str]]:
     """The ids of jobs, of tasks and of tasks to be closed, and the idempotency keys of jobs and of tasks."""
-    jobs, tasks, closing, job_keys, task_keys = [], [], [], [], []
+    jobs, tasks, closing, job_keys, task_keys = list[int](), list[int](), list[int](), list[str](), list[str]()
     for request in requests:
         signer = request.message.signer
-        for order in request.orders:
-            if type(order) is CreateJob:
-                if order.idempotency_key:
-                    job_keys.append(job_key(order.queue, signer, order.idempotency_key))
-            elif isinstance(order, OnJob):
-                jobs.append(order.job)
-            elif isinstance(order, OnTask):
-                tasks.append(order.task)
-                if isinstance(order, CloseTask):
-                    closing.append(order.task)
-            elif isinstance(order, CreateTask) and order.idempotency_key:
-                task_keys.append(task_key(order.queue, signer, order.idempotency_key))
-            elif isinstance(order, ClaimJob) and order.job is not None:
-                jobs.append(order.job)
+        for declared, run in request.runs:
+            if declared in (CreateJob, CreateTask):
+                keys, key_of = (job_keys, job_key) if declared is CreateJob else (task_keys, task_key)
+                keys += [key_of(order.queue, signer, order.idempotency_key) for order in run if order.idempotency_key]
+            elif issubclass(declared, (OnJob, ClaimJob)):
+                jobs += [order.job for order in run if order.job is not None]
+            elif issubclass(declared, OnTask):
+                tasks += [order.task for order in run]
+                closing += [order.task for order in run if declared is CloseTask]
     return jobs, tasks, closing, job_keys, task_keys

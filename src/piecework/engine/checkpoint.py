@@ -14,7 +14,7 @@ from piecework.protocol.delta import Delta
 from piecework.protocol.records import TERMINAL
 from piecework.rules.market import Market
 from piecework.store.log import job_subject, task_subject
-from piecework.store.runs import BLOCK
+from piecework.store.runs import blocks
 from piecework.store.store import Seen, Store
 
 K = TypeVar("K")
@@ -100,9 +100,7 @@ def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: i
     return taken
 
 
-def _subjects(commit: Commit) -> set[str]:
-    return {
-        *{event.address for event in commit.events if event.amount},
-        *(job_subject(block * BLOCK) for block in {id // BLOCK for id in commit.delta.jobs}),
-        *(task_subject(block * BLOCK) for block in {id // BLOCK for id in commit.delta.tasks}),
-    }
+def _subjects(commit: Commit) -> list[str]:
+    """Money moves only where an account is looked up, so these cover every event that a history can show."""
+    delta = commit.delta
+    return [*delta.accounts, *map(job_subject, blocks(delta.jobs)), *map(task_subject, blocks(delta.tasks))]

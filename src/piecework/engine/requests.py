@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
-from typing import Final, NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Final, NamedTuple
 
 from piecework.protocol import attachments
 from piecework.protocol.errors import Refused
@@ -37,6 +39,8 @@ class Request:
         self.message = message
         self.size = len(envelope.message) + sum(map(len, envelope.attachments))
         self.orders: list[Instruction | Outcome] = []
+        # The same, with like neighbours together.
+        self.runs: list[tuple[type, list[Any]]] = []
         self.may_wait = bool(envelope.wait_ms) and not message.lasts
         self.senders: set[asyncio.Future[Decision]] = set()
         self._by_hash: dict[bytes, bytes] = {}
@@ -50,17 +54,19 @@ class Request:
     def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
         """Decode the instructions, and return the attachments by hash once every hash has its own."""
         self.orders = read_instructions(self.envelope.message, self.message)
+        self.runs = [(declared, list(run)) for declared, run in groupby(self.orders, type)]
         by_hash, to_store = self._by_hash, 0
-        for order in self.orders:
-            if (field := _ATTACHES.get(type(order))) is None:
+        for declared, run in self.runs:
+            if (field := _ATTACHES.get(declared)) is None:
                 continue
-            hash = getattr(order, field)
-            if hash in by_hash:
-                to_store += len(by_hash[hash])
-                if field == "reason_hash":
-                    attachments.require_reason(by_hash[hash])
-            elif hash is not None and needs_attachments:
-                raise Refused("invalid", f"{field} is {hash.hex()}, but no attachment has that hash.")
+            hashes = list(filter(None, map(attrgetter(field), run)))
+            named = list(filter(None, map(by_hash.get, hashes)))
+            if needs_attachments and len(named) < len(hashes):
+                missing = next(hash for hash in hashes if hash not in by_hash)
+                raise Refused("invalid", f"{field} is {missing.hex()}, but no attachment has that hash.")
+            for reason in named if field == "reason_hash" else ():
+                attachments.require_reason(reason)
+            to_store += sum(map(len, named))
         if to_store > MAX_REQUEST_BYTES:
             raise Refused(
                 "too_large",

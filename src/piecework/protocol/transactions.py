@@ -5,7 +5,8 @@ A message is MessagePack, as the SDK sends it, or JSON, which any language can w
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from hashlib import sha256
 from typing import Annotated, Any, Final
@@ -29,7 +30,7 @@ AnyInstruction: Any = reduce(operator.or_, INSTRUCTIONS.values())
 
 
 class Message(Struct, forbid_unknown_fields=True):
-    """What is signed. Each instruction is decoded apart, so that a malformed one fails alone."""
+    """What is signed. The instructions are decoded later, so that a malformed one fails alone."""
 
     market: Annotated[str, Meta(max_length=64)]
     signer: Address
@@ -79,8 +80,14 @@ class Outcome(Struct, omit_defaults=True, frozen=True, gc=False):
 
 DONE: Final = Outcome()
 
+
+class _WellFormed(Struct):
+    instructions: list[AnyInstruction]
+
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode_instruction = msgspec.msgpack.Decoder(AnyInstruction).decode
+_decode_well_formed = msgspec.msgpack.Decoder(_WellFormed).decode
 _decode_message = msgspec.msgpack.Decoder(Message).decode
 _decode_json_message = msgspec.json.Decoder(Message).decode
 
@@ -114,7 +121,11 @@ def open_message(message: bytes, signature: bytes, market: str) -> Message:
 
 def read_instructions(message: bytes, opened: Message) -> list[Instruction | Outcome]:
     """Each instruction of a message, or the refusal of one that is malformed."""
-    decode = _decode_json_instruction if _is_json(message) else _decode_instruction
+    decode: Callable[[Raw], Instruction] = _decode_json_instruction
+    if not _is_json(message):
+        with suppress(Refused, *MALFORMED):
+            return _decode_well_formed(message).instructions
+        decode = _decode_instruction
     instructions: list[Instruction | Outcome] = []
     for raw in opened.instructions:
         try:

@@ -4,6 +4,7 @@ Jobs are mostly posted, claimed and finished in order, so this writes a hundredt
 comes down to a row for each.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import groupby
 from typing import Any, Final, Generic, TypeVar
@@ -151,13 +152,23 @@ def _row(first: int, facets: Facets, run: list[Any]) -> Row:
     return (first, first + len(run) - 1, len(items), *facets, compress(items))
 
 
+def blocks(ids: Collection[int]) -> list[int]:
+    """One id from each block that has any of `ids`."""
+    ordered, found, at = sorted(ids), [], 0
+    while at < len(ordered):
+        found.append(id := ordered[at])
+        at = bisect_left(ordered, id - id % BLOCK + BLOCK, at)
+    return found
+
+
 def _spans(ids: Collection[int]) -> list[list[int]]:
     """Distinct ids, as the ends of their consecutive stretches."""
-    if ids and (high := max(ids)) - (low := min(ids)) + 1 == len(ids):
-        return [[low, high]]
+    ordered = sorted(ids)
+    if ordered and ordered[-1] - ordered[0] + 1 == len(ordered):
+        return [[ordered[0], ordered[-1]]]
     spans: list[list[int]] = []
     following = -1
-    for id in sorted(ids):
+    for id in ordered:
         if id == following:
             spans[-1][1] = id
         else:
