@@ -17,12 +17,12 @@ def test_claims_with_and_without_kinds_get_the_best_jobs(seed):
         if not jobs or rng.random() < 0.5:
             id, kind, reward, priority = len(jobs) + 1, rng.choice("abcde"), rng.randint(1, 5), rng.randint(0, 1)
             jobs[id] = Job(id, "queue", kind, "creator", reward, 1, 1, 0, priority, 0, 0, None)
-            book.offer(jobs[id], 0)
+            book.offer([jobs[id]], 0)
         elif rng.random() < 0.2:
             job = rng.choice(list(jobs.values()))
             job.state = "claimed" if job.state == "open" else "open"
             if job.state == "open":
-                book.offer(job, 0)
+                book.offer([job], 0)
         else:
             kinds, least, limit = rng.choice([None, rng.sample("abcdef", 2)]), rng.randint(0, 5), rng.randint(1, 3)
             fitting = [

@@ -15,7 +15,7 @@ def job(id, state, version):
 
 def save(store, runs, changes):
     write = Write()
-    runs.save(write, changes, list(changes))
+    runs.replace(write, changes)
     store.database.write(write)
 
 
@@ -43,7 +43,6 @@ def test_runs_behave_as_a_dict(store, seed):
         assert [item for page in runs.scan() for item in page] == list(model.values())
         assert [item.id for page in runs.scan("state", state) for item in page] == matching
         assert runs.newest_ids({"state": state}, before, limit) == [id for id in matching[::-1] if id < before][:limit]
-        assert runs.last_id() == max(model, default=0)
 
 
 def test_like_neighbours_share_a_row(store):

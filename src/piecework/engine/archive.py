@@ -67,13 +67,13 @@ class Archive:
         yield
         for key in keys:
             if key not in self._unwritten.keys:
-                del market.keys[key]
+                market.keys.pop(key, None)
         for id in tasks:
             if id not in self._unwritten.tasks:
-                del market.tasks[id]
+                market.tasks.pop(id, None)
         for id in jobs:
             if id not in self._unwritten.jobs:
-                del market.jobs[id]
+                market.jobs.pop(id, None)
 
     def remember(self, attached: Attached) -> None:
         """Keep the newest attachments at hand, since most are read once, soon after they arrive."""

@@ -49,8 +49,10 @@ class Checkpointer:
         return self._unwritten[0].made_at + LAG_S - time.monotonic() if self._unwritten else float("inf")
 
     def write_all(self) -> None:
+        """Afterwards every connection finds the tables up to date."""
         while self._unwritten:
             self.write_slice(lag_s=0)
+        self._store.database.settle()
 
     def write_slice(self, lag_s: float = LAG_S / 2) -> None:
         market, cutoff = self._market, time.monotonic() - lag_s

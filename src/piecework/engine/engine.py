@@ -73,7 +73,7 @@ class Engine:
         self.ended: str | None = None
         self._restarted = True
         self._wake_up: asyncio.Handle | None = None
-        self._step_is_next = False
+        self._step_is_next = self._slice_made_way = False
 
     def start(self, observers: Sequence[Observer], founding: Founding | None) -> None:
         """Begin to serve. `founding` is given if the market is new."""
@@ -183,12 +183,12 @@ class Engine:
             self._wake_up.cancel()
         self._step_is_next = False
         try:
-            self._commit_what_has_arrived()
-            self._keep_house()
+            self._keep_house(has_answers=self._commit_what_has_arrived())
         except Exception as error:
             self.stop(error)
 
-    def _commit_what_has_arrived(self) -> None:
+    def _commit_what_has_arrived(self) -> bool:
+        """Returns whether anybody was answered."""
         market, writer = self.market, self.writer
         market.advance(self.clock.now_ms())
         answers: Answers = []
@@ -214,6 +214,7 @@ class Engine:
             self.samples.note(commit)
             for observer in self._observers:
                 observer(commit)
+        return bool(answers)
 
     def _take_requests(self, answers: Answers) -> list[Request]:
         requests: list[Request] = []
@@ -305,13 +306,14 @@ class Engine:
             else:
                 sender.set_result(answer)
 
-    def _keep_house(self) -> None:
+    def _keep_house(self, *, has_answers: bool) -> None:
         """Beat, write a slice of the checkpoint, and arrange the next step."""
         checkpointer = self.writer.checkpointer
         self._heartbeat.keep()
-        if checkpointer.seconds_until_due() <= 0:
-            checkpointer.write_slice()
-            self.writer.committed.forget(self.market.now_ms, checkpointer.first_unwritten)
+        # Answers leave once the step is over, so a slice makes way for them, but not twice.
+        self._slice_made_way = has_answers and not self._slice_made_way and checkpointer.seconds_until_due() <= 0
+        if not self._slice_made_way:
+            self.writer.write_due_slice()
         next_ms = min(
             self._heartbeat.next_ms,
             self.market.book.next_release_ms or float("inf"),

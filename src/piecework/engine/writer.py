@@ -78,12 +78,20 @@ class Writer:
             role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
             for role, hashes in effects.attachments.items()
         }
-        started = time.perf_counter()
-        self._store.append(entry, Pending(effects.delta, seen), attached)
-        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, time.perf_counter() - started)
-
-        self.position, self._hash = position, entry.hash
-        self.checkpointer.note(commit)
-        self.committed.note(seen)
-        self.archive.remember(attached)
+        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen)
+        with self._store.appending(entry, Pending(effects.delta, seen), attached) as is_under_way:
+            # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.
+            self.position, self._hash = position, entry.hash
+            self.checkpointer.note(commit)
+            self.committed.note(seen)
+            self.archive.remember(attached)
+            if is_under_way:
+                self.head()
+                self.write_due_slice()
+        commit.write_s = time.monotonic() - commit.made_at
         return commit
+
+    def write_due_slice(self) -> None:
+        if self.checkpointer.seconds_until_due() <= 0:
+            self.checkpointer.write_slice()
+            self.committed.forget(self._market.now_ms, self.checkpointer.first_unwritten)

@@ -9,21 +9,23 @@ from typing import Any, Final
 from piecework.protocol.instructions import INSTRUCTIONS, Instruction
 from piecework.protocol.transactions import Outcome
 from piecework.rules import bidding, claims, disputes, jobs, money, queues, tasks, workers
-from piecework.rules.bulk import InBulk, OneByOne
+from piecework.rules.bulk import ByQueue, InBulk, OneByOne
 from piecework.rules.market import Market
 
 # Raise this with any change that could give another outcome, event or record for the same log.
 VERSION: Final = 1
 
+Rule = OneByOne | ByQueue | InBulk[Any]
+
 _SECTIONS = (money, queues, workers, jobs, claims, disputes, tasks, bidding)
 
 
-def _rule(op: str) -> OneByOne | InBulk[Any]:
+def _rule(op: str) -> Rule:
     rule = next(getattr(section, op) for section in _SECTIONS if hasattr(section, op))
-    return rule if isinstance(rule, InBulk) else OneByOne(rule)
+    return rule if isinstance(rule, ByQueue | InBulk) else OneByOne(rule)
 
 
-_RULES: Final[dict[type, OneByOne | InBulk[Any]]] = {declared: _rule(op) for op, declared in INSTRUCTIONS.items()}
+_RULES: Final[dict[type, Rule]] = {declared: _rule(op) for op, declared in INSTRUCTIONS.items()}
 _RULES[Outcome] = OneByOne(lambda market, signer, refusal: refusal)
 
 

@@ -25,16 +25,22 @@ class Book:
         # The queues and kinds that gained a job since the engine last took this.
         self.fresh: set[tuple[str, str]] = set()
 
-    def offer(self, job: Job, now_ms: int) -> None:
-        if job.not_before > now_ms:
-            heappush(self._delayed, (job.not_before, job.id))
-            return
-        # One integer sorts as (highest reward, highest priority, lowest id), in a third of a tuple's memory.
-        heap, rank = self._heaps[job.queue][job.kind], job.id - ((job.reward << 8 | job.priority) << 64)
-        heappush(heap, rank)
-        if heap[0] is rank:
-            self._note_top(job.queue, job.kind, rank)
-        self.fresh.add((job.queue, job.kind))
+    def offer(self, jobs: Iterable[Job], now_ms: int) -> None:
+        queue = kind = ""
+        reward = priority = worth = 0
+        heap: list[int] = []
+        for job in jobs:
+            if job.not_before > now_ms:
+                heappush(self._delayed, (job.not_before, job.id))
+                continue
+            if job.reward != reward or job.priority != priority or job.kind != kind or job.queue != queue:
+                queue, kind, reward, priority = job.queue, job.kind, job.reward, job.priority
+                # One integer sorts as (highest reward, highest priority, lowest id), in a third of a tuple's memory.
+                heap, worth = self._heaps[queue][kind], (reward << 8 | priority) << 64
+                self.fresh.add((queue, kind))
+            heappush(heap, rank := job.id - worth)
+            if heap[0] is rank:
+                self._note_top(queue, kind, rank)
 
     def _note_top(self, queue: str, kind: str, rank: int) -> None:
         by_kind, tops = self._heaps[queue], self._tops[queue]
@@ -53,9 +59,7 @@ class Book:
         self._tops.clear()
         self._delayed.clear()
         self._abandoned = 0
-        for job in self._jobs.values():
-            if job.state == "open" and not job.task:
-                self.offer(job, now_ms)
+        self.offer((job for job in self._jobs.values() if job.state == "open" and not job.task), now_ms)
 
     @property
     def next_release_ms(self) -> int | None:
@@ -66,7 +70,7 @@ class Book:
         while self._delayed and self._delayed[0][0] <= now_ms:
             job = self._jobs.get(heappop(self._delayed)[1])
             if job is not None and job.state == "open":
-                self.offer(job, now_ms)
+                self.offer([job], now_ms)
 
     def best_first(self, queue: str, kinds: Iterable[str] | None, min_reward: int, now_ms: int) -> Iterator[Job]:
         """The jobs that fit. To ask for the next is to take the last, which the caller has to claim."""

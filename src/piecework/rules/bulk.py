@@ -1,15 +1,20 @@
 """Carrying out a run of like instructions, one by one or in bulk."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import OnJob
+from piecework.protocol.instructions import OnJob, OnQueue
 from piecework.protocol.records import Job
 from piecework.protocol.transactions import DONE, Outcome
 from piecework.rules.market import Market
 
 Order = TypeVar("Order", bound=OnJob)
+
+_queue_of = attrgetter("queue")
 
 
 class OneByOne:
@@ -23,6 +28,28 @@ class OneByOne:
                 outcomes.append(rule(market, signer, order) or DONE)
             except Refused as refusal:
                 outcomes.append(Outcome.of(refusal))
+
+
+class ByQueue:
+    """A rule whose instructions share a queue's guards and look-ups, and the part of their effect that can wait.
+
+    `share` runs those guards for a queue's name, and gives the rule for each instruction.
+    """
+
+    def __init__(self, share: Callable[[Market, str, str], AbstractContextManager[Callable[[Any], Outcome]]]) -> None:
+        self._share = share
+
+    def apply(self, market: Market, signer: str, orders: Iterable[OnQueue], outcomes: list[Outcome]) -> None:
+        for queue, run in groupby(orders, _queue_of):
+            try:
+                with self._share(market, signer, queue) as rule:
+                    for order in run:
+                        try:
+                            outcomes.append(rule(order))
+                        except Refused as refusal:
+                            outcomes.append(Outcome.of(refusal))
+            except Refused as refusal:
+                outcomes += [Outcome.of(refusal) for _ in run]
 
 
 class InBulk(Generic[Order]):

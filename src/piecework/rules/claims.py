@@ -142,4 +142,4 @@ def _retry_or_expire(market: Market, queue: Queue, worker: Worker, job: Job, bac
     job.worker = job.holder = None
     job.slash = 0
     market.move_job(queue, job, "open")
-    market.book.offer(job, market.now_ms)
+    market.book.offer([job], market.now_ms)

@@ -1,7 +1,8 @@
 """What a creator does with a job."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from piecework.protocol.delta import job_key
 from piecework.protocol.errors import Refused
@@ -11,7 +12,7 @@ from piecework.protocol.limits import MAX_DURATION_MS
 from piecework.protocol.records import TERMINAL, Job, Queue
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
-from piecework.rules.bulk import InBulk
+from piecework.rules.bulk import ByQueue, InBulk
 from piecework.rules.guards import (
     require_creator,
     require_creator_until_due,
@@ -26,47 +27,56 @@ from piecework.rules.market import Market
 from piecework.rules.settlement import complete, lots
 
 
-def create_job(market: Market, signer: str, order: CreateJob) -> Outcome:
-    queue = market.queue(order.queue)
-    terms = queue.terms
-    creator = require_party(market, queue, signer)
-    key = order.idempotency_key and job_key(queue.name, signer, order.idempotency_key)
-    if key and (existing := market.keys.get(key)):
-        return _repeat(market.jobs[existing], order)
-    require_unpaused(queue)
-    require_timeout(queue, order.timeout_ms)
-    review_ms = terms.review_ms if order.review_ms is None else order.review_ms
-    if review_ms > terms.review_ms:
-        raise Refused("invalid", f"a review in queue {queue.name} lasts at most {show_duration(terms.review_ms)}.")
-    cost = order.reward + terms.job_rent
-    if creator.wallet < cost:
-        parts = f"{market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
-        market.require_funds(signer, cost, f"a job with {parts}")
+@contextmanager
+def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[CreateJob], Outcome]]:
+    queue = market.queue(name)
+    terms, creator = queue.terms, require_party(market, queue, signer)
+    posted: list[Job] = []
 
-    id = market.totals.last_job + 1
-    job = Job(
-        id,
-        queue.name,
-        sys.intern(order.kind),
-        creator.address,
-        order.reward,
-        order.timeout_ms,
-        review_ms,
-        order.max_retries,
-        order.priority,
-        order.not_before,
-        market.now_ms,
-        order.payload_hash,
-    )
-    market.escrow("posted", queue, creator, cost, id)
-    market.add_job(queue, job)
-    market.book.offer(job, market.now_ms)
-    if order.payload_hash is not None:
-        market.attachments["payloads"][id] = order.payload_hash
-    if key:
-        job.idempotency_key = order.idempotency_key
-        market.set_key(key, id)
-    return Outcome(id)
+    def post(order: CreateJob) -> Outcome:
+        key = order.idempotency_key and job_key(name, signer, order.idempotency_key)
+        if key and (existing := market.keys.get(key)):
+            return _repeat(market.jobs[existing], order)
+        require_unpaused(queue)
+        require_timeout(queue, order.timeout_ms)
+        review_ms = terms.review_ms if order.review_ms is None else order.review_ms
+        if review_ms > terms.review_ms:
+            raise Refused("invalid", f"a review in queue {name} lasts at most {show_duration(terms.review_ms)}.")
+        cost = order.reward + terms.job_rent
+        if creator.wallet < cost:
+            parts = f"{market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
+            market.require_funds(signer, cost, f"a job with {parts}")
+
+        id = market.totals.last_job + 1
+        job = Job(
+            id,
+            queue.name,
+            sys.intern(order.kind),
+            creator.address,
+            order.reward,
+            order.timeout_ms,
+            review_ms,
+            order.max_retries,
+            order.priority,
+            order.not_before,
+            market.now_ms,
+            order.payload_hash,
+        )
+        market.escrow("posted", queue, creator, cost, id)
+        market.add_job(queue, job)
+        posted.append(job)
+        if key:
+            job.idempotency_key = order.idempotency_key
+            market.set_key(key, id)
+        return Outcome(id)
+
+    yield post
+    market.book.offer(posted, market.now_ms)
+    if payloads := {job.id: job.payload_hash for job in posted if job.payload_hash is not None}:
+        market.attachments["payloads"] |= payloads
+
+
+create_job = ByQueue(_posting)
 
 
 def _repeat(job: Job, order: CreateJob) -> Outcome:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from itertools import chain
 from typing import Any, Final, TypeVar
@@ -70,6 +70,12 @@ class Database(ABC):
     @abstractmethod
     def write(self, write: Write) -> None:
         """Commit durably, all or nothing."""
+
+    @contextmanager
+    def writing(self, write: Write) -> Iterator[bool]:
+        """Like `write`, which is done when the block ends. Gives whether the block runs while the database works."""
+        self.write(write)
+        yield False
 
     def write_behind(self, write: Write) -> None:
         """Like `write`, but it may still be under way on return. The next call waits for it, and raises its failure."""

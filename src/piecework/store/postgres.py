@@ -7,7 +7,7 @@ so a writer that was only frozen wakes up unable to commit.
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
@@ -60,6 +60,13 @@ def _insert_all(shape: tuple[tuple[Table, int], ...]) -> str:
     *others, last = [insert_statement(table, row_count) for table, row_count in shape]
     ahead = ", ".join(f"t{number} AS ({sql})" for number, sql in enumerate(others))
     return f"WITH {ahead} {last}" if others else last
+
+
+def _statements(write: Write) -> list[tuple[str, Sequence[Any]]]:
+    if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
+        sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
+        return [(sql, [value for _, rows in write.inserts for row in rows for value in row])]
+    return list(write.each_statement())
 
 
 def _split_market(url: str) -> tuple[str, str]:
@@ -115,27 +122,39 @@ class Postgres(Database):
 
     def write(self, write: Write) -> None:
         with self._errors():
-            # A single statement is a transaction by itself, and the cheapest that there is.
-            if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
-                self.settle()
-                sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
-                values = [value for _, rows in write.inserts for row in rows for value in row]
-                self._cursor.execute(_numbered(sql), values)
-            else:
-                self.write_behind(write)
+            self.settle()
+            match _statements(write):
+                case [(sql, params)]:
+                    # A single statement is a transaction by itself, and the cheapest that there is.
+                    self._cursor.execute(_numbered(sql), params)
+                case statements:
+                    self._send(statements)
+                    self.settle()
+
+    @contextmanager
+    def writing(self, write: Write) -> Iterator[bool]:
+        # The guard is held throughout, or another thread could be the one to hear of a failure.
+        with self._errors():
+            self.write_behind(write)
+            sent = self._unsettled
+            yield True
+            if self._unsettled is sent:
                 self.settle()
 
     def write_behind(self, write: Write) -> None:
-        execute = self._cursor.execute
         with self._errors():
             self.settle()
-            with ExitStack() as sent:
-                sent.enter_context(self._pipelined_transaction())
-                execute(b"BEGIN")
-                for sql, params in write.each_statement():
-                    execute(_numbered(sql), params)
-                execute(b"COMMIT")
-                self._unsettled = sent.pop_all()
+            self._send(_statements(write))
+
+    def _send(self, statements: list[tuple[str, Sequence[Any]]]) -> None:
+        execute = self._cursor.execute
+        with ExitStack() as sent:
+            sent.enter_context(self._pipelined_transaction())
+            execute(b"BEGIN")
+            for sql, params in statements:
+                execute(_numbered(sql), params)
+            execute(b"COMMIT")
+            self._unsettled = sent.pop_all()
 
     @contextmanager
     def _pipelined_transaction(self) -> Iterator[None]:

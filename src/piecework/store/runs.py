@@ -4,7 +4,7 @@ Jobs are mostly posted, claimed and finished in order, so this writes a hundredt
 comes down to a row for each.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import groupby
 from typing import Any, Final, Generic, TypeVar
@@ -37,6 +37,7 @@ class Runs(Generic[T]):
         self._table = table
         self._facets = facets
         self._decode = msgspec.msgpack.Decoder(item_type).decode
+        self._highest_id: int | None = None
 
     def read(self, ids: Collection[int]) -> dict[int, T]:
         return self._items(self._covering(wanted := set(ids)), wanted)
@@ -105,9 +106,14 @@ class Runs(Generic[T]):
         rows = self._database.query(sql, queue, state)
         return int(rows[0][0]) if rows else None
 
-    def last_id(self) -> int:
-        rows = self._database.query(f"SELECT last_id FROM {self._table.name} ORDER BY id DESC LIMIT 1")
-        return int(rows[0][0]) if rows else 0
+    def replace(self, write: Write, changes: Mapping[int, T | None]) -> None:
+        """Like `save`, for the one writer of a table in which any id may have an older version."""
+        if self._highest_id is None:
+            rows = self._database.query(f"SELECT last_id FROM {self._table.name} ORDER BY id DESC LIMIT 1")
+            self._highest_id = int(rows[0][0]) if rows else 0
+        ids = sorted(changes)
+        self.save(write, changes, ids[: bisect_right(ids, self._highest_id)])
+        self._highest_id = max(self._highest_id, ids[-1])
 
     def save(self, write: Write, changes: Mapping[int, T | None], maybe_stored: Collection[int]) -> None:
         """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""

@@ -1,8 +1,9 @@
 """A market's database: appending to the log, writing checkpoints behind it, and reading both back."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from hashlib import sha256
-from typing import Any, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +20,9 @@ from piecework.store.runs import Facets, Runs
 from piecework.store.sqlite import SQLite
 
 Attached = Mapping[Role, Mapping[int, bytes | None]]
+
+# For less than this, it costs more to arrange to work meanwhile than to wait.
+_QUICKLY_WRITTEN_BYTES: Final = 8192
 
 
 class Seen(Struct, array_like=True, gc=False):
@@ -116,7 +120,9 @@ class Store:
     def renew(self, lease: Lease) -> None:
         self.database.query("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ? RETURNING id", *lease)
 
-    def append(self, entry: StoredEntry, pending: Pending, attached: Attached) -> None:
+    @contextmanager
+    def appending(self, entry: StoredEntry, pending: Pending, attached: Attached) -> Iterator[bool]:
+        """The entry is on disk when the block ends. Gives whether the block runs while the database works."""
         write = Write()
         write.insert(schema.LOG, [log_row(entry)])
         write.insert(schema.PENDING, [(entry.position, pack(pending))])
@@ -124,7 +130,12 @@ class Store:
             # A job can fail many times, but has every other attachment once.
             maybe_stored = changes if role == "errors" else [id for id, new in changes.items() if new is None]
             self.attachments[role].save(write, changes, maybe_stored)
-        self.database.write(write)
+        if len(entry.body) < _QUICKLY_WRITTEN_BYTES:
+            self.database.write(write)
+            yield False
+        else:
+            with self.database.writing(write) as is_under_way:
+                yield is_under_way
 
     def checkpoint(
         self, position: int, delta: Delta, transactions: list[Seen], subjects: Mapping[str, list[int]]
@@ -144,8 +155,7 @@ class Store:
         numbered: list[tuple[Runs[Any], Mapping[int, Any]]] = [(self.jobs, delta.jobs), (self.tasks, delta.tasks)]
         for runs, changes in numbered:
             if changes:
-                last = runs.last_id()
-                runs.save(write, changes, [id for id in changes if id <= last])
+                runs.replace(write, changes)
         keys = {_key_digest(key): id for key, id in delta.keys.items()}
         write.delete(schema.KEYS, [_key_digest(key) for key in delta.freed_keys])
         write.insert(schema.KEYS, sorted((digest, id) for digest, id in keys.items() if id))
