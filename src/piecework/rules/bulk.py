@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import OnJob, OnQueue
+from piecework.protocol.instructions import OnJob
 from piecework.protocol.records import Job
 from piecework.protocol.transactions import DONE, Outcome
 from piecework.rules.market import Market
@@ -39,8 +39,9 @@ class ByQueue:
     def __init__(self, share: Callable[[Market, str, str], AbstractContextManager[Callable[[Any], Outcome]]]) -> None:
         self._share = share
 
-    def apply(self, market: Market, signer: str, orders: Iterable[OnQueue], outcomes: list[Outcome]) -> None:
-        for queue, run in groupby(orders, _queue_of):
+    def apply(self, market: Market, signer: str, orders: Iterable[Any], outcomes: list[Outcome]) -> None:
+        for queue, alike in groupby(orders, _queue_of):
+            run = list(alike)
             try:
                 with self._share(market, signer, queue) as rule:
                     for order in run:
@@ -49,7 +50,7 @@ class ByQueue:
                         except Refused as refusal:
                             outcomes.append(Outcome.of(refusal))
             except Refused as refusal:
-                outcomes += [Outcome.of(refusal) for _ in run]
+                outcomes += [Outcome.of(refusal)] * len(run)
 
 
 class InBulk(Generic[Order]):
