@@ -42,14 +42,18 @@ def posted_record(session: Session, id: int, order: CreateJob, now_ms: int) -> J
 
 
 class AsyncJob(Handle[Job]):
+    __slots__ = ("_result", "_verified", "error")
+
     is_task = False
     noun = "job"
 
-    # Why a worker last gave the job back.
-    error: str | None = None
-    _result: bytes | None = None
-    # The hash that `_result` has been checked against.
-    _verified: bytes | None = None
+    def __init__(self, session: Session, record: Job, position: int, payload: Any = UNREAD) -> None:
+        Handle.__init__(self, session, record, position, payload)
+        self._result: bytes | None = None
+        # The hash that `_result` has been checked against.
+        self._verified: bytes | None = None
+        # Why a worker last gave the job back.
+        self.error: str | None = None
 
     @property
     def state(self) -> JobState:

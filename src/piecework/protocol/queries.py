@@ -1,5 +1,6 @@
 """Every read, declared once. The HTTP routes and the API's schema follow from these."""
 
+from functools import cache
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from msgspec import Meta, Struct
@@ -26,6 +27,7 @@ class Query(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True, 
     open_to_all: ClassVar[bool] = False
 
     @classmethod
+    @cache
     def reply_type(cls) -> type[R]:
         bases: Any = next(vars(base)["__orig_bases__"] for base in cls.__mro__ if "__orig_bases__" in vars(base))
         reply: type[R] = get_args(bases[0])[0]

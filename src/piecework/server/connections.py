@@ -1,13 +1,32 @@
-"""The bounds on a connection that uvicorn does not set: on a request's head, and on a client that stalls."""
+"""What uvicorn's connections lack: bounds on a request's head and on a client that stalls, and one write a reply."""
 
 import asyncio
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 STALL_S: Final = 10
 MOST_HEAD_BYTES: Final = 128 * 1024
 MOST_PIPELINED: Final = 16
+
+
+class _OnePacket:
+    """A reply's way out, which holds back the head until the body. A second write would wake the client twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self.is_closing = transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+        else:
+            self._transport.writelines((self._head or b"", data))
+            self._head = b""
+
+    def close(self) -> None:
+        self._transport.close()
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -40,6 +59,9 @@ class BoundedConnection(HttpToolsProtocol):
             # The parser passes this on as a malformed request, which closes the connection.
             raise ValueError("too many pipelined requests")
         super().on_headers_complete()
+        # A reply to HEAD has no body to wait for.
+        if self.scope["method"] != "HEAD":
+            self.cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
 
     def pause_writing(self) -> None:
         super().pause_writing()

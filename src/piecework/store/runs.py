@@ -185,6 +185,10 @@ def _spans(ids: Collection[int]) -> list[list[int]]:
 
 def _stretches(items: Mapping[int, Any]) -> Iterator[tuple[int, list[Any]]]:
     """The items by consecutive ids within a block, each stretch with its first id."""
-    for low, high in _spans(items):
+    ids = sorted(items)
+    values, at = list(map(items.__getitem__, ids)), 0
+    for low, high in _spans(ids):
         for start in (low, *range(low - low % BLOCK + BLOCK, high + 1, BLOCK)):
-            yield start, list(map(items.__getitem__, range(start, min(start - start % BLOCK + BLOCK, high + 1))))
+            count = min(start - start % BLOCK + BLOCK, high + 1) - start
+            yield start, values[at : at + count]
+            at += count
