@@ -4,7 +4,11 @@ import statistics
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
+
+from benchmarks import percentiles
 from benchmarks.harness import market, memory_bytes
 from benchmarks.measures import create, timed
 from benchmarks.ours.crowd import KINDS
@@ -21,12 +25,12 @@ def large_market(cluster, size, idle_workers, jobs):
         warm = memory_bytes(site.server)
         create(site, "map_jobs", size - size // 4)
         finished = memory_bytes(site.server)
-        posting_s, slowest_ms = _with_probe(site, lambda: site.perform("ours.crowd", "post_open", jobs=size))
+        posting_s, waits = _with_probes(site, lambda: site.perform("ours.crowd", "post_open", jobs=size))
         figures = {
             "bytes_per_finished": (finished - warm) / (size - size // 4),
             "bytes_per_open": (memory_bytes(site.server) - finished) / size,
             "open_posted_per_s": size / posting_s,
-            "slowest_commit_ms": slowest_ms,
+            **waits,
             "start_s": _restart(site),
         }
         site.begin("ours.crowd", "idle", workers=idle_workers)
@@ -39,22 +43,33 @@ def large_market(cluster, size, idle_workers, jobs):
         return figures | {"rate": on_large, "over_empty": on_large / on_empty}
 
 
-def _with_probe(site, load):
-    """How long `load` takes, and the longest that another key waits for a commit meanwhile."""
-    waits, done = [], threading.Event()
+def _with_probes(site, load):
+    """How long `load` takes, and how long others wait meanwhile: another key, and another client of PostgreSQL."""
+    done = threading.Event()
 
-    def probe():
-        with site.connect("operator") as operator:
-            while not done.wait(0.02):
-                waits.append(timed(lambda: operator.mint(operator.address, 1)))
+    def waits_ms(commit):
+        waits = []
+        while not done.wait(0.02):
+            waits.append(timed(commit) * 1000)
+        return waits or [0]
 
-    prober = threading.Thread(target=probe)
-    prober.start()
-    try:
-        return timed(load), max(waits, default=0) * 1000
-    finally:
-        done.set()
-        prober.join()
+    with (
+        site.connect("operator") as operator,
+        psycopg.connect(site.database, autocommit=True) as bystander,
+        ThreadPoolExecutor() as threads,
+    ):
+        bystander.execute("CREATE TABLE bystander (number int)")
+        ours = threads.submit(waits_ms, lambda: operator.mint(operator.address, 1))
+        bare = threads.submit(waits_ms, lambda: bystander.execute("INSERT INTO bystander VALUES (1)"))
+        try:
+            seconds = timed(load)
+        finally:
+            done.set()
+    return seconds, {
+        "commit_p99_ms": percentiles(ours.result())["p99_ms"],
+        "slowest_commit_ms": max(ours.result()),
+        "slowest_bare_ms": max(bare.result()),
+    }
 
 
 def _restart(site):

@@ -38,6 +38,8 @@ OUTAGE_MS: Final = 5 * SECOND
 COMEBACK_MS: Final = 10 * SECOND
 _ENTRY_INSTRUCTIONS: Final = 2000
 _ENTRY_MESSAGE_BYTES: Final = MIB
+# Between slices of the checkpoint. A request takes several passes of the loop to arrive, and must not meet one in each.
+_BREATH_S: Final = 0.002
 
 Observer = Callable[[Commit], None]
 Answers = list[tuple[Request, Decision | Refused]]
@@ -319,7 +321,7 @@ class Engine:
             self.market.book.next_release_ms or float("inf"),
             float("inf") if self._crank is None else self._crank.next_ms(),
         )
-        delay_s = min((next_ms - self.clock.now_ms()) / SECOND, checkpointer.seconds_until_due())
+        delay_s = min((next_ms - self.clock.now_ms()) / SECOND, max(checkpointer.seconds_until_due(), _BREATH_S))
         if self.backlog or delay_s <= 0:
             self._step_soon()
         else:
