@@ -23,6 +23,8 @@ V = TypeVar("V")
 LAG_S: Final = 1.0
 # Commits wait while a slice is written, so it is kept short.
 _SLICE_RECORDS: Final = 1000
+# While records share rows they cost the database little, and this many times as many make a slice.
+_PACKED_FACTOR: Final = 3
 
 
 class Checkpointer:
@@ -30,6 +32,7 @@ class Checkpointer:
         self._store = store
         self._market = market
         self._unwritten: deque[Commit] = deque()
+        self._is_packed = False
         # The position of the last change to each record that the tables lack.
         self.jobs: dict[int, int] = {}
         self.tasks: dict[int, int] = {}
@@ -58,7 +61,7 @@ class Checkpointer:
         market, cutoff = self._market, time.monotonic() - lag_s
         delta, transactions = Delta(market.totals), list[Seen]()
         subjects: defaultdict[str, list[int]] = defaultdict(list)
-        position = 0
+        position, most = 0, _SLICE_RECORDS * (_PACKED_FACTOR if self._is_packed else 1)
         while self._unwritten and self._unwritten[0].made_at <= cutoff:
             commit = self._unwritten.popleft()
             position, changed = commit.position, commit.delta
@@ -72,7 +75,7 @@ class Checkpointer:
             transactions += commit.transactions
             for subject in _subjects(commit):
                 subjects[subject].append(position)
-            if len(delta.jobs) + len(delta.tasks) + len(delta.keys) + len(transactions) >= _SLICE_RECORDS:
+            if len(delta.jobs) + len(delta.tasks) + len(delta.keys) + len(transactions) >= most:
                 break
         if not position:
             return
@@ -80,7 +83,8 @@ class Checkpointer:
         delta.accounts = {name: market.accounts[name] for name in delta.accounts}
         delta.queues = {name: market.queues[name] for name in delta.queues}
         delta.workers = {name: market.workers[name] for name in delta.workers}
-        self._store.checkpoint(position, delta, transactions, subjects)
+        runs = self._store.checkpoint(position, delta, transactions, subjects)
+        self._is_packed = 10 * runs < len(delta.jobs) + len(delta.tasks)
         self._forget(delta)
 
     def _forget(self, written: Delta) -> None:

@@ -139,8 +139,8 @@ class Store:
 
     def checkpoint(
         self, position: int, delta: Delta, transactions: list[Seen], subjects: Mapping[str, list[int]]
-    ) -> None:
-        """Write records, and drop what rode along with the entries up to `position`."""
+    ) -> int:
+        """Write records, and drop what rode along with the entries up to `position`. Returns the number of runs."""
         write = Write()
         groups: dict[str, Mapping[str, Struct]] = {
             "totals": {"": delta.totals},
@@ -156,9 +156,9 @@ class Store:
         for runs, changes in numbered:
             if changes:
                 runs.replace(write, changes)
-        keys = {_key_digest(key): id for key, id in delta.keys.items()}
-        write.delete(schema.KEYS, [_key_digest(key) for key in delta.freed_keys])
-        write.insert(schema.KEYS, sorted((digest, id) for digest, id in keys.items() if id))
+        run_rows = sum(len(rows) for table, rows in write.inserts if table is not schema.RECORDS)
+        write.delete(schema.KEYS, list(map(_key_digest, delta.freed_keys)))
+        write.insert(schema.KEYS, [(_key_digest(key), id) for key, id in delta.keys.items() if id])
         write.insert(schema.TRANSACTIONS, [(seen.id, seen.position, seen.expires_ms) for seen in transactions])
         write.insert(schema.SUBJECTS, [(subject, at[-1], encode(at)) for subject, at in subjects.items()])
         write.execute(
@@ -167,6 +167,7 @@ class Store:
         write.execute("UPDATE market SET checkpoint = ?", position)
         # Nobody waits for a checkpoint, and one that is lost is made again from what rides along with the log.
         self.database.write_behind(write)
+        return run_rows
 
     # Reading
 
