@@ -68,12 +68,19 @@ class Intake(Generic[H]):
         self.run.offer([self._pulled.popleft() for _ in range(len(self._pulled))])
 
     async def _feed(self, source: AsyncIterable[Any]) -> None:
+        """Items are offered together, whenever the source waits or has given what there is room for."""
+        pulled, room, size, error = self._pulled, 0, 0, None
         try:
             async for payload in source:
-                self.run.offer([self._encode(payload)])
-                if not await self.run.wait_for_room():
-                    break
-        except Exception as error:
-            self.run.end_input(error)
-        else:
-            self.run.end_input()
+                if not pulled:
+                    self._loop.call_soon(self._offer_pulled)
+                    room, size = self.run.room(), 0
+                pulled.append(item := self._encode(payload))
+                if len(pulled) >= room or (size := size + item.size) >= BATCH_BYTES:
+                    self._offer_pulled()
+                    if not await self.run.wait_for_room():
+                        break
+        except Exception as raised:
+            error = raised
+        self._offer_pulled()
+        self.run.end_input(error)

@@ -7,6 +7,7 @@ is so written once, when it has finished. Until then recovery finds its latest v
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Final, TypeVar
 
 from piecework.engine.commit import Commit
@@ -42,6 +43,8 @@ class Checkpointer:
         self._unwritten.append(commit)
         self.jobs.update(dict.fromkeys(commit.delta.jobs, commit.position))
         self.tasks.update(dict.fromkeys(commit.delta.tasks, commit.position))
+        # A key that is freed before it is written has no row to delete.
+        commit.delta.freed_keys = list(filterfalse(self.keys.__contains__, commit.delta.freed_keys))
         self.keys.update(dict.fromkeys(commit.delta.keys, commit.position))
 
     @property

@@ -7,6 +7,7 @@ comes down to a row for each.
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import groupby
+from types import GenericAlias
 from typing import Any, Final, Generic, TypeVar
 
 import msgspec
@@ -37,6 +38,7 @@ class Runs(Generic[T]):
         self._table = table
         self._facets = facets
         self._decode = msgspec.msgpack.Decoder(item_type).decode
+        self._decode_run = msgspec.msgpack.Decoder(GenericAlias(list, item_type)).decode
         self._highest_id: int | None = None
 
     def read(self, ids: Collection[int]) -> dict[int, T]:
@@ -67,16 +69,26 @@ class Runs(Generic[T]):
         sql = f"SELECT id, items FROM {self._table.name} WHERE {condition} id > ? ORDER BY id LIMIT {_PAGE_ROWS}"
         after = 0
         while rows := self._database.query(sql, *params, after):
-            yield [self._decode(raw) for _, items in rows for raw in _split(decompress(items))]
+            yield [item for _, items in rows for item in self._decode_run(decompress(items))]
             after = rows[-1][0]
 
     def each(self, summary: Callable[[T], S]) -> Iterator[tuple[int, S]]:
         """Every id with a summary of its item, holding few items at a time, since they may be large."""
-        sql = f"SELECT id, items FROM {self._table.name} WHERE id > ? ORDER BY id LIMIT {_LARGE_PAGE_ROWS}"
+        for first, _, items in self._all_runs():
+            yield from enumerate(map(summary, self._decode_run(items)), first)
+
+    def checked(self, expected: Mapping[int, T]) -> Iterator[list[T]]:
+        """Every run. One whose bytes are those of the `expected` items is not decoded, which takes far longer."""
+        for first, last, items in self._all_runs():
+            run: list[Any] = list(map(expected.get, range(first, min(last + 1, first + BLOCK))))
+            yield run if encode(run) == items and all(run) else self._decode_run(items)
+
+    def _all_runs(self) -> Iterator[tuple[int, int, bytes]]:
+        sql = f"SELECT id, last_id, items FROM {self._table.name} WHERE id > ? ORDER BY id LIMIT {_LARGE_PAGE_ROWS}"
         after = 0
         while rows := self._database.query(sql, after):
-            for after, items in rows:
-                yield from enumerate([summary(self._decode(raw)) for raw in _split(decompress(items))], after)
+            for after, last, items in rows:
+                yield after, last, decompress(items)
 
     def newest_ids(self, where: Mapping[str, str], before: int, limit: int) -> list[int]:
         """`where` has a state, and any other indexed columns."""

@@ -13,6 +13,7 @@ import msgspec
 from piecework.cli.map.lines import Line, decode_line
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.home import sync_folder
+from piecework.protocol.limits import MIB
 
 _LINE_START: Final = b'{"input":'
 
@@ -90,7 +91,7 @@ class Journal:
         draft = self._locked(draft_path, "w+b")
         try:
             shutil.copymode(self.path, draft_path)
-            draft.writelines(self.read(offset, size) + b"\n" for offset, size in places)
+            draft.writelines(self.read(offset, size) + b"\n" for offset, size in _joined(places))
             draft.flush()
             os.fsync(draft.fileno())
             draft_path.replace(self.path)
@@ -114,6 +115,19 @@ class Journal:
 
     def _in_use(self) -> PieceworkError:
         return PieceworkError(f"another `piecework map` is writing {self.path}. Wait for it, or give another -o.")
+
+
+def _joined(places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Lines that follow each other in the file, as one place."""
+    start = end = 0
+    for offset, size in places:
+        if not end or offset != end + 1 or end - start > MIB:
+            if end:
+                yield start, end - start
+            start = offset
+        end = offset + size
+    if end:
+        yield start, end - start
 
 
 def _is_torn(text: bytes) -> bool:

@@ -108,7 +108,7 @@ class Output:
     def _place(self, rows: list[tuple[int, Line]], offset: int, texts: list[bytes]) -> None:
         places = []
         for (n, line), text in zip(rows, texts, strict=True):
-            places.append((n, line.id, line.is_done, offset, len(text), line.cost))
+            places.append((n, line.id, int(line.is_done), offset, len(text), line.cost))
             offset += len(text) + 1
         self.plan.place(places)
 

@@ -12,7 +12,7 @@ from piecework.cli.map.lines import Line
 # A row's number, key and input as JSON.
 Pending = tuple[int, str, bytes]
 # A row's number, and its line's id, whether that is done, its offset, its size and its cost.
-Place = tuple[int, int, bool, int, int, str]
+Place = tuple[int, int, int, int, int, str]
 
 _TABLES: Final = """
 PRAGMA journal_mode = OFF;
@@ -52,7 +52,9 @@ class Plan:
     # The input
 
     def take_rows(self, rows: Iterable[tuple[str, bytes]]) -> None:
-        self.rows = self._db.executemany("INSERT INTO rows (key, input) VALUES (?, ?)", rows).rowcount
+        # sqlite3 binds these types directly, and looks for an adapter for each bytes or bool.
+        bound = ((key, bytearray(input)) for key, input in rows)
+        self.rows = self._db.executemany("INSERT INTO rows (key, input) VALUES (?, ?)", bound).rowcount
         self._db.executescript(_NUMBER_COPIES)
 
     def first_input(self) -> bytes:

@@ -1,6 +1,7 @@
 """One `piecework map` from start to end: check, quote, run, clear up and report."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -53,6 +54,9 @@ class Request:
 
 
 def carry_out(request: Request, client: Client) -> int:
+    # Each collection would walk the libraries' objects, and thousands of rows are under way at once.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         with closing(Plan()) as plan:
             _check_input(request, plan)

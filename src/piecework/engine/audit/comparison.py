@@ -13,7 +13,6 @@ from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Ledger
 from piecework.rules.market import Market
-from piecework.store.runs import Runs
 from piecework.store.store import Store
 
 _KEYS_PER_QUERY: Final = 10_000
@@ -60,8 +59,8 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         jobs |= pending.delta.jobs
         tasks |= pending.delta.tasks
     yield from _balance_complaints(market, Delta(stored.totals, stored.accounts, stored.queues, stored.workers))
-    yield from _differences("job", market.jobs, _current(store.jobs, jobs))
-    yield from _differences("task", market.tasks, _current(store.tasks, tasks))
+    yield from _differences("job", market.jobs, _current(store.jobs.checked(market.jobs), jobs))
+    yield from _differences("task", market.tasks, _current(store.tasks.checked(market.tasks), tasks))
     keys = list(market.keys)
     for start in range(0, len(keys), _KEYS_PER_QUERY):
         some = keys[start : start + _KEYS_PER_QUERY]
@@ -72,8 +71,9 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         yield from _differences(f"attachment in {role} of", hashes, store.attachments[role].each(digest))
 
 
-def _current(table: Runs[Any], pending: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
-    yield from ((record.id, record) for page in table.scan() for record in page if record.id not in pending)
+def _current(stored: Iterable[list[Any]], pending: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
+    for run in stored:
+        yield from [(record.id, record) for record in run if record.id not in pending]
     yield from ((id, record) for id, record in pending.items() if record is not None)
 
 
@@ -89,13 +89,13 @@ def _attachment_hashes(market: Market) -> dict[Role, dict[int, bytes]]:
 
 
 def _differences(noun: str, expected: Mapping[Any, Any], found: Iterable[tuple[Any, Any]]) -> Iterator[str]:
-    missing = set(expected)
+    missing = dict(expected)
     for name, value in found:
-        if name not in missing:
+        given = missing.pop(name, None)
+        if given is None:
             yield f"the {noun} {name} is there, and the log does not give it."
-        elif value != expected[name]:
-            yield f"the {noun} {name} {_first_difference(value, expected[name])}."
-        missing.discard(name)
+        elif value != given:
+            yield f"the {noun} {name} {_first_difference(value, given)}."
     if missing:
         yield f"the {noun} {min(missing)} is missing, and the log gives it."
 
