@@ -1,7 +1,6 @@
 """A handle on a bidding task."""
 
 import asyncio
-from collections import Counter
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -176,7 +175,9 @@ class AsyncTask(Handle[Task]):
             self._answer = await self._judge()
 
     def _knows_its_jobs(self) -> bool:
-        return Counter(job.state for job in self.jobs) == Counter(self.record.counts)
+        states = [job.state for job in self.jobs]
+        counts = self.record.counts
+        return len(states) == sum(counts.values()) and all(states.count(state) == counts[state] for state in counts)
 
     def _deserves_another_round(self) -> bool:
         task = self.record

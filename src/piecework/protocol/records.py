@@ -204,7 +204,10 @@ class Task(Struct, array_like=True, gc=False):
     called_off: bool = False
 
     def count(self, *states: JobState) -> int:
-        return sum([self.counts.get(state, 0) for state in states])
+        total = 0
+        for state in states:
+            total += self.counts.get(state, 0)
+        return total
 
     @property
     def standing(self) -> int:

@@ -141,7 +141,9 @@ class Bidder:
         if not may_bid or self._placing or self._is_pricing or self._stake.must_wait:
             return
         if kinds := [kind for kind, candidates in self._candidates.items() if candidates]:
-            seated = {self._auctions[task].task.kind for task in self._seat_in.keys() & self._auctions.keys()}
+            # With a seat in thousands of tasks this is slow, and it can only add a kind that has no candidate.
+            tasks = self._seat_in.keys() & self._auctions.keys() if len(kinds) < len(self.kinds) else ()
+            seated = {self._auctions[task].task.kind for task in tasks}
             capacity = desk.pace.capacity({*kinds, *seated, *desk.pace.fresh_kinds()})
             room = min(capacity - taken - self.seats, self._stake.slots_left(active + self.seats), _MOST_BIDS)
             self._bid_on(self._choose(kinds, room), active)
