@@ -162,3 +162,20 @@ async def test_a_commit_that_reports_failure_is_settled_by_sending_again(rig, mo
     assert len((await rig.read(GetChanges(before))).jobs) == committed
     assert (await rig.submit(envelope)).outcomes[0].job == 1
     assert list((await rig.audit()).jobs) == [1]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("reloaded", [False, True])
+async def test_a_freed_key_stays_free(rig, stored, reloaded):
+    order = i.CreateJob("q", "kind", 100, idempotency_key="a")
+    await rig.send("carol", order)
+    if stored:
+        await rig.node.service().catch_up()
+    await rig.send("carol", i.CancelJob(1), i.CloseJob(1))
+    await rig.send("carol", order)
+    await rig.send("carol", i.CancelJob(2), i.CloseJob(2))
+    if reloaded:
+        await rig.node.reload()
+    await rig.node.service().catch_up()
+
+    assert rig.engine.store.database.query("SELECT id FROM idempotency_keys") == []
