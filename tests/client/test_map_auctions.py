@@ -25,7 +25,7 @@ def still(request):
         yield scene
 
 
-def _turn(scene, bidders):
+def _turn(scene, bidders, *, answering=True):
     for task in scene.tasks("accepting_bids"):
         for hand in bidders:
             with suppress(piecework.Refused):
@@ -34,7 +34,7 @@ def _turn(scene, bidders):
     scene.box.advance(ms=BIDDING_MS * 6 // 10)
     tasks = scene.tasks("accepting_bids", "bidding_closed", "submitted")
     scene.operator.send_all([due for task in tasks if (due := due_for_task(task, scene.box.now))])
-    for hand, handler in bidders.items():
+    for hand, handler in bidders.items() if answering else ():
         page = hand.client.read(ListJobs(worker=hand.address, states=("claimed",), include=("task_payloads",)))
         for job in page.jobs:
             hand.seen.append(job.id)
@@ -42,12 +42,12 @@ def _turn(scene, bidders):
 
 
 @contextmanager
-def bidding(scene, *handlers, max_active=1000):
+def bidding(scene, *handlers, max_active=1000, answer_if=lambda: True):
     bidders, stop = {scene.hand(max_active): handler for handler in handlers}, threading.Event()
 
     def turns():
         while not stop.wait(0.002):
-            _turn(scene, bidders)
+            _turn(scene, bidders, answering=answer_if())
 
     thread = threading.Thread(target=turns)
     thread.start()
@@ -135,3 +135,13 @@ def test_closing_calls_off_the_tasks_that_take_bids(scene):
     market.close()
     assert scene.counts("tasks")["cancelled"] == 3
     assert scene.spent() == 1 + 5 * RENT
+
+
+def test_items_are_posted_again_while_the_work_that_crowds_them_out_is_unanswered(still):
+    def one_was_posted_again():
+        return max(still.box.snapshot()["tasks"], default=0) > 5
+
+    with bidding(still, square, max_active=2, answer_if=one_was_posted_again):
+        found = [task.result() for task in still.map(range(5), price=1, seats=1, timeout=30 * 86_400, ordered=False)]
+
+    assert sorted(found) == [0, 1, 4, 9, 16]

@@ -75,3 +75,21 @@ async def test_a_slice_that_is_written_during_a_commit_survives_a_crash(database
 
         listed = (await rig.read(ListJobs(limit=1000))).jobs
         assert {job.id: job for job in listed} == (await rig.audit()).jobs
+
+
+async def test_a_task_that_a_slow_commit_revives_stays_in_memory(rig, monkeypatch):
+    task = (await rig.send("carol", i.CreateTask("q", "kind", 5))).task
+    await rig.node.service().catch_up()
+    monkeypatch.setattr(checkpoint, "LAG_S", 0.0)
+    checkpointer = rig.engine.writer.checkpointer
+    note = checkpointer.note
+
+    def note_late(commit):
+        commit.made_at -= 60
+        note(commit)
+
+    monkeypatch.setattr(checkpointer, "note", note_late)
+
+    await rig.send("carol", i.OpenBidding(task), *MANY[1:])
+
+    assert rig.engine.market.tasks[task].state == "accepting_bids"

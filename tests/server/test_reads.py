@@ -79,13 +79,10 @@ def test_the_stream_filters(market):
     assert matching(states=["completed", "expired"], task_states="failed") == ([done], [])
     assert matching(only="tasks") == ([], [task])
     assert matching(about="bids") == ([], [])
-    assert matching(about="answers") == ([done], [])
+    assert matching(about="answers") == ([done], [task])
     assert matching(about="answers", creator=market.creator.address) == ([done], [])
     other.do("open_bidding", task=task)
     assert matching(about="bids") == ([], [task])
-    assert matching(about="answers") == ([done], [])
-    other.do("cancel_bid", task=task)
-    assert matching(about="answers") == ([done], [task])
 
 
 def test_a_waiting_reader_is_woken_by_a_match_and_by_a_closed_job(market):

@@ -32,7 +32,7 @@ def key_prefix(session: Session, kind: str, name: str) -> str:
 
 
 class Item(Struct, Generic[H], gc=False, eq=False):
-    """The collector does not see what an item holds, so nothing that it holds may lead back to its run."""
+    """The collector does not see what an item holds, so a run that ends must be unreachable from its session."""
 
     number: int
     payload: Any

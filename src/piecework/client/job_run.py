@@ -162,16 +162,20 @@ class JobRun(Run[AsyncJob]):
                     answered.append(item)
         for id in gone:
             for item in self._take_open(id) if id in open else ():
-                self._give_handle(item, posted_record(self._session, id, self._order, 0), page.position).closed = True
+                if not item.inherited:
+                    order = replace(self._order, idempotency_key=item.key)
+                    self._give_handle(item, posted_record(self._session, id, order, page.now_ms), page.position)
+                item.handle.closed = True
                 answered.append(item)
+        if not open:
+            self._session.tracker.dismiss(self)
         self._queue_for_review(answered)
 
     def _take_open(self, id: int) -> tuple[JobItem, ...]:
         return (self._open.pop(id), *self._twins.pop(id)) if id in self._twins else (self._open.pop(id),)
 
     def lose_touch(self, error: BaseException) -> None:
-        if self._open:
-            self._fail(error)
+        self._fail(error)
 
     # Reviewing
 

@@ -42,7 +42,7 @@ class Audience(Protocol):
     """Follows many jobs, with no handle on each."""
 
     def hear(self, page: Records, gone: Iterable[int]) -> None:
-        """Take the current records of some jobs, which may be other people's concern, and the ids of closed ones."""
+        """Take the current records of some jobs, not all of them its own, and the ids of closed ones."""
 
     def lose_touch(self, error: BaseException) -> None:
         """No update will come."""

@@ -67,13 +67,13 @@ class Archive:
         yield
         for key in keys:
             if key not in self._unwritten.keys:
-                market.keys.pop(key, None)
+                del market.keys[key]
         for id in tasks:
             if id not in self._unwritten.tasks:
-                market.tasks.pop(id, None)
+                del market.tasks[id]
         for id in jobs:
             if id not in self._unwritten.jobs:
-                market.jobs.pop(id, None)
+                del market.jobs[id]
 
     def remember(self, attached: Attached) -> None:
         """Keep the newest attachments at hand, since most are read once, soon after they arrive."""

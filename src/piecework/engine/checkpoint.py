@@ -43,7 +43,7 @@ class Checkpointer:
         self._unwritten.append(commit)
         self.jobs.update(dict.fromkeys(commit.delta.jobs, commit.position))
         self.tasks.update(dict.fromkeys(commit.delta.tasks, commit.position))
-        # A key that is freed before it is written has no row to delete.
+        # A key that is freed before it is written has no row to delete. What rides along still has it.
         commit.delta.freed_keys = list(filterfalse(self.keys.__contains__, commit.delta.freed_keys))
         self.keys.update(dict.fromkeys(commit.delta.keys, commit.position))
 
@@ -60,12 +60,12 @@ class Checkpointer:
             self.write_slice(lag_s=0)
         self._store.database.settle()
 
-    def write_slice(self, lag_s: float = LAG_S / 2) -> None:
+    def write_slice(self, lag_s: float = LAG_S / 2, *, spare_newest: bool = False) -> None:
         market, cutoff = self._market, time.monotonic() - lag_s
         delta, transactions = Delta(market.totals), list[Seen]()
         subjects: defaultdict[str, list[int]] = defaultdict(list)
         position, most = 0, _SLICE_RECORDS * (_PACKED_FACTOR if self._is_packed else 1)
-        while self._unwritten and self._unwritten[0].made_at <= cutoff:
+        while len(self._unwritten) > spare_newest and self._unwritten[0].made_at <= cutoff:
             commit = self._unwritten.popleft()
             position, changed = commit.position, commit.delta
             delta.accounts |= changed.accounts

@@ -17,7 +17,7 @@ class Commit:
     delta: Delta
     events: list[Event]
     transactions: list[Seen]
-    # How long the database took, and how long after it fell due the oldest thing in the entry was cranked.
+    # How long until it was known to be on disk, and how late the oldest thing that was due in it was cranked.
     write_s: float = 0.0
     crank_lag_ms: int | None = None
     made_at: float = field(default_factory=time.monotonic)

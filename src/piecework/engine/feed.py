@@ -10,7 +10,7 @@ from piecework.engine.archive import Archive
 from piecework.engine.commit import Commit
 from piecework.protocol.events import Event
 from piecework.protocol.queries import GetChanges
-from piecework.protocol.records import CLOSABLE, Job, Task
+from piecework.protocol.records import Job, Task
 from piecework.store.log import Log
 
 _RECENT_RECORDS: Final = 50_000
@@ -22,8 +22,6 @@ _OLD_PAGE_EVENTS: Final = 20_000
 # The group of the records that are gone. Their queue is not known, so every queue's readers are told.
 _GONE: Final = ""
 _ANSWERS: Final = frozenset(("submitted", "expired", "cancelled", "bid_cancelled", "closed"))
-_TASK_ANSWERS: Final = _ANSWERS | {"task_closed"}
-_TASK_ENDS: Final = frozenset(("submitted", *CLOSABLE))
 _BIDS: Final = frozenset(("bid", "bid_withdrawn", "bidding_opened"))
 _ROUND_ENDS: Final = frozenset(("bidding_closed", "cancelled", "created"))
 
@@ -55,8 +53,7 @@ def _changed_ids(events: list[Event], about: str | None, *, tasks: bool) -> dict
         ends_or_bids = (e for e in events if e.what in _BIDS or (e.what == "task_moved" and e.detail in _ROUND_ENDS))
         return {event.task: None for event in ends_or_bids} if tasks else {}
     if tasks:
-        news = (e for e in events if not about or e.what in _TASK_ANSWERS or e.detail in _TASK_ENDS)
-        return {event.task: None for event in news if event.task}
+        return {event.task: None for event in events if event.task}
     if about == "answers":
         return {event.job: None for event in events if event.what in _ANSWERS}
     return {event.job: None for event in events if event.job}

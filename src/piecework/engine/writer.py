@@ -87,11 +87,12 @@ class Writer:
             self.archive.remember(attached)
             if is_under_way:
                 self.head()
-                self.write_due_slice()
+                # The records that were lent for this entry have to stay unwritten until they are handed back.
+                self.write_due_slice(spare_newest=True)
         commit.write_s = time.monotonic() - commit.made_at
         return commit
 
-    def write_due_slice(self) -> None:
+    def write_due_slice(self, *, spare_newest: bool = False) -> None:
         if self.checkpointer.seconds_until_due() <= 0:
-            self.checkpointer.write_slice()
+            self.checkpointer.write_slice(spare_newest=spare_newest)
             self.committed.forget(self._market.now_ms, self.checkpointer.first_unwritten)

@@ -33,17 +33,17 @@ class OneByOne:
 class ByQueue:
     """A rule whose instructions share a queue's guards and look-ups, and the part of their effect that can wait.
 
-    `share` runs those guards for a queue's name, and gives the rule for each instruction.
+    `begin` runs those guards for a queue's name, and gives the rule for each instruction. Its exit refuses nothing.
     """
 
-    def __init__(self, share: Callable[[Market, str, str], AbstractContextManager[Callable[[Any], Outcome]]]) -> None:
-        self._share = share
+    def __init__(self, begin: Callable[[Market, str, str], AbstractContextManager[Callable[[Any], Outcome]]]) -> None:
+        self._begin = begin
 
     def apply(self, market: Market, signer: str, orders: Iterable[Any], outcomes: list[Outcome]) -> None:
         for queue, alike in groupby(orders, _queue_of):
             run = list(alike)
             try:
-                with self._share(market, signer, queue) as rule:
+                with self._begin(market, signer, queue) as rule:
                     for order in run:
                         try:
                             outcomes.append(rule(order))
@@ -56,7 +56,8 @@ class ByQueue:
 class InBulk(Generic[Order]):
     """A rule whose guards look at nothing but the time and the job, so that many jobs can share one effect.
 
-    `accept` runs the guards and returns the job. The result is the same as if each had had its effect at once.
+    `accept` runs the guards, copies to the job what the instruction gives it, and returns it. The result is the same
+    as if each had had its effect at once.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ MOST_PIPELINED: Final = 16
 
 
 class _OnePacket:
-    """A reply's way out, which holds back the head until the body. A second write would wake the client twice."""
+    """A reply's way out, on which the head of a 200 waits for its body. Two writes would wake the client twice."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport

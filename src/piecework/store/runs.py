@@ -78,7 +78,7 @@ class Runs(Generic[T]):
             yield from enumerate(map(summary, self._decode_run(items)), first)
 
     def checked(self, expected: Mapping[int, T]) -> Iterator[list[T]]:
-        """Every run. One whose bytes are those of the `expected` items is not decoded, which takes far longer."""
+        """Every run. Encoding is quicker than decoding, so only one that is not as `expected` is decoded."""
         for first, last, items in self._all_runs():
             run: list[Any] = list(map(expected.get, range(first, min(last + 1, first + BLOCK))))
             yield run if encode(run) == items and all(run) else self._decode_run(items)
