@@ -76,7 +76,8 @@ def test_together_is_the_same_as_one_by_one(seed):
         outcomes = rules.apply(together, signer, orders)
 
         assert outcomes == [alone(apart, signer, order) for order in orders]
-        assert vars(together.take_effects()) == vars(apart.take_effects())
+        one, other = together.take_effects(), apart.take_effects()
+        assert (one.delta, one.events, one.attachments) == (other.delta, other.events, other.attachments)
         codes.update(outcome.code for outcome in outcomes)
     assert all(queue.payments > 20 for queue in together.queues.values())
     assert {"wrong_state", "not_allowed", "too_late", "key_conflict", "invalid", "not_found"} <= codes.keys()

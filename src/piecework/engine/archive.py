@@ -73,7 +73,7 @@ class Archive:
                 del market.tasks[id]
         for id in jobs:
             if id not in self._unwritten.jobs:
-                del market.jobs[id]
+                market.jobs.pop(id, None)
 
     def remember(self, attached: Attached) -> None:
         """Keep the newest attachments at hand, since most are read once, soon after they arrive."""
@@ -109,7 +109,7 @@ def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Itera
 
 
 def _stored(
-    runs: Runs[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Mapping[int, int], last: int
+    runs: Runs[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Collection[int], last: int
 ) -> dict[int, T]:
     # A record that is unwritten and not in memory is gone, whatever the tables still say.
     wanted = [id for id in filterfalse(live.__contains__, ids) if id not in unwritten and id <= last]

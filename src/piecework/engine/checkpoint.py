@@ -1,7 +1,8 @@
 """Writing the tables, a little behind the log.
 
-A record is written when the checkpoint reaches the entry that last changed it. A job that lives for less than the lag
-is so written once, when it has finished. Until then recovery finds its latest value beside a later entry.
+A job is written, as it is by then, when the checkpoint reaches its first change that the tables lack. So one that lives
+for less than the lag is written once, when it has finished, and its later progress always has a record to go on. A task
+or a key is written at its last change. Until then recovery finds its value beside a later entry.
 """
 
 import time
@@ -15,8 +16,9 @@ from piecework.protocol.delta import Delta
 from piecework.protocol.records import TERMINAL
 from piecework.rules.market import Market
 from piecework.store.log import job_subject, task_subject
+from piecework.store.pending import Seen
 from piecework.store.runs import blocks
-from piecework.store.store import Seen, Store
+from piecework.store.store import Store
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -34,14 +36,14 @@ class Checkpointer:
         self._market = market
         self._unwritten: deque[Commit] = deque()
         self._is_packed = False
-        # The position of the last change to each record that the tables lack.
-        self.jobs: dict[int, int] = {}
+        # The records that the tables lack: tasks and keys with the position of their last change.
+        self.jobs: set[int] = set()
         self.tasks: dict[int, int] = {}
         self.keys: dict[str, int] = {}
 
     def note(self, commit: Commit) -> None:
         self._unwritten.append(commit)
-        self.jobs.update(dict.fromkeys(commit.delta.jobs, commit.position))
+        self.jobs.update(commit.delta.jobs)
         self.tasks.update(dict.fromkeys(commit.delta.tasks, commit.position))
         # A key that is freed before it is written has no row to delete. What rides along still has it.
         commit.delta.freed_keys = list(filterfalse(self.keys.__contains__, commit.delta.freed_keys))
@@ -71,7 +73,9 @@ class Checkpointer:
             delta.accounts |= changed.accounts
             delta.queues |= changed.queues
             delta.workers |= changed.workers
-            delta.jobs |= _take_last_changed(changed.jobs, self.jobs, position)
+            ids = list(filter(self.jobs.__contains__, changed.jobs))
+            self.jobs.difference_update(ids)
+            delta.jobs.update(zip(ids, map(market.jobs.get, ids), strict=True))
             delta.tasks |= _take_last_changed(changed.tasks, self.tasks, position)
             delta.keys |= _take_last_changed(changed.keys, self.keys, position)
             delta.freed_keys += changed.freed_keys

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from piecework.protocol.delta import Delta
 from piecework.protocol.events import Event
-from piecework.store.store import Seen
+from piecework.store.pending import Seen
 
 
 @dataclass(eq=False)

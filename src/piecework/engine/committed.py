@@ -4,7 +4,8 @@ from collections import deque
 
 from piecework.engine.requests import Decision
 from piecework.protocol.transactions import transaction_id
-from piecework.store.store import Seen, Store
+from piecework.store.pending import Seen
+from piecework.store.store import Store
 
 
 class Committed:

@@ -3,12 +3,15 @@
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from piecework import rules
 from piecework.engine.archive import Archive
 from piecework.engine.checkpoint import Checkpointer
 from piecework.engine.commit import Commit
 from piecework.engine.committed import Committed
 from piecework.engine.feed import Feed
+from piecework.protocol.delta import progress_of
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MINUTE
@@ -16,7 +19,8 @@ from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, Stor
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
 from piecework.store.packing import encode
-from piecework.store.store import Attached, Pending, Seen, Store
+from piecework.store.pending import Pending, Seen
+from piecework.store.store import Attached, Store
 
 
 class Writer:
@@ -78,8 +82,9 @@ class Writer:
             role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
             for role, hashes in effects.attachments.items()
         }
+        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, progress_of(effects.progressed))
         commit = Commit(position, market.now_ms, effects.delta, effects.events, seen)
-        with self._store.appending(entry, Pending(effects.delta, seen), attached) as is_under_way:
+        with self._store.appending(entry, pending, attached) as is_under_way:
             # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.
             self.position, self._hash = position, entry.hash
             self.checkpointer.note(commit)

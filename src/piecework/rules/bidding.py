@@ -67,8 +67,9 @@ def place_bid(market: Market, signer: str, order: PlaceBid) -> Outcome:
     seated = _seat_of(task, signer)
     if seated is not None:
         _require_at_most(market, task, order.price, seated.price - 1)
-        job = market.changed.jobs[seated.job] = market.jobs[seated.job]
+        job = market.jobs[seated.job]
         job.reward = order.price
+        market.rewrite(job)
         task.bids = tuple(bid for bid in task.bids if bid is not seated)
     else:
         job = _take_seat(market, queue, task, worker, order)

@@ -45,7 +45,7 @@ def resolve_dispute(market: Market, arbiter: str, order: ResolveDispute) -> None
         raise Refused("already_voted", f"{short(arbiter)} has voted on job {job.id}, and a vote is final.")
 
     job.votes += (Vote(arbiter, order.worker_wins),)
-    market.changed.jobs[job.id] = job
+    market.rewrite(job)
     market.record(
         Event("voted_for_worker" if order.worker_wins else "voted_for_creator", arbiter, job.id, task=job.task)
     )

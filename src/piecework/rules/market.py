@@ -16,6 +16,9 @@ class Effects:
 
     def __init__(self, totals: Totals) -> None:
         self.delta = Delta(totals)
+        # The changed jobs again, by whether only their `PROGRESS` changed. One can be in both.
+        self.progressed: list[Job] = []
+        self.rewritten: dict[int, Job | None] = {}
         self.events: list[Event] = []
         # The hash that each job or task now has in a role, or None where its attachment is deleted.
         self.attachments: defaultdict[Role, dict[int, bytes | None]] = defaultdict(dict)
@@ -44,6 +47,7 @@ class Market:
     def _start_effects(self) -> None:
         self._effects = Effects(self.totals)
         self.changed = self._effects.delta
+        self._rewritten = self._effects.rewritten
         self.attachments = self._effects.attachments
         self.record = self._effects.events.append
 
@@ -176,17 +180,26 @@ class Market:
 
     def add_job(self, queue: Queue, job: Job) -> None:
         self.totals.last_job = id = job.id
-        self.jobs[id] = self.changed.jobs[id] = job
+        self.jobs[id] = self.changed.jobs[id] = self._rewritten[id] = job
         queue.jobs["open"] += 1
         if job.task:
             self._count_in_task(job, "open", 1)
 
     def move_job(self, queue: Queue, job: Job, state: JobState, due_ms: int = 0) -> None:
-        self.move_jobs(queue, [job], state)
+        self._move(queue, [job], state)
         job.due_ms = due_ms
+        self.rewrite(job)
 
-    def move_jobs(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
-        """`jobs` are all in one state. The caller sets a `due_ms` afterwards, if the new state has one."""
+    def rewrite(self, job: Job) -> None:
+        """Note that any of its fields may have changed."""
+        self.changed.jobs[job.id] = self._rewritten[job.id] = job
+
+    def progress(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
+        """Move jobs that are all in one state. The caller may change their other `PROGRESS` fields, and no more."""
+        self._move(queue, jobs, state)
+        self._effects.progressed += jobs
+
+    def _move(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
         before, changed = jobs[0].state, self.changed.jobs
         queue.jobs[before] -= len(jobs)
         queue.jobs[state] += len(jobs)
@@ -203,7 +216,7 @@ class Market:
         if job.task:
             self._count_in_task(job, job.state, -1)
         del self.jobs[job.id]
-        self.changed.jobs[job.id] = None
+        self.changed.jobs[job.id] = self._rewritten[job.id] = None
 
     def _count_in_task(self, job: Job, state: JobState, step: int) -> None:
         task = self.changed.tasks[job.task] = self.tasks[job.task]

@@ -70,7 +70,7 @@ def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None
 
 def start(market: Market, queue: Queue, jobs: list[Job]) -> None:
     """Start the clock on jobs that are bound to their workers."""
-    market.move_jobs(queue, jobs, "claimed")
+    market.progress(queue, jobs, "claimed")
     record, running_ms, now_ms, waited_ms = market.record, market.due_in(0), market.now_ms, 0
     for job in jobs:
         job.due_ms = running_ms + job.timeout_ms
@@ -117,7 +117,7 @@ def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> No
     pay(market, queue, worker, lot, [job.reward for job in lot])
     if worker.address != lot[0].creator:
         worker.completed += len(lot)
-    market.move_jobs(queue, lot, "completed")
+    market.progress(queue, lot, "completed")
 
 
 def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: int) -> int:

@@ -15,7 +15,8 @@ from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
 from piecework.store import schema
 from piecework.store.database import Database, FormatError, Write, is_postgres
 from piecework.store.log import Log, log_row
-from piecework.store.packing import decompress, encode, pack
+from piecework.store.packing import encode, pack
+from piecework.store.pending import Pending, Seen, read_pending
 from piecework.store.runs import Facets, Runs
 from piecework.store.sqlite import SQLite
 
@@ -23,21 +24,6 @@ Attached = Mapping[Role, Mapping[int, bytes | None]]
 
 # For less than this, it costs more to arrange to work meanwhile than to wait.
 _QUICKLY_WRITTEN_BYTES: Final = 8192
-
-
-class Seen(Struct, array_like=True, gc=False):
-    """A committed transaction."""
-
-    id: bytes
-    position: int
-    expires_ms: int
-
-
-class Pending(Struct):
-    """What rides along with an entry until a checkpoint has it."""
-
-    delta: Delta
-    transactions: list[Seen]
 
 
 class Lease(NamedTuple):
@@ -188,8 +174,8 @@ class Store:
 
     def pending(self) -> Iterator[tuple[int, Pending]]:
         """What the checkpoint lacks. Install it, in order, on top of the tables."""
-        for position, changes in self.database.query("SELECT position, changes FROM pending ORDER BY position"):
-            yield position, msgspec.msgpack.decode(decompress(changes), type=Pending)
+        rows = self.database.query("SELECT position, changes FROM pending ORDER BY position")
+        return zip([row[0] for row in rows], read_pending([row[1] for row in rows], self.jobs.read), strict=True)
 
     def find_keys(self, keys: Collection[str]) -> dict[str, int]:
         by_digest = {_key_digest(key): key for key in keys}
