@@ -210,7 +210,6 @@ class Engine:
             self._answer(request, answer)
         if commit is not None:
             commit.crank_lag_ms = crank_lag_ms
-            writer.feed.publish(commit)
             if self._crank is not None:
                 self._crank.note(commit)
             self.samples.note(commit)

@@ -21,9 +21,9 @@ def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer, 
     writer.checkpointer.write_all()
     part = 0
     for records in _numbered_records(store, market):
-        _commit(writer, Snapshot(part, False, records))
+        writer.commit(Snapshot(part, False, records))
         part += 1
-    _commit(writer, Snapshot(part, True, Delta(market.totals, market.accounts, market.queues, market.workers)))
+    writer.commit(Snapshot(part, True, Delta(market.totals, market.accounts, market.queues, market.workers)))
 
 
 def _numbered_records(store: Store, market: Market) -> Iterator[Delta]:
@@ -31,8 +31,3 @@ def _numbered_records(store: Store, market: Market) -> Iterator[Delta]:
         yield Delta(market.totals, jobs={job.id: job for job in jobs})
     for tasks in store.tasks.scan():
         yield Delta(market.totals, tasks={task.id: task for task in tasks})
-
-
-def _commit(writer: Writer, snapshot: Snapshot) -> None:
-    if commit := writer.commit(snapshot):
-        writer.feed.publish(commit)

@@ -90,6 +90,7 @@ class Writer:
             self.checkpointer.note(commit)
             self.committed.note(seen)
             self.archive.remember(attached)
+            self.feed.publish(commit)
             if is_under_way:
                 self.head()
                 # The records that were lent for this entry have to stay unwritten until they are handed back.
