@@ -102,7 +102,7 @@ def _take_seat(market: Market, queue: Queue, task: Task, worker: Worker, order: 
         payload_hash=task.payload_hash,
         task=task.id,
     )
-    market.add_job(queue, job)
+    market.add_jobs(queue, [job])
     task.jobs += (job.id,)
     bind(queue, worker, [job], order.holder)
     # While bidding lasts, the rent of a seat's job is counted with the other rents.

@@ -31,12 +31,13 @@ from piecework.rules.settlement import complete, lots
 def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[CreateJob], Outcome]]:
     queue = market.queue(name)
     terms, creator = queue.terms, require_party(market, queue, signer)
+    first_id, wallet_before = market.totals.last_job + 1, creator.wallet
     posted: list[Job] = []
 
     def post(order: CreateJob) -> Outcome:
         key = order.idempotency_key and job_key(name, signer, order.idempotency_key)
         if key and (existing := market.keys.get(key)):
-            return _repeat(market.jobs[existing], order)
+            return _repeat(market.jobs[existing] if existing < first_id else posted[existing - first_id], order)
         require_unpaused(queue)
         require_timeout(queue, order.timeout_ms)
         review_ms = terms.review_ms if order.review_ms is None else order.review_ms
@@ -47,7 +48,7 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
             parts = f"{market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
             market.require_funds(signer, cost, f"a job with {parts}")
 
-        id = market.totals.last_job + 1
+        id = first_id + len(posted)
         job = Job(
             id,
             queue.name,
@@ -62,8 +63,7 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
             market.now_ms,
             order.payload_hash,
         )
-        market.escrow("posted", queue, creator, cost, id)
-        market.add_job(queue, job)
+        market.debit("posted", creator, cost, id)
         posted.append(job)
         if key:
             job.idempotency_key = order.idempotency_key
@@ -71,6 +71,8 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
         return Outcome(id)
 
     yield post
+    market.hold(queue, creator, wallet_before - creator.wallet)
+    market.add_jobs(queue, posted)
     market.book.offer(posted, market.now_ms)
     if payloads := {job.id: job.payload_hash for job in posted if job.payload_hash is not None}:
         market.attachments["payloads"] |= payloads

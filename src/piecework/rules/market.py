@@ -154,6 +154,10 @@ class Market:
     def escrow(self, what: Debit, queue: Queue, creator: Account, amount: int, job: int, task: int = 0) -> None:
         """From a creator's wallet to the vault."""
         self.debit(what, creator, amount, job, task)
+        self.hold(queue, creator, amount)
+
+    def hold(self, queue: Queue, creator: Account, amount: int) -> None:
+        """Into the vault, what has been debited."""
         creator.escrowed += amount
         queue.vault += amount
 
@@ -178,12 +182,16 @@ class Market:
 
     # Jobs and tasks
 
-    def add_job(self, queue: Queue, job: Job) -> None:
-        self.totals.last_job = id = job.id
-        self.jobs[id] = self.changed.jobs[id] = self._rewritten[id] = job
-        queue.jobs["open"] += 1
-        if job.task:
-            self._count_in_task(job, "open", 1)
+    def add_jobs(self, queue: Queue, jobs: list[Job]) -> None:
+        """`jobs` have the next ids, and are of one task or of none."""
+        added = {job.id: job for job in jobs}
+        self.jobs |= added
+        self.changed.jobs |= added
+        self._rewritten |= added
+        self.totals.last_job += len(jobs)
+        queue.jobs["open"] += len(jobs)
+        if jobs and jobs[0].task:
+            self._count_in_task(jobs[0], "open", len(jobs))
 
     def move_job(self, queue: Queue, job: Job, state: JobState, due_ms: int = 0) -> None:
         self._move(queue, [job], state)
