@@ -15,6 +15,7 @@ from piecework.protocol.errors import Unavailable
 from piecework.protocol.home import KeyFileError
 from piecework.protocol.queries import GetChanges, GetLedger
 from piecework.store import postgres as postgres_module
+from piecework.store.database import StoreError
 from piecework.store.store import Store
 from tests.engine.rig import Rig, key, until
 
@@ -120,3 +121,21 @@ async def test_a_deposed_writer_that_has_not_noticed_misleads_nobody(start, post
         with pytest.raises(Unavailable):
             await service.submit(envelope, None)
         assert rival.log.last()[0] == position
+
+
+async def test_a_node_that_is_closed_while_it_reconnects_leaves_no_connection(database, monkeypatch):
+    open_store, opened, may_finish = Store.open, [], threading.Event()
+
+    def open_slowly(location, *, create):
+        opened.append(open_store(location, create=create))
+        may_finish.wait()
+        return opened[0]
+
+    async with Rig(database) as rig:
+        monkeypatch.setattr(Store, "open", open_slowly)
+        rig.engine.stop()
+        await until(lambda: opened)
+        asyncio.get_running_loop().call_later(0.05, may_finish.set)
+
+    with pytest.raises(StoreError):
+        opened[0].database.query("SELECT 1")

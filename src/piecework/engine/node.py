@@ -124,7 +124,14 @@ class Node:
 
     async def _try_to_serve(self, *, first: bool) -> None:
         if self._store is None:
-            self._store = await asyncio.to_thread(Store.open, self.location, create=True)
+            opening = asyncio.ensure_future(asyncio.to_thread(Store.open, self.location, create=True))
+            try:
+                self._store = await asyncio.shield(opening)
+            except asyncio.CancelledError:
+                # A thread cannot be cancelled, and whoever closes the node has to find the connection that it makes.
+                with suppress(PieceworkError):
+                    self._store = await opening
+                raise
         store = self._store
         if not self._has_the_key:
             await asyncio.to_thread(self._require_key, store)
@@ -183,8 +190,12 @@ class Node:
         self._service = self._store = None
         if service is not None:
             service.engine.stop()
-        # The lease goes first, so that no successor waits for a slow read.
-        if store is not None:
-            await asyncio.to_thread(store.close)
-        if service is not None:
-            await asyncio.to_thread(service.slow.close)
+
+        def close() -> None:
+            # The lease goes first, so that no successor waits for a slow read.
+            if store is not None:
+                store.close()
+            if service is not None:
+                service.slow.close()
+
+        await asyncio.shield(asyncio.to_thread(close))
