@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. The fixtures are never made again: a new format adds its own."""
 
 import lzma
+from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 from piecework.cli.app import run
 from piecework.protocol.queries import ListJobs
+from piecework.store.schema import FORMAT_VERSION
+from piecework.store.store import Store
 from tests.audit.scenes import alice_again
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -19,7 +22,7 @@ def unpacked(name, folder):
 
 
 def check_and_use(database, audit):
-    """Both fixtures hold what `scenes.play` did, stopped with part of it not yet checkpointed."""
+    """The fixtures hold what `scenes.play` did, stopped with part of it not yet checkpointed."""
     with alice_again(database) as alice:
         assert alice.balance() == Decimal("95.464")
         states = "open completed submitted disputed open claimed cancelled open submitted open"
@@ -31,14 +34,16 @@ def check_and_use(database, audit):
         assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
         submitted.approve()
     assert audit(database, "--trust-snapshots")["supply"] == "299.5"
+    with closing(Store.open(database)) as store:
+        assert store.database.query("SELECT format FROM market") == [(FORMAT_VERSION,)]
 
 
-@pytest.mark.parametrize("name", ["format-1.db"])
+@pytest.mark.parametrize("name", ["format-1.db", "format-2.db"])
 def test_a_database_opens(tmp_path, audit, name):
     check_and_use(unpacked(name, tmp_path), audit)
 
 
-@pytest.mark.parametrize("name", ["format-1.backup"])
+@pytest.mark.parametrize("name", ["format-1.backup", "format-2.backup"])
 def test_a_backup_restores(tmp_path, database, audit, name):
     assert run(["restore", unpacked(name, tmp_path), "--db", database]) == 0
     check_and_use(database, audit)

@@ -56,6 +56,7 @@ class Node:
         self._service: Service | None = None
         self._writer_url: str | None = None
         self._keeper: asyncio.Task[None] | None = None
+        self._closing: asyncio.Future[None] | None = None
 
     @property
     def is_writer(self) -> bool:
@@ -129,7 +130,7 @@ class Node:
                 self._store = await asyncio.shield(opening)
             except asyncio.CancelledError:
                 # A thread cannot be cancelled, and whoever closes the node has to find the connection that it makes.
-                with suppress(PieceworkError):
+                with suppress(Exception):
                     self._store = await opening
                 raise
         store = self._store
@@ -160,6 +161,7 @@ class Node:
         store.prepare()
         # A newer release may have written the market while this node stood by.
         store.require_format()
+        store.upgrade()
         if genesis := store.log.genesis():
             return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
         founding = self._found()
@@ -198,4 +200,8 @@ class Node:
             if service is not None:
                 service.slow.close()
 
-        await asyncio.shield(asyncio.to_thread(close))
+        if store is not None:
+            self._closing = asyncio.ensure_future(asyncio.to_thread(close))
+        if self._closing is not None and not self._closing.done():
+            # It may be an earlier call's, which was cancelled.
+            await asyncio.shield(self._closing)

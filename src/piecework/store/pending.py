@@ -19,7 +19,7 @@ class Seen(Struct, array_like=True, gc=False):
     expires_ms: int
 
 
-class Pending(Struct):
+class Pending(Struct, forbid_unknown_fields=True):
     """A job that has only made `progress` can be left out of `delta`, which saves half of the bytes."""
 
     delta: Delta

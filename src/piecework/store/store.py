@@ -103,6 +103,10 @@ class Store:
         write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
         self.database.write(write)
 
+    def upgrade(self) -> None:
+        """Format 2 only adds to what `pending` can hold, so the mark is all that has to change."""
+        self.database.query("UPDATE market SET format = ? WHERE format = 1 RETURNING id", schema.FORMAT_VERSION)
+
     def renew(self, lease: Lease) -> None:
         self.database.query("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ? RETURNING id", *lease)
 
