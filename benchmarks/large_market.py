@@ -34,6 +34,9 @@ def large_market(cluster, size, idle_workers, jobs):
             "start_s": _restart(site),
         }
         site.begin("ours.crowd", "idle", workers=idle_workers)
+        with psycopg.connect(site.database, autocommit=True) as admin:
+            # Autovacuum would do this at some point, and it can change a query's plan.
+            admin.execute("ANALYZE")
         with site.connect() as client:
             takers = CountTakers("default", f"kind{KINDS - 1}", 10**9)
             eventually(lambda: client.read(takers).waiting >= idle_workers // KINDS, timeout=120)

@@ -1,10 +1,12 @@
 import random
+from contextlib import closing
 
 import pytest
 
 from piecework.protocol.records import Job
 from piecework.store.database import Write
 from piecework.store.runs import BLOCK
+from piecework.store.store import Store
 
 STATES = ("open", "claimed", "completed")
 
@@ -55,3 +57,16 @@ def test_large_attachments_are_read_only_until_the_room_is_filled(store):
     saved = {id: bytes([id]) * 100_000 for id in range(1, 11)}
     save(store, payloads, saved)
     assert payloads.read_some(list(saved), 250_000) == {id: saved[id] for id in (1, 2, 3)}
+
+
+def test_a_list_keeps_to_its_index_after_postgres_has_analyzed_the_table(postgres):
+    with closing(Store.open(postgres.new_market(), create=True)) as store:
+        store.prepare()
+        save(store, store.jobs, {id: job(id, "open", 0) for id in range(1, 10_000, 2)})
+        analyze = Write()
+        analyze.execute("ANALYZE jobs")
+        store.database.write(analyze)
+
+        for filter in ("", f"creator = '{'c' * 32}' AND"):
+            sql = f"SELECT * FROM jobs WHERE {filter} state = 'open' AND id < 99999 ORDER BY id DESC LIMIT 100"
+            assert "using jobs_by_" in str(store.database.query(f"EXPLAIN {sql}"))

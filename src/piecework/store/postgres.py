@@ -192,6 +192,11 @@ class Postgres(Database):
                 for column, kind in table.columns.items()
                 if kind == "bytes" and column not in table.key
             ),
+            # Given statistics, the planner expects a common value soon, and walks the whole table where it is not.
+            *(
+                f"ALTER TABLE {table.name} " + ", ".join(f"ALTER {name} SET STATISTICS 0" for name in table.columns)
+                for table in TABLES
+            ),
         ]
 
     def try_lease(self) -> bool:
