@@ -10,7 +10,7 @@ import pytest
 import piecework
 from piecework.cli.app import run
 from piecework.protocol.home import create_key, private_folder
-from tests.support.processes import Site
+from tests.support.processes import serving
 
 
 @dataclass
@@ -74,10 +74,7 @@ class Shell:
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("server"))
-    site.serve()
-    yield site
-    site.close()
+    yield from serving(tmp_path_factory.mktemp("server"))
 
 
 @pytest.fixture

@@ -1,15 +1,12 @@
 import pytest
 
 from tests.map.desk import Desk
-from tests.support.processes import Site
+from tests.support.processes import serving
 
 
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("map"))
-    site.serve()
-    yield site
-    site.close()
+    yield from serving(tmp_path_factory.mktemp("map"))
 
 
 @pytest.fixture

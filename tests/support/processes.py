@@ -109,3 +109,11 @@ def _answers(url):
     with suppress(OSError), urllib.request.urlopen(f"{url}/healthz", timeout=5):
         return True
     return False
+
+
+def serving(folder):
+    """The body of a fixture for a server that many tests share."""
+    site = Site(folder)
+    site.serve()
+    yield site
+    site.close()

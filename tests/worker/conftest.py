@@ -1,15 +1,12 @@
 import pytest
 
-from tests.support.processes import Site
+from tests.support.processes import serving
 from tests.support.yard import Yard
 
 
 @pytest.fixture(scope="session")
 def worker_host(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("host"))
-    site.serve()
-    yield site
-    site.close()
+    yield from serving(tmp_path_factory.mktemp("host"))
 
 
 @pytest.fixture
