@@ -93,7 +93,7 @@ class Handle(Tracked, Generic[RecordT]):
         if condition():
             return
         tracker, creator = self._session.tracker, self.record.creator
-        tracker.watch(creator, [self])
+        tracker.watch(creator, self)
         try:
             while not condition():
                 self._require_unclosed()
@@ -104,7 +104,7 @@ class Handle(Tracked, Generic[RecordT]):
                 finally:
                     self._waiters = tuple(other for other in self._waiters if other is not waiter)
         finally:
-            tracker.unwatch(creator, [self])
+            tracker.unwatch(creator, self)
 
     async def _load(self, role: Role, has_it: Callable[[], bool]) -> None:
         """Read an attachment. A reply has room for only so many, so it can take several."""

@@ -20,7 +20,8 @@ from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
 
-_FAILED: Final = ("expired", "cancelled")
+UNANSWERED: Final = ("open", "claimed")
+FAILED: Final = ("expired", "cancelled")
 
 
 def posted_record(session: Session, id: int, order: CreateJob, now_ms: int) -> Job:
@@ -72,7 +73,7 @@ class AsyncJob(Handle[Job]):
         """Wait for the result and check it against its hash. This only reads: it approves nothing."""
         if not self._is_ready:
             async with self._within(timeout):
-                await self._until(lambda: self.record.state not in ("open", "claimed"))
+                await self._until(lambda: self.record.state not in UNANSWERED)
                 if self._has_failed:
                     await self._load("errors", lambda: self.error is not None or self.record.error_hash is None)
                 else:
@@ -125,17 +126,17 @@ class AsyncJob(Handle[Job]):
 
     @property
     def _has_failed(self) -> bool:
-        return self.record.state in _FAILED
+        return self.record.state in FAILED
 
     @property
     def _is_ready(self) -> bool:
         """Whether `_value` needs nothing more from the market."""
-        if self.record.state in _FAILED:
+        if self.record.state in FAILED:
             return self.error is not None or self.record.error_hash is None
         return self._result is not None and self.record.result_hash is not None
 
     def _value(self) -> Any:
-        if self.record.state in _FAILED:
+        if self.record.state in FAILED:
             raise self._failure()
         assert self._result is not None
         hash = self.record.result_hash

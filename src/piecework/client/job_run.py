@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from itertools import islice, takewhile
-from typing import Any, Final
+from typing import Any
 
 from msgspec.structs import replace
 
 from piecework.client.checking import complaints
 from piecework.client.items import Item
-from piecework.client.job import AsyncJob, posted_record
+from piecework.client.job import FAILED, UNANSWERED, AsyncJob, posted_record
 from piecework.client.options import Check
 from piecework.client.run import Run
 from piecework.client.session import Session
@@ -22,8 +22,6 @@ from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
 
 JobItem = Item[AsyncJob]
-
-_UNANSWERED: Final = ("open", "claimed")
 
 
 class JobRun(Run[AsyncJob]):
@@ -114,9 +112,7 @@ class JobRun(Run[AsyncJob]):
         session, keys = self._session, tuple(item.key or "" for item in items)
         page = await session.connection.read(ListJobs(keys=keys, queue=self._order.queue, creator=session.address))
         alive = {
-            job.idempotency_key: job
-            for job in page.jobs
-            if job.state not in ("expired", "cancelled") and not self._is_outdated(job)
+            job.idempotency_key: job for job in page.jobs if job.state not in FAILED and not self._is_outdated(job)
         }
         paid_for = list(takewhile(lambda item: item.key in alive, items))
         self._follow(
@@ -131,7 +127,7 @@ class JobRun(Run[AsyncJob]):
         for item, id in zip(items, ids, strict=True):
             if not item.inherited:
                 item.attachment = b""
-            elif item.handle.closed or item.handle.state not in _UNANSWERED:
+            elif item.handle.closed or item.handle.state not in UNANSWERED:
                 answered.append(item)
                 continue
             unanswered.append(id)
@@ -156,7 +152,7 @@ class JobRun(Run[AsyncJob]):
     def hear(self, page: Records, gone: Iterable[int]) -> None:
         open, answered = self._open, list[JobItem]()
         for record in page.jobs:
-            if record.id in open and record.state not in _UNANSWERED:
+            if record.id in open and record.state not in UNANSWERED:
                 for item in self._take_open(record.id):
                     self._give_handle(item, record, page.position)._take_answer(page)
                     answered.append(item)
@@ -172,7 +168,7 @@ class JobRun(Run[AsyncJob]):
         self._queue_for_review(answered)
 
     def _take_open(self, id: int) -> tuple[JobItem, ...]:
-        return (self._open.pop(id), *self._twins.pop(id)) if id in self._twins else (self._open.pop(id),)
+        return (self._open.pop(id), *self._twins.pop(id, ()))
 
     def lose_touch(self, error: BaseException) -> None:
         self._fail(error)
@@ -211,7 +207,7 @@ class JobRun(Run[AsyncJob]):
         if not waiting or self._abort is not None:
             return
         found = await complaints([item.handle for item in waiting], self._check)
-        for at, complaint in enumerate(found if any(found) else ()):
+        for at, complaint in enumerate(found):
             # Every dispute may cost a bond, so a check that passes nothing is stopped before it has judged the batch.
             if complaint and self._streak.is_too_long_with(waiting[at].number):
                 await self._send_verdicts(waiting[: at + 1], found[: at + 1])

@@ -1,6 +1,7 @@
 """A handle on a bidding task."""
 
 import asyncio
+from collections import Counter
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -175,9 +176,7 @@ class AsyncTask(Handle[Task]):
             self._answer = await self._judge()
 
     def _knows_its_jobs(self) -> bool:
-        states = [job.state for job in self.jobs]
-        counts = self.record.counts
-        return len(states) == sum(counts.values()) and all(states.count(state) == counts[state] for state in counts)
+        return Counter(job.state for job in self.jobs) == Counter(self.record.counts)
 
     def _deserves_another_round(self) -> bool:
         task = self.record

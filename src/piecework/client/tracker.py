@@ -60,13 +60,10 @@ class _Stream:
         self.background = Background(self.fail)
         self._cursor: int | None = None
 
-    def watch(self, handles: Sequence[Tracked]) -> None:
-        watched = self.watched[handles[0].is_task]
-        for handle in handles:
-            watched.setdefault(handle.id, []).append(handle)
-        cursor = self._begin(handles[0]._position)
-        if missed := [handle for handle in handles if handle._position < cursor]:
-            self.background.start(self._tracker.refresh(missed, ANSWERS))
+    def watch(self, handle: Tracked) -> None:
+        self.watched[handle.is_task].setdefault(handle.id, []).append(handle)
+        if handle._position < self._begin(handle._position):
+            self.background.start(self._tracker.refresh([handle], ANSWERS))
 
     def admit(self, audience: Audience, ids: list[int], position: int) -> None:
         self.audiences.add(audience)
@@ -133,10 +130,15 @@ class Tracker:
         self._streams: dict[str, _Stream] = {}
         self._wanted: dict[tuple[bool, tuple[Role, ...]], tuple[list[Tracked], asyncio.Task[int]]] = {}
 
-    def watch(self, creator: str, handles: Sequence[Tracked]) -> None:
-        """Update `handles`, which are all jobs or all tasks, until `unwatch`. A job is updated when it is answered."""
-        if handles:
-            self._stream(creator).watch(handles)
+    def watch(self, creator: str, handle: Tracked) -> None:
+        """Update `handle` until `unwatch`. A job is updated when it is answered."""
+        self._stream(creator).watch(handle)
+
+    def unwatch(self, creator: str, handle: Tracked) -> None:
+        watched = self._streams[creator].watched[handle.is_task]
+        watched[handle.id].remove(handle)
+        if not watched[handle.id]:
+            del watched[handle.id]
 
     def admit(self, audience: Audience, ids: list[int], position: int) -> None:
         """Until `dismiss`, tell `audience` of this key's answered jobs. It knows `ids` as they were at `position`."""
@@ -149,15 +151,6 @@ class Tracker:
         if creator not in self._streams:
             self._streams[creator] = _Stream(self, self._connection, creator)
         return self._streams[creator]
-
-    def unwatch(self, creator: str, handles: Iterable[Tracked]) -> None:
-        for handle in handles:
-            watched = self._streams[creator].watched[handle.is_task]
-            same = watched.get(handle.id, [])
-            if handle in same:
-                same.remove(handle)
-                if not same:
-                    del watched[handle.id]
 
     async def refresh(self, handles: Sequence[Tracked], include: tuple[Role, ...] = ()) -> None:
         await self.fetch(handles, include)

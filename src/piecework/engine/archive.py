@@ -1,10 +1,9 @@
 """Finding records and attachments, whether they are in memory or only in the tables."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate, filterfalse, islice
+from itertools import filterfalse
 from typing import Final, TypeVar
 
 from piecework.engine.checkpoint import Checkpointer
@@ -94,10 +93,14 @@ class Archive:
         cache = self._cache[role]
         missing = list(filterfalse(cache.__contains__, ids))
         stored = self._store.attachments[role].read_some(missing, room) if missing else {}
-        found = {id: attachment for id in ids if (attachment := cache.get(id) or stored.get(id))}
-        if sum(map(len, found.values())) <= room:
-            return found
-        return dict(islice(found.items(), bisect_left(list(accumulate(map(len, found.values()))), room) + 1))
+        found = {}
+        for id in ids:
+            if attachment := cache.get(id) or stored.get(id):
+                found[id] = attachment
+                room -= len(attachment)
+                if room <= 0:
+                    break
+        return found
 
 
 def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Iterable[int]], dict[int, T]]) -> list[T]:

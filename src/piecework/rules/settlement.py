@@ -44,7 +44,7 @@ def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None
     """Take jobs while the worker has room: fix each one's slash, and count it as active and unsettled."""
     slots, spare_stake = room(queue, worker)
     address, cap_bps = worker.address, queue.terms.slash_cap_bps
-    uncapped = worker.stake * queue.terms.slash_rate_bps // 10_000
+    uncapped = share(worker.stake, queue.terms.slash_rate_bps)
     # Submitted jobs pile up without limit, and the sum of their slashes has to stay an integer that can be stored.
     storable = MAX_INTEGER - worker.unsettled_slash
     bound, slashes, reward, slash = [], 0, 0, 0

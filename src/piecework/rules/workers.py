@@ -108,14 +108,14 @@ def room(queue: Queue, worker: Worker) -> tuple[int, int]:
 
 def require_room(market: Market, queue: Queue, worker: Worker) -> None:
     slots, spare_stake = room(queue, worker)
-    if slots > 0 and spare_stake >= 0:
-        return
     if slots <= 0:
         raise Refused(
             "at_capacity",
             f"{short(worker.address)} holds {worker.active} jobs and its limit is {worker.max_active}. "
             "Finish one, or raise max_active.",
         )
+    if spare_stake >= 0:
+        return
     missing = market.genesis.token.to_text(-spare_stake)
     raise Refused(
         "stake_too_low",

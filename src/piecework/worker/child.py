@@ -31,6 +31,8 @@ _TABLE_BYTES: Final = 8 * (MOST_JOBS + 2)
 _FULL_BYTES: Final = 4 * MIB
 SHARED_BYTES: Final = _FULL_BYTES + HEADER_BYTES + MAX_ATTACHMENT_BYTES
 
+_salts = salts()
+
 
 class Chunk(msgspec.Struct, array_like=True):
     """No job but the first starts after `until`, on the monotonic clock, so the parent may then take the rest back."""
@@ -81,7 +83,7 @@ def _run(chunk: Chunk, functions: dict[str, Callable[[Any], Any]], board: Board,
     memory, done, ends, end = board.memory, board.done, board.ends, _TABLE_BYTES
     spot.offset_ms = chunk.clock_offset_ms
     done[0] = 0
-    for count, ((job, payload), salt) in enumerate(zip(chunk.works, salts(), strict=False), 1):
+    for count, ((job, payload), salt) in enumerate(zip(chunk.works, _salts, strict=False), 1):
         spot.job, function = job, functions[job.kind]
         try:
             value = payload and unpack(payload, job.payload_hash)
