@@ -19,7 +19,7 @@ import httpx
 
 from benchmarks.harness import REWARD, Stage
 from benchmarks.measures import timed
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.queries import ListJobs
 
 STATEMENT_JOBS = 20

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.keys import Key
 from piecework.protocol.queries import CountTakers, ListWorkers
 from tests.support.processes import Site, eventually

@@ -9,7 +9,7 @@ import pytest
 
 import piecework
 from piecework.cli.app import run
-from piecework.protocol.home import create_key, private_folder
+from piecework.local.home import create_key, private_folder
 from tests.support.processes import serving
 
 

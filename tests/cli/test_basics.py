@@ -10,7 +10,7 @@ import pytest
 from piecework.cli.app import run
 from piecework.cli.common import parse_duration
 from piecework.cli.output import json_text, print_table, safe
-from piecework.protocol.home import key_path, load_key
+from piecework.local.home import key_path, load_key
 
 
 @pytest.mark.parametrize(

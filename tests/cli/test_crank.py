@@ -6,7 +6,7 @@ import pytest
 
 from piecework.cli.app import run
 from piecework.cli.crank import turn
-from piecework.protocol.home import private_folder
+from piecework.local.home import private_folder
 from piecework.protocol.instructions import ApproveResult, ReclaimExpired
 from piecework.protocol.limits import DAY, MINUTE
 from piecework.testing import Sandbox

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.queries import GetLedger
 from tests.support.processes import free_port
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from piecework.cli.app import run
 from piecework.cli.welcome import own_command
-from piecework.protocol.home import create_key
+from piecework.local.home import create_key
 
 WAITING = "disputes are waiting for a ruling"
 

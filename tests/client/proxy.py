@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from piecework.protocol.loop_thread import LoopThread
+from piecework.local.loop_thread import LoopThread
 
 
 class Proxy:

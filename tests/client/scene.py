@@ -7,10 +7,10 @@ from decimal import Decimal
 from functools import partial
 
 import piecework
+from piecework.local.loop_thread import LoopThread
 from piecework.protocol.attachments import digest, pack, unpack
 from piecework.protocol.instructions import ClaimJob, FailJob, SubmitResult
 from piecework.protocol.keys import Key
-from piecework.protocol.loop_thread import LoopThread
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues, ListTasks
 from tests.support.processes import eventually
 

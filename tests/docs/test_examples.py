@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from piecework.protocol.home import ensure_key
+from piecework.local.home import ensure_key
 from piecework.protocol.queries import ListWorkers
 from tests.docs.pages import PAGES, tokens
 from tests.support.processes import eventually

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from piecework.engine.audit import Auditor
+from piecework.audit import Auditor
 from piecework.engine.clock import StillClock
 from piecework.engine.engine import OUTAGE_MS, Settings
 from piecework.engine.founding import Founding

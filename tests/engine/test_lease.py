@@ -10,9 +10,9 @@ import pytest
 from piecework.engine import engine, lease
 from piecework.engine.clock import Clock
 from piecework.engine.node import MarketHeld
+from piecework.local.home import KeyFileError
 from piecework.protocol import instructions as i
 from piecework.protocol.errors import Unavailable
-from piecework.protocol.home import KeyFileError
 from piecework.protocol.queries import GetChanges, GetLedger
 from piecework.store import postgres as postgres_module
 from piecework.store.database import StoreError

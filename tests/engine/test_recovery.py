@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from piecework.audit import Auditor
 from piecework.engine import checkpoint
-from piecework.engine.audit import Auditor
 from piecework.protocol import instructions as i
 from piecework.protocol.attachments import ROLES, digest, pack, unpack
 from piecework.protocol.errors import Refused, Unavailable

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from piecework.protocol.home import create_key
+from piecework.local.home import create_key
 from piecework.protocol.queries import ListJobs, ListWorkers
 from tests.support.processes import eventually
 

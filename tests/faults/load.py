@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import piecework
-from piecework.protocol.home import ensure_key
+from piecework.local.home import ensure_key
 from tests.faults.actors import PATIENCE_S
 
 _ROLES = {"ada": "creator", "ben": "creator", "cy": "quick_worker", "di": "slow_worker", "eve": "racer"}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import piecework
-from piecework.engine.audit import Auditor
+from piecework.audit import Auditor
 from piecework.protocol.queries import GetLog
 from tests.faults.actors import PATIENCE_S
 from tests.faults.checks import Checker

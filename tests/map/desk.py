@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import piecework
 from piecework.cli.app import run
+from piecework.local.home import create_key
+from piecework.local.loop_thread import LoopThread
 from piecework.protocol.attachments import digest, pack, pack_reason, unpack
-from piecework.protocol.home import create_key
 from piecework.protocol.instructions import ClaimJob, FailJob, PlaceBid, SubmitResult
-from piecework.protocol.loop_thread import LoopThread
 from piecework.protocol.queries import GetBalance, ListJobs, ListTasks
 
 KILLED_AFTER_A_SYNC = """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.queries import GetLedger
 from tests.support.processes import eventually
 

@@ -4,7 +4,7 @@ import os
 import resource
 from functools import partial
 
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.keys import Key
 from tests.server.client import Client, attachment
 

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 import piecework
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from tests.server.client import attachment, b64, envelope, id_of, sha256
 from tests.server.market import CREDIT
 from tests.support.processes import eventually

@@ -7,8 +7,8 @@ import msgspec
 
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
+from piecework.local.home import load_key
 from piecework.protocol.attachments import digest, pack
-from piecework.protocol.home import load_key
 from piecework.protocol.instructions import CreateJob
 from piecework.protocol.transactions import sign
 from tests.server.client import ROLES, answer_on, attachment, b64, content, sha256

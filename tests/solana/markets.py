@@ -5,7 +5,7 @@ import json
 import time
 import urllib.request
 
-from piecework.protocol.home import ensure_key
+from piecework.local.home import ensure_key
 from piecework.protocol.queries import GetLedger
 from piecework.solana.chain import Chain
 from piecework.solana.vault import Vault

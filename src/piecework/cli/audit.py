@@ -10,14 +10,14 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from piecework.audit import AuditFailure, Auditor, sources
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.output import UsageError, complain, print_json
 from piecework.client.blocking import connect
 from piecework.client.heads import Heads
-from piecework.engine.audit import AuditFailure, Auditor, sources
 from piecework.engine.reserves import Reserves
-from piecework.protocol.home import private_folder
+from piecework.local.home import private_folder
 from piecework.protocol.json_form import to_json
 
 

@@ -12,8 +12,8 @@ from cyclopts import Group, Parameter
 
 from piecework.cli.common import Duration
 from piecework.cli.output import UsageError
+from piecework.local.home import ensure_key, load_key
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import ensure_key, load_key
 from piecework.protocol.keys import public_key
 from piecework.protocol.records import Genesis
 

@@ -17,9 +17,9 @@ from cyclopts import Parameter
 from piecework.cli.common import DEFAULT_CLIENT, Client, UsageError, say
 from piecework.cli.signer import Signer
 from piecework.client.connection import Connection
+from piecework.local.home import load_key, private_folder
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import PieceworkError, Refused
-from piecework.protocol.home import load_key, private_folder
 from piecework.protocol.limits import MINUTE
 from piecework.protocol.queries import GetMarket, ListQueues
 from piecework.protocol.replies import Problem

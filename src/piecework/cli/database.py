@@ -2,7 +2,7 @@
 
 import os
 
-from piecework.protocol.home import private_folder
+from piecework.local.home import private_folder
 
 
 def database_location(given: str | None) -> str:

@@ -8,7 +8,7 @@ from piecework.cli.demo_site import DemoSite, demo_site
 from piecework.cli.demo_workers import count_primes
 from piecework.cli.output import print_table
 from piecework.client.blocking import Job, Market, connect
-from piecework.protocol.home import create_key
+from piecework.local.home import create_key
 from piecework.protocol.queries import CountTakers, GetLedger, ListJobs
 
 _QUEUE: Final = "demo"

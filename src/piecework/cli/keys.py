@@ -2,7 +2,7 @@
 
 from piecework.cli.common import Json
 from piecework.cli.output import complain, print_json, print_table, say
-from piecework.protocol.home import KeyFileError, create_key, key_names, key_path, load_key
+from piecework.local.home import KeyFileError, create_key, key_names, key_path, load_key
 
 
 def _described(name: str, address: str) -> dict[str, str]:

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from piecework.local.home import KeyFileError, key_names, load_key
 from piecework.protocol.errors import Refused
-from piecework.protocol.home import KeyFileError, key_names, load_key
 from piecework.protocol.keys import public_key, short
 
 

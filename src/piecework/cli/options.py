@@ -10,8 +10,8 @@ import msgspec
 from cyclopts import Parameter, Token, validators
 
 from piecework.cli.common import Client, parse_duration
+from piecework.local.home import key_path
 from piecework.protocol import fields
-from piecework.protocol.home import key_path
 
 Id = Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63), metavar="ID")]
 Amount = Annotated[str, Parameter(metavar="AMOUNT")]

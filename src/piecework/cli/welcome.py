@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from piecework.engine.node import Node
-from piecework.protocol.home import home, key_path
+from piecework.local.home import home, key_path
 from piecework.protocol.http import DEFAULT_URL
 
 

@@ -14,7 +14,7 @@ from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, require_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client
 from piecework.cli.output import say
 from piecework.cli.vault.opening import server_urls
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 from piecework.protocol.http import DEFAULT_HOST
 from piecework.server import serving
 

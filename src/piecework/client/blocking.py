@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -13,8 +14,9 @@ from piecework.client.job import AsyncJob
 from piecework.client.market import AsyncMarket
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
 from piecework.client.task import AsyncTask, Bid
-from piecework.protocol.home import KeySource
-from piecework.protocol.loop_thread import LoopThread
+from piecework.local.home import KeySource
+from piecework.local.loop_thread import LoopThread
+from piecework.protocol.paging import Page
 from piecework.protocol.queries import Query
 from piecework.protocol.records import TERMINAL, Genesis, JobState, TaskState
 from piecework.protocol.replies import Changes, Reply
@@ -256,9 +258,16 @@ class Market(_Front[AsyncMarket]):
 
     def changes(self, after: int | None = None, **filters: Any) -> Generator[Changes, None, None]:
         """The jobs and tasks that change, for ever. To resume, pass the last `through` as `after`."""
-        stream = self._inner.changes(after, **filters)
-        while True:
-            yield self._thread.run(stream.asend(None))
+        return self._each(self._inner.changes(after, **filters))
+
+    def pages(self, query: Query[Page]) -> Generator[Page, None, None]:
+        """Every page of a list of jobs, tasks or workers, or of a history."""
+        return self._each(self._inner.pages(query))
+
+    def _each(self, stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self._thread.run(stream.asend(None))
 
     balance = _blocking(AsyncMarket.balance)
     transfer = _blocking(AsyncMarket.transfer)

@@ -14,9 +14,9 @@ from piecework.client.errors import Closed, HistoryRewritten, OutcomeUnknown
 from piecework.client.heads import Heads
 from piecework.client.retry import retry
 from piecework.client.transport import SLOWEST_BYTES_PER_S, Request, Transport, Unreachable
+from piecework.local.home import KeySource, load_key
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
-from piecework.protocol.home import KeySource, load_key
 from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.instructions import ClaimJob, Instruction
 from piecework.protocol.keys import Key

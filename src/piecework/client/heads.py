@@ -7,7 +7,7 @@ from typing import Final
 
 import msgspec
 
-from piecework.protocol.home import home, private_folder
+from piecework.local.home import home, private_folder
 from piecework.protocol.log import Head
 from piecework.protocol.records import Genesis
 

@@ -27,10 +27,11 @@ from piecework.client.run import WINDOW, Run
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, create_task, require_rounds
 from piecework.client.task_run import TaskRun
+from piecework.local.home import KeySource
 from piecework.protocol.attachments import digest
 from piecework.protocol.errors import Refused
-from piecework.protocol.home import KeySource
 from piecework.protocol.instructions import Instruction
+from piecework.protocol.paging import Page, pages
 from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListTasks, Query
 from piecework.protocol.records import Genesis
 from piecework.protocol.replies import Changes, Reply
@@ -224,6 +225,10 @@ class AsyncMarket:
     async def read(self, query: Query[R]) -> R:
         """Any query of `piecework.protocol.queries`."""
         return await self.session.connection.read(query)
+
+    def pages(self, query: Query[Page]) -> AsyncGenerator[Page, None]:
+        """Every page of a list of jobs, tasks or workers, or of a history."""
+        return pages(self.read, query)
 
     async def changes(self, after: int | None = None, **filters: Any) -> AsyncGenerator[Changes, None]:
         """The jobs and tasks that change, for ever. To resume, pass the last `through` as `after`."""

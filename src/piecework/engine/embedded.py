@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
-from piecework.protocol.loop_thread import LoopThread
+from piecework.local.loop_thread import LoopThread
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
 from piecework.store.packing import encode

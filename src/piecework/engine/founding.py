@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from piecework.protocol.home import KeySource, ensure_key, load_key
+from piecework.local.home import KeySource, ensure_key, load_key
 from piecework.protocol.instructions import CreateQueue, Instruction, Mint
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis

@@ -11,8 +11,8 @@ from piecework.engine.engine import Engine, Observer, Settings
 from piecework.engine.founding import Founding, default_founding
 from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
+from piecework.local.home import KeyFileError, KeySource, load_key
 from piecework.protocol.errors import PieceworkError, Unavailable
-from piecework.protocol.home import KeyFileError, KeySource, load_key
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
 from piecework.store.database import StoreError

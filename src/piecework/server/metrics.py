@@ -15,8 +15,8 @@ from piecework.engine.commit import Commit
 from piecework.engine.node import Node
 from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
+from piecework.local.home import KeyFileError
 from piecework.protocol.errors import Unavailable
-from piecework.protocol.home import KeyFileError
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Queue
 

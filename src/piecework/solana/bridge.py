@@ -10,7 +10,7 @@ from litestar.handlers import HTTPRouteHandler
 from piecework.engine.commit import Commit
 from piecework.engine.engine import Engine
 from piecework.engine.node import Node
-from piecework.protocol.home import KeySource, load_key
+from piecework.local.home import KeySource, load_key
 from piecework.protocol.instructions import CreditDeposit, Instruction, MarkRoot
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MINUTE
 from piecework.protocol.transactions import Envelope, sign, transaction_id

@@ -1,7 +1,5 @@
 """What the server, witnesses and holders keep on disk about a vault."""
 
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +8,8 @@ from typing import Literal, TypeVar
 import msgspec
 from filelock import FileLock, Timeout
 
-from piecework.protocol.home import private_folder, sync_folder
+from piecework.local.atomic import write_file
+from piecework.local.home import private_folder
 from piecework.protocol.keys import public_key
 from piecework.solana.errors import VaultError
 from piecework.solana.tree import Root
@@ -22,16 +21,6 @@ def vault_folder(vault: str, *parts: str) -> Path:
     # The address may come from a server, and must not name another folder.
     public_key(vault)
     return private_folder("vaults", vault, *parts)
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """After a crash or a power cut, the file is the old one or the new one."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as draft:
-        draft.write(data)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
-    sync_folder(path.parent)
 
 
 def write_record(path: Path, record: object) -> None:

@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Final
 
+from piecework.local.atomic import sync_folder
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import sync_folder
 from piecework.protocol.limits import MIB
 from piecework.store import schema
 from piecework.store.database import Database, Row, Write, marks

@@ -11,7 +11,7 @@ from hashlib import sha256
 from filelock import FileLock, Timeout
 
 from piecework.client.connection import Connection
-from piecework.protocol.home import private_folder
+from piecework.local.home import private_folder
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job

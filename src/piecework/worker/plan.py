@@ -10,7 +10,7 @@ from piecework.protocol.units import Tokens
 
 if TYPE_CHECKING:
     from piecework.client.connection import Location
-    from piecework.protocol.home import KeySource
+    from piecework.local.home import KeySource
 
 
 class OpenTask(NamedTuple):

@@ -14,7 +14,7 @@ from piecework.worker.voice import be_heard
 
 if TYPE_CHECKING:
     from piecework.client.connection import Location
-    from piecework.protocol.home import KeySource
+    from piecework.local.home import KeySource
     from piecework.worker.shift import Shift
 
 F = TypeVar("F", bound=Callable[..., Any])

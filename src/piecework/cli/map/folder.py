@@ -10,8 +10,8 @@ import msgspec
 from piecework.cli.map.lines import Line, encode_json, fingerprint
 from piecework.cli.map.output import Output
 from piecework.cli.map.plan import Plan
+from piecework.local.atomic import sync_folder
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import sync_folder
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
 _RECORDS: Final = ".piecework"

@@ -11,8 +11,8 @@ from typing import BinaryIO, Final
 import msgspec
 
 from piecework.cli.map.lines import Line, decode_line
+from piecework.local.atomic import sync_folder
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import sync_folder
 from piecework.protocol.limits import MIB
 
 _LINE_START: Final = b'{"input":'

@@ -13,10 +13,10 @@ from piecework.cli.map.order import Order
 from piecework.cli.map.output import Output
 from piecework.client.items import key_prefix
 from piecework.client.market import AsyncMarket
+from piecework.local.atomic import sync_folder
 from piecework.protocol import instructions as op
 from piecework.protocol.attachments import BadAttachment
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import sync_folder
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks
 from piecework.protocol.records import LIVE, Job, Task

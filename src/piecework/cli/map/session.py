@@ -30,8 +30,8 @@ from piecework.cli.map.source import STDIN, BadRow, Layout
 from piecework.cli.output import counted, print_json, say
 from piecework.client.errors import OutcomeUnknown
 from piecework.client.market import AsyncMarket
+from piecework.local.home import private_folder
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
-from piecework.protocol.home import private_folder
 from piecework.protocol.queries import GetBalance
 
 _STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM)

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.output import UsageError, print_json, say
-from piecework.protocol.home import load_key
+from piecework.local.home import load_key
 
 # Half of it must be enough to lose a veto to an expired blockhash, and to send another.
 _SHORTEST_DELAY: Final = timedelta(minutes=10)

@@ -13,8 +13,8 @@ from piecework.cli.chain import Cluster, require_urls
 from piecework.cli.common import Client
 from piecework.cli.output import say
 from piecework.client.connection import Connection
+from piecework.local.home import home, load_key
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.home import home, load_key
 from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.keys import Key
 from piecework.protocol.units import Token

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from piecework import rules
+from piecework.audit import AuditFailure, Auditor
 from piecework.client.connection import Connection
-from piecework.engine.audit import AuditFailure, Auditor
 from piecework.protocol.limits import MINUTE, SECOND
 from piecework.protocol.log import StoredEntry
 from piecework.protocol.queries import GetLog

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import msgspec
 import platformdirs
 
+from piecework.local.atomic import write_file
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.keys import Key
 
@@ -72,16 +72,10 @@ def create_key(name: str) -> Key:
     if not _KEY_NAME.fullmatch(name):
         raise KeyFileError(f"{name!r} cannot name a key. Use up to 64 letters, digits, - and _.")
     key, folder = Key.generate(), private_folder("keys")
-    with tempfile.NamedTemporaryFile(dir=folder) as draft:
-        draft.write(msgspec.json.encode(list(key.seed + key.public)))
-        draft.flush()
-        os.fsync(draft.fileno())
-        try:
-            # A link appears whole or not at all, and fails if the name is taken.
-            os.link(draft.name, key_path(name))
-        except FileExistsError:
-            raise KeyFileError(f"the key {name!r} exists already, at {key_path(name)}. Choose another name.") from None
-    sync_folder(folder)
+    try:
+        write_file(folder / key_path(name).name, msgspec.json.encode(list(key.seed + key.public)), overwrite=False)
+    except FileExistsError:
+        raise KeyFileError(f"the key {name!r} exists already, at {key_path(name)}. Choose another name.") from None
     return key
 
 
@@ -91,12 +85,3 @@ def ensure_key(name: str) -> Key:
         with suppress(KeyFileError):
             create_key(name)
     return load_key(name)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in `folder` survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,9 +5,9 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from piecework.engine.audit.auditor import Auditor
-from piecework.engine.audit.conservation import vault_complaint
-from piecework.engine.audit.failure import AuditFailure
+from piecework.audit.auditor import Auditor
+from piecework.audit.conservation import vault_complaint
+from piecework.audit.failure import AuditFailure
 from piecework.protocol.attachments import Role, digest
 from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task

@@ -1,6 +1,5 @@
 """Going through the log: the hash chain, every signature, and the rules once more."""
 
-import os
 from collections import deque
 from pathlib import Path
 from typing import Self
@@ -10,8 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from piecework import rules
-from piecework.engine.audit.conservation import Holdings, vault_complaint
-from piecework.engine.audit.failure import AuditFailure
+from piecework.audit.conservation import Holdings, vault_complaint
+from piecework.audit.failure import AuditFailure
+from piecework.local.atomic import write_file
 from piecework.protocol.delta import Delta, job_key, task_key
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_LIFETIME_MS
@@ -211,12 +211,8 @@ class Auditor:
         """Write down where the audit stands, for `load`. In the middle of a snapshot, the earlier file stays."""
         if self._snapshot or not self.position:
             return
-        draft = path.with_name(f"{path.name}.{os.getpid()}.part")
-        with draft.open("wb") as file:
-            records, unexpired = _whole(self.market), list(self._unexpired)
-            file.write(pack(_Saved(self._progress, self.market.genesis, records, unexpired, self.lasting)))
-            os.fsync(file.fileno())
-        draft.replace(path)
+        records, unexpired = _whole(self.market), list(self._unexpired)
+        write_file(path, pack(_Saved(self._progress, self.market.genesis, records, unexpired, self.lasting)))
 
     @classmethod
     def load(cls, path: Path) -> Self:

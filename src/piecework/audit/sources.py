@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from piecework.engine.audit.auditor import Auditor
-from piecework.engine.audit.comparison import compare_served, compare_stored
-from piecework.engine.audit.failure import AuditFailure
+from piecework.audit.auditor import Auditor
+from piecework.audit.comparison import compare_served, compare_stored
+from piecework.audit.failure import AuditFailure
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.queries import GetLedger, GetLog, Query
