@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.processes import serving
-from tests.support.yard import Yard
+from tests.support.worker_harness import WorkerHarness
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +10,7 @@ def worker_host(tmp_path_factory):
 
 
 @pytest.fixture
-def yard(worker_host, tmp_path):
-    yard = Yard(worker_host, tmp_path)
-    yield yard
-    yard.close()
+def harness(worker_host, tmp_path):
+    harness = WorkerHarness(worker_host, tmp_path)
+    yield harness
+    harness.close()

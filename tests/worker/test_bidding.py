@@ -20,41 +20,43 @@ def bidders(task):
     return [(bid.worker, bid.price) for bid in task.bids]
 
 
-def test_a_function_prices_each_task_from_its_payload(yard):
-    earlier = yard.auction("square", 3)
+def test_a_function_prices_each_task_from_its_payload(harness):
+    earlier = harness.auction("square", 3)
     price = "lambda task: None if task.payload == 0 else task.price / (task.payload + 1) if task.payload < 9 else 0.5"
-    worker = yard.script(SQUARES.format(bid=price, answer="[number**2, piecework.current_job().task]"), concurrency=3)
-    declined, inexact, later = (yard.auction("square", number) for number in (0, 9, 4))
-    assert eventually(lambda: bidders(later)) == [(yard.address(), Decimal("0.2"))]
-    assert bidders(earlier) == [(yard.address(), Decimal("0.25"))]
+    worker = harness.script(
+        SQUARES.format(bid=price, answer="[number**2, piecework.current_job().task]"), concurrency=3
+    )
+    declined, inexact, later = (harness.auction("square", number) for number in (0, 9, 4))
+    assert eventually(lambda: bidders(later)) == [(harness.address(), Decimal("0.2"))]
+    assert bidders(earlier) == [(harness.address(), Decimal("0.25"))]
     assert bidders(declined) == bidders(inexact) == []
     assert "not an exact amount" in worker.output
     later.close_bidding()
     assert later.result(60) == [16, later.id]
-    assert yard.post("square", 5).result(60) == [25, None]
+    assert harness.post("square", 5).result(60) == [25, None]
 
 
-def test_a_seat_holds_capacity_until_it_is_outbid_and_a_drain_withdraws_it(yard):
-    worker = yard.script(SQUARES.format(bid="'0.5'", answer="number**2"))
-    too_cheap = yard.auction("square", 1, price="0.49")
-    first, second = yard.auction("square", 2, seats=1), yard.auction("square", 3, seats=1)
-    eventually(lambda: first.bids and not yard.takers("square"))
-    plain = yard.post("square", 4)
+def test_a_seat_holds_capacity_until_it_is_outbid_and_a_drain_withdraws_it(harness):
+    worker = harness.script(SQUARES.format(bid="'0.5'", answer="number**2"))
+    too_cheap = harness.auction("square", 1, price="0.49")
+    first, second = harness.auction("square", 2, seats=1), harness.auction("square", 3, seats=1)
+    eventually(lambda: first.bids and not harness.takers("square"))
+    plain = harness.post("square", 4)
     assert (bidders(second), bidders(too_cheap), plain.state) == ([], [], "open")
 
-    rival = yard.client("rival")
-    rival.send("register_worker", queue=yard.queue, stake=20_000_000)
+    rival = harness.client("rival")
+    rival.send("register_worker", queue=harness.queue, stake=20_000_000)
     rival.send("place_bid", task=first.id, price=400_000)
-    assert eventually(lambda: bidders(second)) == [(yard.address(), Decimal("0.5"))]
+    assert eventually(lambda: bidders(second)) == [(harness.address(), Decimal("0.5"))]
 
     worker.send_signal(signal.SIGINT)
     assert worker.wait(60) == 0
-    assert (bidders(second), yard.record().active) == ([], 0)
+    assert (bidders(second), harness.record().active) == ([], 0)
 
 
-def test_a_cancelled_task_frees_its_seat(yard):
-    yard.script(SQUARES.format(bid="'0.5'", answer="number**2"))
-    first, second = yard.auction("square", 2), yard.auction("square", 3)
+def test_a_cancelled_task_frees_its_seat(harness):
+    harness.script(SQUARES.format(bid="'0.5'", answer="number**2"))
+    first, second = harness.auction("square", 2), harness.auction("square", 3)
     eventually(lambda: first.bids)
     first.cancel()
     eventually(lambda: second.bids)
@@ -62,7 +64,7 @@ def test_a_cancelled_task_frees_its_seat(yard):
     assert second.result(60) == 9
 
 
-def most_held(yard, task_ids):
+def most_held(harness, task_ids):
     """The most seats and jobs that each key had at once, from the tasks' histories."""
     steps = {"bid": 1} | dict.fromkeys(
         ("outbid", "bid_withdrawn", "bid_cancelled", "submitted", "gave_back", "timed_out"), -1
@@ -70,7 +72,7 @@ def most_held(yard, task_ids):
     changes = sorted(
         (moment.position, steps[event.what], event.address)
         for id in task_ids
-        for moment in yard.operator.read(GetHistory(task=id)).moments
+        for moment in harness.operator.read(GetHistory(task=id)).moments
         for event in moment.events
         if event.what in steps
     )
@@ -81,7 +83,7 @@ def most_held(yard, task_ids):
     return most
 
 
-def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(yard):
+def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(harness):
     honest = "number**2"
     cast = {
         "liar": ("0.1", "number**2 + 1"),
@@ -92,7 +94,7 @@ def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(yard):
     }
     limits = {name: 2 if name == "doomed" else 40 for name in cast}
     workers = {
-        name: yard.script(
+        name: harness.script(
             SQUARES.format(bid=repr(bid), answer=answer), key=name, stake="1000", max_active=limits[name], wait=False
         )
         for name, (bid, answer) in cast.items()
@@ -100,13 +102,13 @@ def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(yard):
     for worker in workers.values():
         worker.wait_for("Working on")
 
-    opener = yard.auction("square", 0, agree=2, timeout=4)
+    opener = harness.auction("square", 0, agree=2, timeout=4)
     eventually(lambda: {bid.price for bid in opener.bids} == {Decimal("0.1"), Decimal("0.2"), Decimal("0.3")})
     opener.close_bidding()
-    yard.wait_for_marks("won")
+    harness.wait_for_marks("won")
     workers.pop("doomed").destroy()
-    options = {"price": "1", "agree": 2, "bidding": 0.4, "rounds": 100, "queue": yard.queue, "window": 60}
-    tasks = [opener, *yard.creator.map("square", range(1, 200), **options)]
+    options = {"price": "1", "agree": 2, "bidding": 0.4, "rounds": 100, "queue": harness.queue, "window": 60}
+    tasks = [opener, *harness.creator.map("square", range(1, 200), **options)]
 
     undecided = []
     for number, task in enumerate(tasks):
@@ -116,24 +118,28 @@ def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(yard):
             assert sorted(disagreement.results.values()) == [number**2, number**2 + 1]
             undecided.append(task)
     assert len(tasks) == 200 and opener in undecided and len(undecided) < 100
-    disputed = yard.operator.read(ListJobs(queue=yard.queue, states=("disputed",), limit=1000)).jobs
-    assert {job.worker for job in disputed} == {yard.address("liar")}
-    most = most_held(yard, [task.id for task in tasks])
-    assert all(1 <= most[yard.address(name)] <= limit == yard.record(name).max_active for name, limit in limits.items())
+    disputed = harness.operator.read(ListJobs(queue=harness.queue, states=("disputed",), limit=1000)).jobs
+    assert {job.worker for job in disputed} == {harness.address("liar")}
+    most = most_held(harness, [task.id for task in tasks])
+    assert all(
+        1 <= most[harness.address(name)] <= limit == harness.record(name).max_active for name, limit in limits.items()
+    )
 
     for task in undecided:
         for job in task.jobs:
             if job.state == "submitted":
                 job.approve() if job.result() == task.payload**2 else job.dispute("wrong")
-    disputed = yard.operator.read(ListJobs(queue=yard.queue, states=("disputed",), limit=1000)).jobs
-    assert not any(each.code for each in yard.operator.send_all([ResolveDispute(job.id, False) for job in disputed]))
-    eventually(lambda: all(task.at_rest for task in yard.operator.read(ListTasks(queue=yard.queue, limit=1000)).tasks))
-    assert not any(outcome.code for outcome in yard.creator.send_all([CloseTask(task.id) for task in tasks]))
+    disputed = harness.operator.read(ListJobs(queue=harness.queue, states=("disputed",), limit=1000)).jobs
+    assert not any(each.code for each in harness.operator.send_all([ResolveDispute(job.id, False) for job in disputed]))
+    eventually(
+        lambda: all(task.at_rest for task in harness.operator.read(ListTasks(queue=harness.queue, limit=1000)).tasks)
+    )
+    assert not any(outcome.code for outcome in harness.creator.send_all([CloseTask(task.id) for task in tasks]))
     for worker in workers.values():
         worker.terminate()
     assert [worker.wait(60) for worker in workers.values()] == [0] * 4
-    assert {name for name in cast if yard.record(name).slashed} == {"liar", "doomed"}
-    assert (yard.record("doomed").expired, yard.record("liar").earned) == (1, 0)
+    assert {name for name in cast if harness.record(name).slashed} == {"liar", "doomed"}
+    assert (harness.record("doomed").expired, harness.record("liar").earned) == (1, 0)
     for name in cast:
-        yard.client(name).send("deregister_worker", queue=yard.queue)
-    assert yard.totals().vault == 0
+        harness.client(name).send("deregister_worker", queue=harness.queue)
+    assert harness.totals().vault == 0

@@ -12,7 +12,7 @@ import piecework
 from piecework import JobFailed
 from piecework.testing import Sandbox
 from tests.support.processes import eventually
-from tests.support.yard import is_running
+from tests.support.worker_harness import is_running
 
 MISBEHAVING = """
     import subprocess
@@ -47,8 +47,8 @@ def failure(job):
 
 
 @pytest.mark.parametrize("handlers", [PLAIN, ASYNC], ids=["plain", "async"])
-def test_a_failing_handler_gives_its_job_back_with_the_reason(yard, handlers):
-    worker = yard.script(handlers)
+def test_a_failing_handler_gives_its_job_back_with_the_reason(harness, handlers):
+    worker = harness.script(handlers)
     for what, reason in {
         "raise": "ValueError: no such \x1b[31mcolour",
         "exit": "SystemExit: 3",
@@ -56,15 +56,15 @@ def test_a_failing_handler_gives_its_job_back_with_the_reason(yard, handlers):
         "odd": "cannot be sent as JSON",
         "hang": "still running",
     }.items():
-        assert reason in failure(yard.post("do", what, max_retries=0, timeout=3 if what == "hang" else 60))
-        assert yard.post("do", {"after": what}).result(60) == {"after": what}
-    assert (yard.record().slashed, yard.record().given_back) == (0, 5)
+        assert reason in failure(harness.post("do", what, max_retries=0, timeout=3 if what == "hang" else 60))
+        assert harness.post("do", {"after": what}).result(60) == {"after": what}
+    assert (harness.record().slashed, harness.record().given_back) == (0, 5)
     assert "in do" in worker.output and "\x1b" not in worker.output
-    eventually(lambda: not any(is_running(pid) for pid in yard.marks("hanging") if pid != worker.pid))
+    eventually(lambda: not any(is_running(pid) for pid in harness.marks("hanging") if pid != worker.pid))
 
 
-def test_a_crash_in_the_middle_of_a_chunk_fails_only_that_job_and_runs_no_other_twice(yard):
-    yard.script("""
+def test_a_crash_in_the_middle_of_a_chunk_fails_only_that_job_and_runs_no_other_twice(harness):
+    harness.script("""
         @worker.handler("do")
         def do(number):
             mark("ran")
@@ -72,16 +72,16 @@ def test_a_crash_in_the_middle_of_a_chunk_fails_only_that_job_and_runs_no_other_
                 os.kill(os.getpid(), signal.SIGKILL)
             return number
     """)
-    jobs = yard.map("do", range(1600), max_retries=0)
+    jobs = harness.map("do", range(1600), max_retries=0)
     failed = [job for job in jobs if job.state != "completed"]
     assert [job.payload for job in failed] == [499, 999, 1499]
     assert "killed by signal 9" in failure(failed[0])
     assert all(job.result() == job.payload for job in jobs if job not in failed)
-    assert len(yard.marks("ran")) == 1600
+    assert len(harness.marks("ran")) == 1600
 
 
-def test_a_job_that_holds_up_its_chunk_does_not_hold_up_the_others(yard):
-    yard.script(
+def test_a_job_that_holds_up_its_chunk_does_not_hold_up_the_others(harness):
+    harness.script(
         """
         @worker.handler("do")
         def do(number):
@@ -93,16 +93,16 @@ def test_a_job_that_holds_up_its_chunk_does_not_hold_up_the_others(yard):
         concurrency=2,
     )
     finished = []
-    for job in yard.creator.map("do", range(1000), reward="0.0001", queue=yard.queue, ordered=False):
+    for job in harness.creator.map("do", range(1000), reward="0.0001", queue=harness.queue, ordered=False):
         finished.append(job.result())
         if len(finished) == 999:
-            yard.release("go")
+            harness.release("go")
     assert finished[-1] == 700
-    assert len(yard.marks("ran")) == 1000
+    assert len(harness.marks("ran")) == 1000
 
 
-def test_plain_handlers_run_in_parallel_each_after_its_own_setup(yard):
-    worker = yard.script(
+def test_plain_handlers_run_in_parallel_each_after_its_own_setup(harness):
+    worker = harness.script(
         """
         @worker.setup
         def load():
@@ -120,54 +120,54 @@ def test_plain_handlers_run_in_parallel_each_after_its_own_setup(yard):
         """,
         concurrency=3,
     )
-    assert len(yard.marks("setup")) == 3
+    assert len(harness.marks("setup")) == 3
     before = time.time()
-    jobs = [yard.post("meet", reward="0.25", timeout=1000) for _ in range(3)]
+    jobs = [harness.post("meet", reward="0.25", timeout=1000) for _ in range(3)]
     results = [job.result(60) for job in jobs]
-    assert sorted(result[0] for result in results) == sorted(yard.marks("setup"))
-    assert worker.pid not in yard.marks("setup")
+    assert sorted(result[0] for result in results) == sorted(harness.marks("setup"))
+    assert worker.pid not in harness.marks("setup")
     assert [result[1:4] for result in results] == [[job.id, 1, "0.25"] for job in jobs]
     assert all(before + 900 < result[4] < time.time() + 1000 for result in results)
 
 
-def test_a_child_that_dies_while_idle_costs_no_job(yard):
-    yard.script("""
+def test_a_child_that_dies_while_idle_costs_no_job(harness):
+    harness.script("""
         worker.setup(lambda: mark("setup"))
         worker.handler("stop")(lambda _: signal.setitimer(signal.ITIMER_REAL, 0.3))
     """)
-    yard.post("stop").result(60)
-    yard.wait_for_marks("setup", 2)
-    yard.post("stop", max_retries=0).result(60)
-    assert yard.record().given_back == 0
+    harness.post("stop").result(60)
+    harness.wait_for_marks("setup", 2)
+    harness.post("stop", max_retries=0).result(60)
+    assert harness.record().given_back == 0
 
 
-def test_an_async_handler_that_blocks_the_loop_is_broken_off(yard):
-    yard.script(ASYNC)
-    assert "blocked" in failure(yard.post("do", "block", max_retries=0, timeout=5))
-    assert yard.post("do", "next").result(60) == "next"
-    assert yard.record().slashed == 0
+def test_an_async_handler_that_blocks_the_loop_is_broken_off(harness):
+    harness.script(ASYNC)
+    assert "blocked" in failure(harness.post("do", "block", max_retries=0, timeout=5))
+    assert harness.post("do", "next").result(60) == "next"
+    assert harness.record().slashed == 0
 
 
-def test_an_async_handler_that_kills_the_worker_gets_nobody_slashed(yard):
-    worker = yard.script(ASYNC, concurrency=2)
-    bystander = yard.post("do", "hang")
-    yard.wait_for_marks("hanging")
-    assert failure(yard.post("do", "crash", max_retries=0)) == "the handler killed the worker."
+def test_an_async_handler_that_kills_the_worker_gets_nobody_slashed(harness):
+    worker = harness.script(ASYNC, concurrency=2)
+    bystander = harness.post("do", "hang")
+    harness.wait_for_marks("hanging")
+    assert failure(harness.post("do", "crash", max_retries=0)) == "the handler killed the worker."
     assert worker.wait(60) == -signal.SIGKILL
-    assert yard.job_record(bystander).state == "open"
-    assert (yard.record().slashed, yard.record().active) == (0, 0)
+    assert harness.job_record(bystander).state == "open"
+    assert (harness.record().slashed, harness.record().active) == (0, 0)
 
 
-def test_an_extended_deadline_is_used(yard):
-    yard.script("""
+def test_an_extended_deadline_is_used(harness):
+    harness.script("""
         @worker.handler("slow")
         def slow(_):
             mark("started")
             time.sleep((piecework.current_job().deadline.timestamp() - time.time()) + 1.6)
             return "done"
     """)
-    job = yard.post("slow", timeout=3, max_retries=0)
-    yard.wait_for_marks("started")
+    job = harness.post("slow", timeout=3, max_retries=0)
+    harness.wait_for_marks("started")
     job.extend(600)
     assert job.result(60) == "done"
 
@@ -179,12 +179,12 @@ def test_an_extended_deadline_is_used(yard):
         ("import _thread\nlock = _thread.allocate_lock()\nworker.handler('k')(lambda _: lock)", "@worker.setup"),
     ],
 )
-def test_a_worker_that_cannot_start_its_handlers_says_why_and_claims_nothing(yard, handlers, said):
-    job = yard.post("k")
-    worker = yard.script(handlers, wait=False)
+def test_a_worker_that_cannot_start_its_handlers_says_why_and_claims_nothing(harness, handlers, said):
+    job = harness.post("k")
+    worker = harness.script(handlers, wait=False)
     assert worker.wait(60) == 1
     assert said in worker.output
-    assert (yard.job_record(job).state, yard.job_record(job).attempt) == ("open", 1)
+    assert (harness.job_record(job).state, harness.job_record(job).attempt) == ("open", 1)
 
 
 async def test_async_handlers_share_the_callers_loop_and_cancelling_gives_back():

@@ -7,18 +7,18 @@ import pytest
 
 from piecework import JobFailed
 from tests.support.processes import eventually
-from tests.support.yard import is_running
+from tests.support.worker_harness import is_running
 
 
-def test_a_program_gets_the_payload_as_it_is_and_no_shell(yard):
-    yard.command("--kind", "cat", "--output", "bytes", "--", "sh", "-c", 'printf %s "$0"; cat', "$HOME;")
+def test_a_program_gets_the_payload_as_it_is_and_no_shell(harness):
+    harness.command("--kind", "cat", "--output", "bytes", "--", "sh", "-c", 'printf %s "$0"; cat', "$HOME;")
     large = bytes(range(256)) * 8000
     for payload, stdin in [("é\r\n", "é\r\n".encode()), (large, large), ({"a": [1]}, b'{"a":[1]}'), (None, b"")]:
-        assert yard.post("cat", payload).result(60) == b"$HOME;" + stdin
+        assert harness.post("cat", payload).result(60) == b"$HOME;" + stdin
 
 
-def test_what_goes_wrong_in_a_program_reaches_the_creator(yard):
-    yard.command("--kind", "sh", "--output", "json", "--", "sh")
+def test_what_goes_wrong_in_a_program_reaches_the_creator(harness):
+    harness.command("--kind", "sh", "--output", "json", "--", "sh")
     for script, reason in {
         "seq 100000 >&2; echo last words >&2; exit 7": r"(?s)exited with status 7: .*100000\nlast words$",
         "yes": "limit of 8 MiB",
@@ -27,29 +27,29 @@ def test_what_goes_wrong_in_a_program_reaches_the_creator(yard):
         "sleep 600 & echo $! > sleeper; wait": "still running",
     }.items():
         with pytest.raises(JobFailed, match=reason) as raised:
-            yard.post("sh", script, max_retries=0, timeout=3 if "sleep" in script else 60).result(60)
+            harness.post("sh", script, max_retries=0, timeout=3 if "sleep" in script else 60).result(60)
         assert len(raised.value.error) <= 2000
-        job = yard.post("sh", 'echo "[$PIECEWORK_JOB_ID, null]"; exit\n' + "#" * 200_000)
+        job = harness.post("sh", 'echo "[$PIECEWORK_JOB_ID, null]"; exit\n' + "#" * 200_000)
         assert job.result(60) == [job.id, None]
-    eventually(lambda: not any(map(is_running, yard.marks("sleeper"))))
-    assert yard.record().slashed == 0
+    eventually(lambda: not any(map(is_running, harness.marks("sleeper"))))
+    assert harness.record().slashed == 0
 
 
-def test_a_module_is_loaded_and_options_override_it(yard):
-    yard.write("""
+def test_a_module_is_loaded_and_options_override_it(harness):
+    harness.write("""
         @worker.handler("double")
         def double(number):
             return 2 * number
     """)
-    cheap = yard.post("double", 1, reward="0.1")
-    worker = yard.command("handlers:worker", "--stake", "33", "--min-reward", "0.5", "--bid", "0.3")
-    assert yard.post("double", 2, reward="0.5").result(60) == 4
-    task = yard.auction("double", 3)
+    cheap = harness.post("double", 1, reward="0.1")
+    worker = harness.command("handlers:worker", "--stake", "33", "--min-reward", "0.5", "--bid", "0.3")
+    assert harness.post("double", 2, reward="0.5").result(60) == 4
+    task = harness.auction("double", 3)
     assert eventually(lambda: task.bids)[0].price == Decimal("0.3")
     worker.send_signal(signal.SIGINT)
     assert worker.wait(60) == 0
-    assert (yard.record().stake, yard.job_record(cheap).state) == (33_000_000, "open")
-    assert yard.operator.address in worker.output and "10% of the stake" in worker.output
+    assert (harness.record().stake, harness.job_record(cheap).state) == (33_000_000, "open")
+    assert harness.operator.address in worker.output and "10% of the stake" in worker.output
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_a_module_is_loaded_and_options_override_it(yard):
         (["--kind", "k", "--stake", "99999", "--", "cat"], 1, "the stake"),
     ],
 )
-def test_mistakes_are_explained(yard, arguments, code, said):
-    worker = yard.command(*arguments, wait=False)
+def test_mistakes_are_explained(harness, arguments, code, said):
+    worker = harness.command(*arguments, wait=False)
     assert worker.wait(60) == code
     assert said in worker.output and "Traceback" not in worker.output
 

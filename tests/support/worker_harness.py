@@ -33,7 +33,7 @@ def is_running(pid):
         return False
 
 
-class Yard:
+class WorkerHarness:
     def __init__(self, host, folder):
         """`host` is the site that serves the market."""
         self.site = Site(folder)
