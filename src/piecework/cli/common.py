@@ -1,13 +1,4 @@
-"""What commands share: their options, and output in which users' text stays text.
-
-A command looks like this, and may be `async` (with `client.connect_async()`):
-
-    def example(*, timeout: Duration | None = None, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
-        with client.connect() as market:
-            ...
-
-It returns nothing or an exit code, and raises `PieceworkError` to fail (exit 1) or `UsageError` (exit 2).
-"""
+"""The options that most commands have: the market to connect to, durations and --json."""
 
 import re
 from collections.abc import Sequence
@@ -18,25 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Final
 
 from cyclopts import Group, Parameter, Token
 
-from piecework.cli.output import UsageError, print_json, print_table, safe, say
 from piecework.protocol.units import DURATION_UNITS, show_duration, to_ms
 
 if TYPE_CHECKING:
     from piecework.client.blocking import Market
     from piecework.client.market import AsyncMarket
-
-__all__ = [
-    "DEFAULT_CLIENT",
-    "Client",
-    "Duration",
-    "Json",
-    "UsageError",
-    "parse_duration",
-    "print_json",
-    "print_table",
-    "safe",
-    "say",
-]
 
 _DURATION_PART: Final = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(ms|[dhms]) ?")
 

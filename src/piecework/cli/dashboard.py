@@ -14,7 +14,8 @@ import msgspec
 import uvicorn
 from cyclopts import Parameter
 
-from piecework.cli.common import DEFAULT_CLIENT, Client, UsageError, say
+from piecework.cli.common import DEFAULT_CLIENT, Client
+from piecework.cli.output import UsageError, say
 from piecework.cli.signer import Signer
 from piecework.client.connection import Connection
 from piecework.local.home import load_key, private_folder

@@ -9,7 +9,6 @@ from cyclopts import Parameter
 
 from piecework.cli.chain import NO_BACKING, Backing
 from piecework.cli.database import database_location
-from piecework.cli.dispute_alarm import DisputeAlarm
 from piecework.cli.output import UsageError, say
 from piecework.cli.welcome import welcome
 from piecework.engine.engine import Settings
@@ -17,6 +16,7 @@ from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
 from piecework.server import logs, serving
+from piecework.server.dispute_alarm import DisputeAlarm
 
 
 def serve(

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, UsageError
+from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
+from piecework.cli.output import UsageError
 from piecework.protocol.limits import MAX_ACTIVE
 from piecework.worker.context import ThisProcess
 from piecework.worker.program import Output, Program

@@ -7,8 +7,9 @@ from typing import Annotated, Final
 
 from cyclopts import Group, Parameter, validators
 
-from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, UsageError
+from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
 from piecework.cli.map.source import STDIN, Format, Layout
+from piecework.cli.output import UsageError
 
 _JOBS: Final = Group("A job for each row", sort_key=0.1)
 _AUCTIONS: Final = Group("An auction for each row", sort_key=0.2)
