@@ -5,6 +5,7 @@ from html import unescape
 
 import httpx
 
+from piecework.dashboard.routes import Dashboard
 from piecework.protocol.credentials import issue_token
 from piecework.server.app import create_app
 from tests.support.answers import answer
@@ -47,7 +48,7 @@ class Bench:
     def __init__(self, box):
         self.box, self.client = box, box.client
         self.node, self.thread = box._market.node, box._market.thread
-        self.app = create_app(self.node)
+        self.app = create_app(self.node, [Dashboard(self.node).router()])
         self.operator, self.alice = box.client("operator"), box.client("alice")
         self.operator.send("create_queue", queue="default", arbiters=[self.address("judge")], fee_bps=100)
         for name in ("alice", "bob", "w1", "w2", "w3"):

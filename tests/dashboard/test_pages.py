@@ -4,13 +4,13 @@ from typing import get_args
 import msgspec
 import pytest
 
+from piecework.dashboard.evidence import preview
+from piecework.dashboard.wording import EVENTS
 from piecework.engine.reserves import Reserves
 from piecework.protocol import events
 from piecework.protocol.attachments import pack
 from piecework.protocol.instructions import CreateJob, FailJob
 from piecework.protocol.limits import MAX_INTEGER, MIB
-from piecework.server.dashboard.evidence import preview
-from piecework.server.dashboard.wording import EVENTS
 from tests.dashboard.bench import CR, words
 from tests.support.answers import answer
 

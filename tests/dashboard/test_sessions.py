@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from piecework.server.dashboard import sessions
-from piecework.server.dashboard.sessions import LINK_MS, MOST_PER_KEY, SESSION_MS, Login, Passes
+from piecework.dashboard import sessions
+from piecework.dashboard.sessions import LINK_MS, MOST_PER_KEY, SESSION_MS, Login, Passes
 
 PAGES = ["", "/jobs", "/jobs/1", "/tasks", "/workers", "/creators", "/search?q=1", "/review", "/files/jobs/1/payloads"]
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from piecework.cli.signer import Signer
+from piecework.dashboard.signer import Signer
 from piecework.protocol.attachments import pack
 from tests.dashboard.bench import CR, Visitor, words
 from tests.support.answers import answer
@@ -12,12 +12,12 @@ from tests.support.answers import answer
 ORIGIN = "http://127.0.0.1:1"
 
 
-class Desk(Visitor):
+class SignerClient(Visitor):
     def __init__(self, bench, name):
         async def log_in():
             return "the market's link"
 
-        signer = Signer(bench.client(name)._inner, "http://market.test", 1, log_in)
+        signer = Signer(bench.client(name)._inner, "http://market.test", 1, log_in, print)
         super().__init__(signer.app(), bench.thread)
         self.http.base_url, self.http.headers["origin"] = ORIGIN, ORIGIN
         self.code = signer.new_link().partition("#")[2]
@@ -26,8 +26,8 @@ class Desk(Visitor):
     def send(self, path, headers=None, **form):
         return self.request("POST", path, data=form, headers=headers)
 
-    def propose(self, **wish):
-        page = self.send("/propose", **wish).text
+    def propose(self, **asked):
+        page = self.send("/propose", **asked).text
         ticket = re.search(r'name="proposal" value="(.*?)"', page)
         return ticket and ticket[1], words(page)
 
@@ -39,24 +39,24 @@ def states(bench):
 def test_only_what_was_shown_is_signed_and_only_once(bench):
     for reward in ("1", "2.5", "4"):
         bench.submitted(reward=reward)
-    desk = Desk(bench, "alice")
-    ticket, page = desk.propose(action="approve", job=[1, 2, 2, 9])
+    signer = SignerClient(bench, "alice")
+    ticket, page = signer.propose(action="approve", job=[1, 2, 2, 9])
     assert "This pays 3.5 CR" in page and "#9 does not exist" in page
     assert re.findall(r"\w+\(.*?\)", page) == ["approve_result(job=1)", "approve_result(job=2)"]
     assert states(bench) == ["submitted"] * 3
-    assert "Approved 2 jobs" in desk.send("/sign", proposal=ticket, job=3, action="dispute").text
+    assert "Approved 2 jobs" in signer.send("/sign", proposal=ticket, job=3, action="dispute").text
     assert states(bench) == ["completed", "completed", "submitted"]
-    assert "signed already" in desk.send("/sign", proposal=ticket).text
+    assert "signed already" in signer.send("/sign", proposal=ticket).text
 
 
 def test_approving_all_leaves_out_what_arrives_after_the_page(bench):
     bench.submitted()
     bench.submitted()
-    desk = Desk(bench, "alice")
-    ticket, _ = desk.propose(action="approve", all="true")
+    signer = SignerClient(bench, "alice")
+    ticket, _ = signer.propose(action="approve", all="true")
     bench.submitted()
     bench.alice.send("dispute_result", job=1)
-    outcome = words(desk.send("/sign", proposal=ticket).text)
+    outcome = words(signer.send("/sign", proposal=ticket).text)
     assert "Approved 1 job The market refused 1: #1:" in outcome
     assert states(bench) == ["disputed", "completed", "submitted"]
 
@@ -67,10 +67,10 @@ def test_approving_all_passes_over_the_jobs_of_tasks(bench):
     bench.client("w2").send("place_bid", task=task.id, price=CR)
     bench.alice.send("close_bidding", task=task.id)
     answer(bench.client("w2"), 2, "unchecked")
-    desk = Desk(bench, "alice")
-    ticket, page = desk.propose(action="approve", all="true")
+    signer = SignerClient(bench, "alice")
+    ticket, page = signer.propose(action="approve", all="true")
     assert f"#2 belongs to task {task.id}" in page
-    desk.send("/sign", proposal=ticket)
+    signer.send("/sign", proposal=ticket)
     assert states(bench) == ["completed", "submitted"]
 
 
@@ -80,30 +80,30 @@ def test_approving_all_passes_over_the_jobs_of_tasks(bench):
 )
 def test_a_request_from_elsewhere_reads_and_signs_nothing(bench, headers):
     bench.submitted()
-    desk = Desk(bench, "alice")
-    ticket, _ = desk.propose(action="approve", job=1)
-    assert desk.send("/propose", headers, action="approve", job=1).status_code == 403
-    assert desk.send("/sign", headers, proposal=ticket).status_code == 403
+    signer = SignerClient(bench, "alice")
+    ticket, _ = signer.propose(action="approve", job=1)
+    assert signer.send("/propose", headers, action="approve", job=1).status_code == 403
+    assert signer.send("/sign", headers, proposal=ticket).status_code == 403
     assert states(bench) == ["submitted"]
 
 
 def test_the_link_works_once(bench):
-    desk = Desk(bench, "alice")
-    assert [desk.send("/open", code=code).status_code for code in (desk.code, "")] == [403, 403]
+    signer = SignerClient(bench, "alice")
+    assert [signer.send("/open", code=code).status_code for code in (signer.code, "")] == [403, 403]
 
 
 def test_nothing_else_can_be_proposed(bench):
     bench.submitted()
-    desk = Desk(bench, "alice")
-    for wish in ({"action": "transfer"}, {"reason": "the server's"}, {"back": "//elsewhere.test"}, {"job": "x"}):
-        assert desk.send("/propose", **{"action": "dispute", "job": 1} | wish).status_code == 400
+    signer = SignerClient(bench, "alice")
+    for asked in ({"action": "transfer"}, {"reason": "the server's"}, {"back": "//elsewhere.test"}, {"job": "x"}):
+        assert signer.send("/propose", **{"action": "dispute", "job": 1} | asked).status_code == 400
     for name, action, why in (("bob", "approve", "is not yours"), ("judge", "for_worker", "is submitted")):
-        ticket, page = Desk(bench, name).propose(action=action, job=1)
+        ticket, page = SignerClient(bench, name).propose(action=action, job=1)
         assert ticket is None and why in page
 
 
 def test_evidence_that_does_not_match_its_hash_stops_the_signing(bench):
     bench.submitted(result="wrong")
     bench.node.service().engine.writer.archive.remember({"results": {1: pack("right")}})
-    ticket, page = Desk(bench, "alice").propose(action="approve", job=1)
+    ticket, page = SignerClient(bench, "alice").propose(action="approve", job=1)
     assert ticket is None and "do not match the hash" in page

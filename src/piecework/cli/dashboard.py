@@ -16,16 +16,16 @@ from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client
 from piecework.cli.output import UsageError, say
-from piecework.cli.signer import Signer
 from piecework.client.connection import Connection
+from piecework.dashboard.page_request import ROOT
+from piecework.dashboard.sessions import LOGIN_PURPOSE, Link, LinkRequest
+from piecework.dashboard.signer import Signer
 from piecework.local.home import load_key, private_folder
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MINUTE
 from piecework.protocol.queries import GetMarket, ListQueues
 from piecework.protocol.replies import Problem
-from piecework.server.dashboard.sessions import LOGIN_PURPOSE, Link, LinkRequest
-from piecework.server.dashboard.visit import ROOT
 from piecework.server.metrics import TOKEN_PURPOSE
 
 
@@ -57,7 +57,7 @@ async def dashboard(
         await connection.read(ListQueues())
         with _listen(signer_port) as listener:
             port = listener.getsockname()[1]
-            signer = Signer(market, connection.url, port, partial(_market_link, connection, port))
+            signer = Signer(market, connection.url, port, partial(_market_link, connection, port), say)
             config = uvicorn.Config(signer.app(), ws="none", lifespan="off", log_config=None, access_log=False)
             link = signer.new_link()
             print(link, flush=True)

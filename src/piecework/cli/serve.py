@@ -11,6 +11,7 @@ from piecework.cli.chain import NO_BACKING, Backing
 from piecework.cli.database import database_location
 from piecework.cli.output import UsageError, say
 from piecework.cli.welcome import welcome
+from piecework.dashboard.routes import Dashboard
 from piecework.engine.engine import Settings
 from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
@@ -86,4 +87,4 @@ def serve(
 
     # Ctrl-C is how a server is meant to be stopped, and it has shut down cleanly by the time this is raised.
     with suppress(KeyboardInterrupt):
-        serving.serve(node, listener, on_ready, vault_routes)
+        serving.serve(node, listener, on_ready, [Dashboard(node).router(), *vault_routes])

@@ -11,7 +11,6 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
 from piecework.server.api import api_routes
-from piecework.server.dashboard.routes import Dashboard
 from piecework.server.logs import warn_if_slow
 from piecework.server.metrics import metrics_route
 from piecework.server.openapi import document
@@ -33,7 +32,7 @@ def create_app(node: Node, more_routes: Sequence[Any] = ()) -> ASGIApp:
         return document()
 
     node.observers.append(warn_if_slow)
-    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), Dashboard(node).router(), *more_routes]
+    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), *more_routes]
     site = Litestar(routes, after_exception=[_log_failure], openapi_config=None, logging_config=None)
     api = api_routes(node)
 

@@ -5,9 +5,9 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
+from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
 from piecework.protocol.records import Account, Worker
-from piecework.server.dashboard.visit import Context, Visit, checked
 
 _PAGE: Final = 50
 _LATEST: Final = 10
@@ -20,35 +20,35 @@ class _Position(Struct):
     start: Annotated[int, Meta(ge=0)] = 0
 
 
-def _ranked(visit: Visit, rows: Sequence[Worker | Account], orders: tuple[str, ...]) -> Context:
+def _ranked(request: PageRequest, rows: Sequence[Worker | Account], orders: tuple[str, ...]) -> Context:
     """A page of `rows`, highest first by the column that was asked for."""
-    by = visit.params["by"] if visit.params.get("by") in orders else orders[0]
-    start = checked(_Position, visit.given("start")).start
+    by = request.params["by"] if request.params.get("by") in orders else orders[0]
+    start = checked(_Position, request.given("start")).start
     ranked = sorted(rows, key=lambda row: (-getattr(row, by), row.address))
     end = start + _PAGE
     return {"rows": ranked[start:end], "by": by, "total": len(rows), "next": end if end < len(rows) else 0}
 
 
-async def workers(visit: Visit) -> Context:
-    ledger, chosen = await visit.read(GetLedger()), visit.params.get("queue")
+async def workers(request: PageRequest) -> Context:
+    ledger, chosen = await request.read(GetLedger()), request.params.get("queue")
     rows = [worker for worker in ledger.workers if chosen in (None, worker.queue)]
     queues = {queue.name: queue for queue in ledger.queues}
-    return {**_ranked(visit, rows, _WORKER_ORDERS), "queues": queues, "chosen": chosen}
+    return {**_ranked(request, rows, _WORKER_ORDERS), "queues": queues, "chosen": chosen}
 
 
-async def creators(visit: Visit) -> Context:
-    accounts = (await visit.read(GetLedger())).accounts
+async def creators(request: PageRequest) -> Context:
+    accounts = (await request.read(GetLedger())).accounts
     rows = [account for account in accounts if account.escrowed or account.disputes_won or account.disputes_lost]
-    return _ranked(visit, rows, _CREATOR_ORDERS)
+    return _ranked(request, rows, _CREATOR_ORDERS)
 
 
-async def key(visit: Visit) -> Context:
-    address = visit.params["address"]
-    balance = await visit.read(GetBalance(address))
+async def key(request: PageRequest) -> Context:
+    address = request.params["address"]
+    balance = await request.read(GetBalance(address))
     return {
         "address": address,
         "balance": balance,
-        "queues": {queue.name: queue for queue in (await visit.read(ListQueues())).queues},
-        "posted": (await visit.read(ListJobs(creator=address, limit=_LATEST))).jobs,
-        "worked": (await visit.read(ListJobs(worker=address, limit=_LATEST))).jobs,
+        "queues": {queue.name: queue for queue in (await request.read(ListQueues())).queues},
+        "posted": (await request.read(ListJobs(creator=address, limit=_LATEST))).jobs,
+        "worked": (await request.read(ListJobs(worker=address, limit=_LATEST))).jobs,
     }

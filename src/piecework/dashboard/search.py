@@ -3,28 +3,28 @@
 from contextlib import suppress
 from typing import Any, Final
 
+from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import public_key
 from piecework.protocol.queries import ListJobs, ListQueues, ListTasks
 from piecework.protocol.records import Job, Task
-from piecework.server.dashboard.visit import Context, Visit, checked
 
 _NEWEST: Final = 10
 
 
-async def search(visit: Visit) -> Context:
-    text = visit.params.get("q", "")
-    queues = (await visit.read(ListQueues())).queues
+async def search(request: PageRequest) -> Context:
+    text = request.params.get("q", "")
+    queues = (await request.read(ListQueues())).queues
     readings: list[dict[str, Any]] = [{"ids": [text.removeprefix("#")]}, {"kind": text, "limit": _NEWEST}]
-    if visit.me is not None:
-        readings += [{"keys": [text], "queue": queue.name, "creator": visit.me} for queue in queues]
+    if request.me is not None:
+        readings += [{"keys": [text], "queue": queue.name, "creator": request.me} for queue in queues]
     jobs: dict[int, Job] = {}
     tasks: dict[int, Task] = {}
     for fields in readings:
         # Text that cannot be an id may still be a kind or a key.
         with suppress(Refused):
-            jobs |= {job.id: job for job in (await visit.read(checked(ListJobs, fields))).jobs}
-            tasks |= {task.id: task for task in (await visit.read(checked(ListTasks, fields))).tasks}
+            jobs |= {job.id: job for job in (await request.read(checked(ListJobs, fields))).jobs}
+            tasks |= {task.id: task for task in (await request.read(checked(ListTasks, fields))).tasks}
     address = None
     with suppress(Refused):
         address = public_key(text[:45]) and text

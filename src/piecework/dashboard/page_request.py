@@ -21,7 +21,7 @@ ROOT: Final = "/dashboard"
 
 
 @dataclass(frozen=True)
-class Visit:
+class PageRequest:
     """`me` is None for a guest in a public market. `params` are the path's and the query's, less empty ones."""
 
     node: Node

@@ -9,22 +9,22 @@ import msgspec
 from litestar import Request, Response, Router, get, post
 from litestar.handlers import HTTPRouteHandler
 
+from piecework.dashboard import overview, people, review, search, work
+from piecework.dashboard.page_request import ROOT, Context, PageRequest
+from piecework.dashboard.rendering import assets, guard_headers, html
+from piecework.dashboard.sessions import LINK_MS, LOGIN_PURPOSE, SESSION_MS, Link, LinkRequest, Login, Passes
 from piecework.engine.node import Node
 from piecework.engine.service import Service
 from piecework.protocol.credentials import token_holder
 from piecework.protocol.errors import Refused, Unavailable
 from piecework.protocol.queries import GetMarket
 from piecework.protocol.replies import Problem
-from piecework.server.dashboard import overview, people, review, search, work
-from piecework.server.dashboard.rendering import assets, guard_headers, html
-from piecework.server.dashboard.sessions import LINK_MS, LOGIN_PURPOSE, SESSION_MS, Link, LinkRequest, Login, Passes
-from piecework.server.dashboard.visit import ROOT, Context, Visit
 from piecework.server.wire import STATUS
 
 log = logging.getLogger("piecework.dashboard")
 
 AnyRequest = Request[Any, Any, Any]
-View = Callable[[Visit], Awaitable[Context | Response[Any]]]
+View = Callable[[PageRequest], Awaitable[Context | Response[Any]]]
 
 # A page's template has its view's name.
 _PAGES: Final[dict[str, View]] = {
@@ -147,13 +147,13 @@ class Dashboard:
         service = self._node.service()
         login = self._sessions.find(request.cookies.get(_cookie_name(service), ""))
         params = {name: value.strip() for name, value in request.query_params.items() if value.strip()}
-        visit = Visit(self._node, service, login.address if login else None, params | request.path_params)
+        page_request = PageRequest(self._node, service, login.address if login else None, params | request.path_params)
         if login is None and not service.engine.settings.public:
             raise Refused("unauthenticated", "this market is for its members.")
-        market = await visit.read(GetMarket())
+        market = await page_request.read(GetMarket())
         if request.headers.get(_SHOWN_HEADER) == str(market.position):
             return Response(b"", status_code=204, headers=guard_headers())
-        page = await view(visit)
+        page = await view(page_request)
         if isinstance(page, Response):
             return page
         common = {
@@ -162,8 +162,8 @@ class Dashboard:
             "position": market.position,
             "now_ms": self._node.clock.now_ms(),
             "outage_ms": market.outage_ms,
-            "me": visit.me,
-            "waiting": await review.waiting_for(visit, visit.me) if visit.me else None,
+            "me": page_request.me,
+            "waiting": await review.waiting_for(page_request, page_request.me) if page_request.me else None,
             "most_counted": review.MOST_COUNTED,
             "signer": login.signer if login else None,
             "params": params,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Final, NamedTuple
 
+from piecework.dashboard.wording import money
 from piecework.engine.samples import Interval
 from piecework.protocol.limits import DAY, HOUR, MINUTE, SECOND
 from piecework.protocol.units import Token, show_duration
-from piecework.server.dashboard.wording import money
 
 _ROUND_DURATIONS_MS: Final = (
     *(10, 20, 50, 100, 200, 500),

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
+from piecework.dashboard.charts import charts
+from piecework.dashboard.page_request import Context, PageRequest
+from piecework.dashboard.review import MOST_COUNTED
 from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import HOUR, MINUTE
@@ -11,9 +14,6 @@ from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueu
 from piecework.protocol.records import JobState, Queue
 from piecework.protocol.replies import Balance, Ledger
 from piecework.rules.workers import has_access
-from piecework.server.dashboard.charts import charts
-from piecework.server.dashboard.review import MOST_COUNTED
-from piecework.server.dashboard.visit import Context, Visit
 
 
 class Notice(NamedTuple):
@@ -29,29 +29,29 @@ def _vault_parts(queue: Queue) -> dict[str, int]:
     return {"rewards": queue.vault - sum(others.values()), **others}
 
 
-async def overview(visit: Visit) -> Context:
+async def overview(request: PageRequest) -> Context:
     notices = []
     # A list forces a checkpoint, which a busy market is better off without.
-    if visit.me is not None and any(queue.jobs["disputed"] for queue in (await visit.read(ListQueues())).queues):
-        disputed = (await visit.read(ListJobs(creator=visit.me, states=("disputed",), limit=MOST_COUNTED))).jobs
+    if request.me is not None and any(queue.jobs["disputed"] for queue in (await request.read(ListQueues())).queues):
+        disputed = (await request.read(ListJobs(creator=request.me, states=("disputed",), limit=MOST_COUNTED))).jobs
         notices += [Notice("disputed", len(disputed))] if disputed else []
-    balance = None if visit.me is None else await visit.read(GetBalance(visit.me))
-    ledger = await visit.read(GetLedger())
-    genesis = visit.service.engine.market.genesis
-    chosen = visit.params.get("queue", WHOLE_MARKET)
+    balance = None if request.me is None else await request.read(GetBalance(request.me))
+    ledger = await request.read(GetLedger())
+    genesis = request.service.engine.market.genesis
+    chosen = request.params.get("queue", WHOLE_MARKET)
     queues = sorted((queue for queue in ledger.queues if chosen in (WHOLE_MARKET, queue.name)), key=lambda q: q.name)
     if chosen and not queues:
         raise Refused("not_found", f"there is no queue {chosen!r}.")
     age_ms = ledger.now_ms - genesis.started_ms
-    span_name = visit.params.get("span", "10m" if age_ms < 10 * MINUTE else "1h" if age_ms < 6 * HOUR else "24h")
+    span_name = request.params.get("span", "10m" if age_ms < 10 * MINUTE else "1h" if age_ms < 6 * HOUR else "24h")
     if span_name not in SPANS:
         raise Refused("invalid", f"a chart spans one of {', '.join(SPANS)}.")
     span = SPANS[span_name]
-    with visit.service.engine.serving() as now_ms:
-        series = visit.service.engine.samples.series(chosen, span, now_ms)
+    with request.service.engine.serving() as now_ms:
+        series = request.service.engine.samples.series(chosen, span, now_ms)
     staffed = Counter(worker.queue for worker in ledger.workers if worker.registered)
     if balance is not None:
-        notices += _notices(balance, ledger, staffed, is_operator=visit.me == genesis.operator)
+        notices += _notices(balance, ledger, staffed, is_operator=request.me == genesis.operator)
     return {
         "notices": notices,
         "balance": balance,
@@ -61,7 +61,7 @@ async def overview(visit: Visit) -> Context:
         "supply": ledger.totals.supply,
         "in_wallets": sum(account.wallet for account in ledger.accounts),
         "in_vaults": sum(queue.vault for queue in ledger.queues),
-        "reserves": visit.node.reserves,
+        "reserves": request.node.reserves,
         "chosen": chosen,
         "spans": list(SPANS),
         "span": span_name,

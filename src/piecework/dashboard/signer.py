@@ -15,14 +15,13 @@ from urllib.parse import parse_qs
 from litestar import Litestar, Request, Response, get, post
 from litestar.connection import ASGIConnection
 
-from piecework.cli.output import say
-from piecework.cli.proposals import Proposal, Wish, carry_out, propose
 from piecework.client.market import AsyncMarket
+from piecework.dashboard.page_request import checked
+from piecework.dashboard.proposals import Proposal, SignRequest, carry_out, propose
+from piecework.dashboard.rendering import assets, guard_headers, html
+from piecework.dashboard.sessions import LINK_MS
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import SECOND
-from piecework.server.dashboard.rendering import assets, guard_headers, html
-from piecework.server.dashboard.sessions import LINK_MS
-from piecework.server.dashboard.visit import checked
 
 AnyRequest = Request[Any, Any, Any]
 
@@ -45,8 +44,16 @@ def _problem(_: AnyRequest, error: Exception) -> Response[Any]:
 
 
 class Signer:
-    def __init__(self, market: AsyncMarket, market_url: str, port: int, log_in: Callable[[], Awaitable[str]]) -> None:
-        """`log_in` gets a one-time link from the market."""
+    def __init__(
+        self,
+        market: AsyncMarket,
+        market_url: str,
+        port: int,
+        log_in: Callable[[], Awaitable[str]],
+        report: Callable[[str], None],
+    ) -> None:
+        """`log_in` gets a one-time link from the market, and `report` is told of each login and signature."""
+        self._report = report
         self._market = market
         self._market_url = market_url
         self._host = f"127.0.0.1:{port}"
@@ -72,7 +79,7 @@ class Signer:
 
         @post("/propose", guards=[self._require_secret])
         async def show(request: AnyRequest) -> Response[Any]:
-            return await self._propose(checked(Wish, await _form(request)))
+            return await self._propose(checked(SignRequest, await _form(request)))
 
         @post("/sign", guards=[self._require_secret])
         async def sign(request: AnyRequest) -> Response[Any]:
@@ -105,13 +112,13 @@ class Signer:
                 "this link has been used, or is more than 5 minutes old. For a new one, restart: piecework dashboard",
             )
         self._code_until = 0.0
-        say("A browser has logged in.")
+        self._report("A browser has logged in.")
         return Response(
             {"secret": self._secret, "link": await self._log_in()}, status_code=200, headers=guard_headers()
         )
 
-    async def _propose(self, wish: Wish) -> Response[Any]:
-        proposal, shown = await propose(self._market, wish)
+    async def _propose(self, asked: SignRequest) -> Response[Any]:
+        proposal, shown = await propose(self._market, asked)
         ticket = secrets.token_urlsafe(16)
         if proposal.jobs:
             self._proposals[ticket] = proposal
@@ -124,7 +131,7 @@ class Signer:
             raise Refused("not_found", "this was signed already, or is too old. Reload the page.")
         refused = await carry_out(self._market, proposal, reason.strip().replace("\r\n", "\n"))
         done = len(proposal.jobs) - len(refused)
-        say(f"Signed {proposal.instructions()[0].op()}: {done:,} done, {len(refused):,} refused.")
+        self._report(f"Signed {proposal.instructions()[0].op()}: {done:,} done, {len(refused):,} refused.")
         return self._page("signer_outcome", proposal, {"done": done, "refused": refused})
 
     def _page(self, template: str, proposal: Proposal, context: dict[str, Any]) -> Response[Any]:

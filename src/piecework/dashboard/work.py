@@ -6,15 +6,15 @@ from typing import Any, Final, get_args
 from litestar import Response
 from msgspec.structs import replace
 
+from piecework.dashboard.evidence import Exhibit, answer, differing_lines, gather, preview
+from piecework.dashboard.page_request import Context, PageRequest, checked
+from piecework.dashboard.rendering import guard_headers
 from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
 from piecework.protocol.records import Job, JobState, TaskState
 from piecework.protocol.replies import Records
-from piecework.server.dashboard.evidence import Exhibit, answer, differing_lines, gather, preview
-from piecework.server.dashboard.rendering import guard_headers
-from piecework.server.dashboard.visit import Context, Visit, checked
 
 _PAGE: Final = 50
 _MOST_EVENTS: Final = 1000
@@ -33,12 +33,12 @@ class Compared:
     differing: frozenset[int] = frozenset()
 
 
-async def _listing(visit: Visit, declared: type[ListJobs | ListTasks], states: Any, *facets: str) -> Context:
-    filters, state = visit.given(*facets), visit.params.get("state")
-    fields = {**filters, **visit.given("before"), "states": [state] if state else [], "limit": _PAGE}
+async def _listing(request: PageRequest, declared: type[ListJobs | ListTasks], states: Any, *facets: str) -> Context:
+    filters, state = request.given(*facets), request.params.get("state")
+    fields = {**filters, **request.given("before"), "states": [state] if state else [], "limit": _PAGE}
     query: ListJobs | ListTasks = checked(declared, fields)
-    page = await visit.read(query)
-    queues = (await visit.read(ListQueues())).queues
+    page = await request.read(query)
+    queues = (await request.read(ListQueues())).queues
     noun = "jobs" if declared is ListJobs else "tasks"
     # The queues count by state, and by nothing else.
     counted = [getattr(queue, noun) for queue in queues if query.queue in (None, queue.name)]
@@ -53,20 +53,20 @@ async def _listing(visit: Visit, declared: type[ListJobs | ListTasks], states: A
     }
 
 
-async def jobs(visit: Visit) -> Context:
-    return await _listing(visit, ListJobs, JobState, "queue", "kind", "creator", "worker")
+async def jobs(request: PageRequest) -> Context:
+    return await _listing(request, ListJobs, JobState, "queue", "kind", "creator", "worker")
 
 
-async def tasks(visit: Visit) -> Context:
-    return await _listing(visit, ListTasks, TaskState, "queue", "kind", "creator")
+async def tasks(request: PageRequest) -> Context:
+    return await _listing(request, ListTasks, TaskState, "queue", "kind", "creator")
 
 
-async def _timeline(visit: Visit, noun: str) -> tuple[int, list[tuple[int, Event]]]:
+async def _timeline(request: PageRequest, noun: str) -> tuple[int, list[tuple[int, Event]]]:
     """The id in the path, and its events. They outlive a job or a task that was closed."""
-    query = checked(GetHistory, {noun: visit.params["id"]})
+    query = checked(GetHistory, {noun: request.params["id"]})
     id, events = getattr(query, noun), list[tuple[int, Event]]()
     while True:
-        history = await visit.read(query)
+        history = await request.read(query)
         events += [(moment.time_ms, event) for moment in history.moments for event in moment.events]
         if history.next is None:
             break
@@ -80,29 +80,29 @@ def _shown(events: list[tuple[int, Event]]) -> Context:
     return {"events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
 
 
-async def job(visit: Visit) -> Context:
-    id, events = await _timeline(visit, "job")
-    for job, exhibits in await gather(visit.read, (id,)):
-        (queue,) = (await visit.read(ListQueues(job.queue))).queues
+async def job(request: PageRequest) -> Context:
+    id, events = await _timeline(request, "job")
+    for job, exhibits in await gather(request.read, (id,)):
+        (queue,) = (await request.read(ListQueues(job.queue))).queues
         return {"id": id, "job": job, "terms": queue.terms, "exhibits": exhibits, **_shown(events)}
     return {"id": id, "job": None, **_shown(events)}
 
 
-async def task(visit: Visit) -> Context:
-    id, events = await _timeline(visit, "task")
-    found = await visit.read(ListTasks(ids=(id,), include=("task_payloads",)))
+async def task(request: PageRequest) -> Context:
+    id, events = await _timeline(request, "task")
+    found = await request.read(ListTasks(ids=(id,), include=("task_payloads",)))
     if not found.tasks:
         return {"id": id, "task": None, **_shown(events)}
     task = found.tasks[0]
-    seats = await visit.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
+    seats = await request.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
     payload = found.task_payloads.get(id)
     # A seat's worker sees the payload through its job.
-    own_job = next((job.id for job in reversed(seats.jobs) if payload is None and job.worker == visit.me), None)
+    own_job = next((job.id for job in reversed(seats.jobs) if payload is None and job.worker == request.me), None)
     if own_job is not None:
-        payload = (await visit.read(ListJobs(ids=(own_job,), include=("task_payloads",)))).task_payloads.get(id)
+        payload = (await request.read(ListJobs(ids=(own_job,), include=("task_payloads",)))).task_payloads.get(id)
     results = []
     for job in [job for job in seats.jobs if job.result_hash][-_MOST_COMPARED:]:
-        page = await visit.read(ListJobs(ids=(job.id,), include=("results",)))
+        page = await request.read(ListJobs(ids=(job.id,), include=("results",)))
         results.append((job, Exhibit("Result", "results", job.result_hash or b"", page.results.get(job.id))))
     return {
         "id": id,
@@ -135,14 +135,14 @@ def _compare(results: list[tuple[Job, Exhibit]]) -> list[Compared]:
     return [compared(job, exhibit) for job, exhibit in results]
 
 
-async def download(visit: Visit) -> Response[Any]:
+async def download(request: PageRequest) -> Response[Any]:
     """The exact bytes, in a form that no browser opens as a page."""
-    noun, role = visit.params["noun"], visit.params["role"]
+    noun, role = request.params["noun"], request.params["role"]
     if noun not in ("jobs", "tasks"):
         raise Refused("not_found", "only jobs and tasks have attachments.")
     declared: type[ListJobs | ListTasks] = ListTasks if noun == "tasks" else ListJobs
-    query: ListJobs | ListTasks = checked(declared, {"ids": [visit.params["id"]], "include": [role]})
-    found: dict[int, bytes] = getattr(await visit.read(query), role)
+    query: ListJobs | ListTasks = checked(declared, {"ids": [request.params["id"]], "include": [role]})
+    found: dict[int, bytes] = getattr(await request.read(query), role)
     if not found:
         raise Refused("not_found", "there is no such attachment that your key may read.")
     (attachment,) = found.values()

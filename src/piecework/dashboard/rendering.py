@@ -13,11 +13,11 @@ from litestar.datastructures import CacheControlHeader
 from litestar.static_files import create_static_files_router
 from markupsafe import Markup
 
+from piecework.dashboard import wording
+from piecework.dashboard.page_request import ROOT
 from piecework.protocol.keys import short
 from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
-from piecework.server.dashboard import wording
-from piecework.server.dashboard.visit import ROOT
 
 _STATIC: Final = Path(__file__).with_name("static")
 # In every asset's URL, so that browsers can keep assets for good and still follow an upgrade.
@@ -94,7 +94,7 @@ def _url(path: str = "", **params: object) -> str:
 
 
 _templates = Environment(
-    loader=PackageLoader("piecework.server.dashboard"),
+    loader=PackageLoader("piecework.dashboard"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -8,22 +8,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from piecework.client.market import AsyncMarket
+from piecework.dashboard.evidence import Exhibit, gather
+from piecework.dashboard.page_request import ROOT
+from piecework.dashboard.review import MOST_AT_ONCE
 from piecework.protocol.attachments import WrongHash, digest, pack_reason
 from piecework.protocol.instructions import ApproveResult, DisputeResult, Instruction, ResolveDispute
 from piecework.protocol.limits import MAX_REASON_CHARS
 from piecework.protocol.queries import Ids, ListJobs, ListQueues
 from piecework.protocol.records import Job, Terms
 from piecework.rules.settlement import share
-from piecework.server.dashboard.evidence import Exhibit, gather
-from piecework.server.dashboard.review import MOST_AT_ONCE
-from piecework.server.dashboard.visit import ROOT
 
 Action = Literal["approve", "dispute", "for_worker", "for_creator"]
 
 _MOST_WITH_EVIDENCE: Final = 25
 
 
-class Wish(Struct, forbid_unknown_fields=True):
+class SignRequest(Struct, forbid_unknown_fields=True):
     """What a dashboard page links to. The market's server wrote it, so it decides nothing."""
 
     action: Action
@@ -49,20 +49,20 @@ class Proposal:
         return [ResolveDispute(job, self.action == "for_worker") for job in self.jobs]
 
 
-async def propose(market: AsyncMarket, wish: Wish) -> tuple[Proposal, dict[str, Any]]:
-    """What can be signed of `wish`, and what the person is shown of it."""
+async def propose(market: AsyncMarket, asked: SignRequest) -> tuple[Proposal, dict[str, Any]]:
+    """What can be signed of `asked`, and what the person is shown of it."""
     me = market.address
-    if wish.all:
+    if asked.all:
         jobs = (await market.read(ListJobs(creator=me, states=("submitted",), limit=MOST_AT_ONCE))).jobs
     else:
-        jobs = (await market.read(ListJobs(ids=wish.job))).jobs if wish.job else []
+        jobs = (await market.read(ListJobs(ids=asked.job))).jobs if asked.job else []
     terms = {queue.name: queue.terms for queue in (await market.read(ListQueues())).queues}
-    skipped = dict.fromkeys(sorted(set(wish.job) - {job.id for job in jobs}), "does not exist, or was closed")
-    skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], wish.action, me))}
-    if wish.all:
+    skipped = dict.fromkeys(sorted(set(asked.job) - {job.id for job in jobs}), "does not exist, or was closed")
+    skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], asked.action, me))}
+    if asked.all:
         skipped |= {job.id: f"belongs to task {job.task}, whose results need comparing" for job in jobs if job.task}
     jobs = [job for job in jobs if job.id not in skipped]
-    proposal = Proposal(wish.action, tuple(job.id for job in jobs), wish.back)
+    proposal = Proposal(asked.action, tuple(job.id for job in jobs), asked.back)
     evidence = await _evidence(market, proposal.jobs) if len(jobs) <= _MOST_WITH_EVIDENCE else {}
     orders = zip(jobs, proposal.instructions(), strict=True)
     return proposal, {

@@ -2,12 +2,12 @@
 
 from typing import Final
 
+from piecework.dashboard.evidence import gather
+from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
 from piecework.protocol.records import Job
-from piecework.server.dashboard.evidence import gather
-from piecework.server.dashboard.visit import Context, Visit, checked
 
 # One signature covers one transaction.
 MOST_AT_ONCE: Final = MAX_INSTRUCTIONS
@@ -15,15 +15,15 @@ MOST_COUNTED: Final = 100
 _PAGE: Final = 25
 
 
-async def disputes_to_rule(visit: Visit, me: str, before: int | None, limit: int) -> list[Job]:
+async def disputes_to_rule(request: PageRequest, me: str, before: int | None, limit: int) -> list[Job]:
     """The newest disputes in the visitor's queues on which it has not voted."""
     found: list[Job] = []
-    for queue in (await visit.read(ListQueues())).queues:
+    for queue in (await request.read(ListQueues())).queues:
         if me not in queue.terms.arbiters or not queue.jobs["disputed"]:
             continue
         cursor, unvoted, size = before, list[Job](), limit
         while len(unvoted) < limit:
-            page = await visit.read(ListJobs(queue=queue.name, states=("disputed",), before=cursor, limit=size))
+            page = await request.read(ListJobs(queue=queue.name, states=("disputed",), before=cursor, limit=size))
             unvoted += [job for job in page.jobs if all(vote.arbiter != me for vote in job.votes)]
             if (cursor := page.next) is None:
                 break
@@ -32,26 +32,26 @@ async def disputes_to_rule(visit: Visit, me: str, before: int | None, limit: int
     return sorted(found, key=lambda job: -job.id)[:limit]
 
 
-async def waiting_for(visit: Visit, me: str) -> dict[str, int]:
+async def waiting_for(request: PageRequest, me: str) -> dict[str, int]:
     """How many results and disputes wait for the visitor. Disputes are counted up to `MOST_COUNTED`."""
-    balance = await visit.read(GetBalance(me))
-    unruled = await disputes_to_rule(visit, me, None, MOST_COUNTED) if balance.disputes_to_rule else []
+    balance = await request.read(GetBalance(me))
+    unruled = await disputes_to_rule(request, me, None, MOST_COUNTED) if balance.disputes_to_rule else []
     return {"results": balance.account.unreviewed, "disputes": len(unruled)}
 
 
-async def review(visit: Visit) -> Context:
-    if (me := visit.me) is None:
+async def review(request: PageRequest) -> Context:
+    if (me := request.me) is None:
         raise Refused("unauthenticated", "reviewing needs a key.")
-    before = checked(ListJobs, visit.given("before")).before
-    balance = await visit.read(GetBalance(me))
-    queues = {queue.name: queue for queue in (await visit.read(ListQueues())).queues}
+    before = checked(ListJobs, request.given("before")).before
+    balance = await request.read(GetBalance(me))
+    queues = {queue.name: queue for queue in (await request.read(ListQueues())).queues}
     is_arbiter = any(me in queue.terms.arbiters for queue in queues.values())
     usual = "disputes" if is_arbiter and (balance.disputes_to_rule or not balance.account.unreviewed) else "results"
-    ruling = visit.params.get("of", usual) == "disputes"
+    ruling = request.params.get("of", usual) == "disputes"
     if ruling:
-        jobs = await disputes_to_rule(visit, me, before, _PAGE + 1)
+        jobs = await disputes_to_rule(request, me, before, _PAGE + 1)
     else:
-        jobs = (await visit.read(ListJobs(creator=me, states=("submitted",), before=before, limit=_PAGE + 1))).jobs
+        jobs = (await request.read(ListJobs(creator=me, states=("submitted",), before=before, limit=_PAGE + 1))).jobs
     ids = tuple(job.id for job in jobs[:_PAGE])
     return {
         "ruling": ruling,
@@ -59,6 +59,6 @@ async def review(visit: Visit) -> Context:
         "most": MOST_AT_ONCE,
         "balance": balance,
         "queues": queues,
-        "cases": await gather(visit.read, ids),
+        "cases": await gather(request.read, ids),
         "next": ids[-1] if len(jobs) > _PAGE else None,
     }
