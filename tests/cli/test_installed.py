@@ -1,4 +1,4 @@
-"""The first run of a new user, who has installed a wheel or a git URL and is nowhere near the checkout."""
+"""The first steps of a new user, who has installed a wheel or a git URL and is nowhere near the checkout."""
 
 import json
 import shutil

@@ -1,29 +1,29 @@
 import pytest
 
 from piecework.solana.chain import Chain
-from tests.solana.bench import Bench
-from tests.solana.rpc_front import RpcFront
-from tests.solana.stage import Stage
+from tests.solana.bare_vault import BareVault
+from tests.solana.local_rpc import LocalRpc
+from tests.solana.scripted_market import ScriptedMarket
 
 
 @pytest.fixture
-def bench():
-    return Bench()
+def bare():
+    return BareVault()
 
 
 @pytest.fixture
-def node():
-    with RpcFront() as front:
-        yield front
+def rpc():
+    with LocalRpc() as rpc:
+        yield rpc
 
 
 @pytest.fixture
-async def chain(node):
-    async with Chain(node.url, poll_s=0.01) as connection:
+async def chain(rpc):
+    async with Chain(rpc.url, poll_s=0.01) as connection:
         yield connection
 
 
 @pytest.fixture
-async def stage(node, chain, tmp_path):
-    async with Stage() as stage:
-        yield await stage.open(node, chain, str(tmp_path / "market.db"))
+async def scripted(rpc, chain, tmp_path):
+    async with ScriptedMarket() as scripted:
+        yield await scripted.open(rpc, chain, str(tmp_path / "market.db"))

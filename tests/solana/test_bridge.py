@@ -11,8 +11,8 @@ from piecework.protocol.transactions import sign
 from piecework.solana import backing
 from piecework.solana.bridge import Bridge
 from piecework.solana.chain import Chain
-from tests.solana.bench import ALICE, BOB, WITNESSES
-from tests.solana.stage import NODE, OPERATOR
+from tests.solana.bare_vault import ALICE, BOB, WITNESSES
+from tests.solana.scripted_market import NODE, OPERATOR
 from tests.solana.vaults import new_vault
 
 
@@ -27,19 +27,19 @@ def figures(server):
     return reserves and (reserves.tokens, reserves.supply, reserves.uncollected, reserves.shortfall)
 
 
-async def start(stack, server, vault, node):
+async def start(stack, server, vault, rpc):
     await server.start()
     stack.push_async_callback(server.close)
-    running = Bridge(server, NODE, vault.address, []).start(Chain(node.url), 0.02)
+    running = Bridge(server, NODE, vault.address, []).start(Chain(rpc.url), 0.02)
     stack.push_async_callback(asyncio.wait, [running])
     stack.callback(running.cancel)
 
 
-async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_writer(node, chain, postgres):
-    mint, database = node.new_mint(), postgres.new_market()
+async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_writer(rpc, chain, postgres):
+    mint, database = rpc.new_mint(), postgres.new_market()
     for key in ALICE, BOB:
-        node.fund(key, mint, 1000)
-    vault = await new_vault(node, chain, mint, WITNESSES)
+        rpc.fund(key, mint, 1000)
+    vault = await new_vault(rpc, chain, mint, WITNESSES)
     founding = await backing.founding(vault, OPERATOR, NODE, "USD")
     first, second = (Node(database, Settings(), node_key=NODE, found=lambda: founding) for _ in range(2))
 
@@ -48,17 +48,17 @@ async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_wr
 
     async with AsyncExitStack() as stack:
         for server in first, second:
-            await start(stack, server, vault, node)
+            await start(stack, server, vault, rpc)
 
-        node.lag_s = math.inf
+        rpc.lag_s = math.inf
         lost = asyncio.create_task(vault.deposit(BOB, 500))
-        await until(lambda: node.tokens(BOB, mint) == 500)
+        await until(lambda: rpc.tokens(BOB, mint) == 500)
         seen = first.clock.now_ms()
         await until(lambda: first.reserves and first.reserves.read_ms > seen + 100)
         lost.cancel()
         await asyncio.wait([lost])
-        node.roll_back()
-        node.lag_s = 0
+        rpc.roll_back()
+        rpc.lag_s = 0
 
         await vault.deposit(ALICE, 100)
         await until(lambda: figures(first) == (100, 100, 0, 0))
@@ -75,13 +75,13 @@ async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_wr
         await until(lambda: figures(second) == (120, 97, 30, 7))
 
 
-async def test_a_deposit_before_the_first_start_is_credited_and_spoils_nothing(node, chain, tmp_path):
-    mint = node.new_mint()
-    node.fund(BOB, mint, 1)
-    vault = await new_vault(node, chain, mint, WITNESSES)
+async def test_a_deposit_before_the_first_start_is_credited_and_spoils_nothing(rpc, chain, tmp_path):
+    mint = rpc.new_mint()
+    rpc.fund(BOB, mint, 1)
+    vault = await new_vault(rpc, chain, mint, WITNESSES)
     await vault.deposit(BOB, 1)
     founding = await backing.founding(vault, OPERATOR, NODE, "USD")
     server = Node(str(tmp_path / "market.db"), Settings(), node_key=NODE, found=lambda: founding)
     async with AsyncExitStack() as stack:
-        await start(stack, server, vault, node)
+        await start(stack, server, vault, rpc)
         await until(lambda: figures(server) == (1, 1, 0, 0))

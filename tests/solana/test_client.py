@@ -1,4 +1,4 @@
-"""The vault's client, through solana-py and the RPC front."""
+"""The vault's client, through solana-py and the local RPC node."""
 
 import asyncio
 import math
@@ -19,7 +19,7 @@ from piecework.solana.chain import Chain
 from piecework.solana.errors import ChainUnavailable, Reason, TransactionFailed, VaultError, VaultRefused
 from piecework.solana.tree import MAX_DEPTH, Tree
 from piecework.solana.vault import Proposal, Vault
-from tests.solana.bench import ALICE, BOB, CAROL, PAYER, WITNESSES, deep_proof, keys, tree_of
+from tests.solana.bare_vault import ALICE, BOB, CAROL, PAYER, WITNESSES, deep_proof, keys, tree_of
 from tests.solana.cluster import BLOCKHASH_LIFE
 from tests.solana.svm import SOL, pub
 from tests.solana.vaults import new_vault, post_root
@@ -29,18 +29,18 @@ TREE = tree_of({ALICE: (100, 10, 50), CAROL: (0, 30, 10)})
 
 
 @pytest.fixture
-def mint(node):
-    mint = node.new_mint()
+def mint(rpc):
+    mint = rpc.new_mint()
     for key in ALICE, BOB:
-        node.fund(key, mint, 1000)
+        rpc.fund(key, mint, 1000)
     for key in PAYER, CAROL, *WITNESSES:
-        node.fund(key)
+        rpc.fund(key)
     return mint
 
 
 @pytest.fixture
-async def vault(node, chain, mint):
-    return await new_vault(node, chain, mint, WITNESSES)
+async def vault(rpc, chain, mint):
+    return await new_vault(rpc, chain, mint, WITNESSES)
 
 
 async def refusal(attempt):
@@ -49,7 +49,7 @@ async def refusal(attempt):
     return caught.value.reason
 
 
-async def test_from_deposit_to_escape(node, vault, mint):
+async def test_from_deposit_to_escape(rpc, vault, mint):
     assert [await vault.deposit(ALICE, 60), await vault.deposit(ALICE, 60), await vault.deposit(BOB, 7)] == [60, 120, 7]
     assert await vault.receipts() == {ALICE.address: Receipt(ALICE.address, 120), BOB.address: Receipt(BOB.address, 7)}
 
@@ -60,13 +60,13 @@ async def test_from_deposit_to_escape(node, vault, mint):
     await post_root(vault, TREE.root, WITNESSES[0], WITNESSES[:2])
     carols = TREE.prove(CAROL.address)
     assert await refusal(vault.withdraw(PAYER, carols)) == Reason.BAD_PROOF
-    node.advance(HOUR)
+    rpc.advance(HOUR)
     assert (await vault.state()).root == TREE.root
     assert [await vault.withdraw(PAYER, carols), await vault.withdraw(CAROL, carols)] == [30, 0]
     assert await vault.withdraw(BOB, TREE.prove(BOB.address)) == 0
     assert await refusal(vault.escape(CAROL, carols)) == Reason.NOT_FROZEN
 
-    node.advance(WEEK)
+    rpc.advance(WEEK)
     assert await refusal(vault.deposit(BOB, 1)) == Reason.FROZEN
     assert await refusal(vault.escape(BOB, carols)) == Reason.BAD_PROOF
     assert await refusal(vault.escape(CAROL, Tree().prove(CAROL.address))) == Reason.BAD_PROOF
@@ -77,26 +77,26 @@ async def test_from_deposit_to_escape(node, vault, mint):
     assert (state.frozen, state.reserves, state.deposited, state.paid) == (True, 0, 127, 127)
 
 
-async def test_two_withdrawals_at_once_pay_once(node, vault, mint):
+async def test_two_withdrawals_at_once_pay_once(rpc, vault, mint):
     await vault.deposit(ALICE, 100)
     await post_root(vault, TREE.root, PAYER, WITNESSES)
-    node.advance(HOUR)
+    rpc.advance(HOUR)
     paid = await asyncio.gather(*(vault.withdraw(payer, TREE.prove(CAROL.address)) for payer in (PAYER, BOB)))
-    assert (sorted(paid), node.tokens(CAROL, mint)) == ([0, 30], 30)
+    assert (sorted(paid), rpc.tokens(CAROL, mint)) == ([0, 30], 30)
 
 
-async def test_the_largest_transactions_pass_a_node(node, chain, mint):
+async def test_the_largest_transactions_pass_a_node(rpc, chain, mint):
     witnesses, proof = keys("witness", MAX_WITNESSES), deep_proof(CAROL, (0, 30, 70), MAX_DEPTH)
-    vault = await new_vault(node, chain, mint, witnesses, threshold=MAX_WITNESSES)
+    vault = await new_vault(rpc, chain, mint, witnesses, threshold=MAX_WITNESSES)
     await vault.deposit(ALICE, 100)
     await post_root(vault, proof.root, PAYER, witnesses)
-    node.advance(HOUR + WEEK)
+    rpc.advance(HOUR + WEEK)
     assert [await vault.withdraw(PAYER, proof), await vault.escape(CAROL, proof)] == [30, 70]
     with pytest.raises(TransactionFailed, match="1233 bytes"):
         await chain.send([Instruction(pubkey(vault.program), bytes(1063), [])], PAYER)
 
 
-async def test_a_witness_signs_from_afar_and_for_nothing_else(node, chain, vault):
+async def test_a_witness_signs_from_afar_and_for_nothing_else(rpc, chain, vault):
     one, two, three = WITNESSES
     proposal = await vault.draft(TREE.root, PAYER.address, [one.address, two.address])
     remote = await Vault.open(chain, vault.address)
@@ -120,17 +120,17 @@ async def test_a_witness_signs_from_afar_and_for_nothing_else(node, chain, vault
     assert (await vault.state()).pending is None
 
 
-async def test_a_proposal_expires(node, vault):
+async def test_a_proposal_expires(rpc, vault):
     proposal = await vault.draft(TREE.root, PAYER.address, [key.address for key in WITNESSES])
-    with node.svm():
-        node.cluster.add_block(slots=BLOCKHASH_LIFE)
+    with rpc.svm():
+        rpc.cluster.add_block(slots=BLOCKHASH_LIFE)
     with pytest.raises(TransactionFailed, match="expired"):
         await vault.propose(proposal, PAYER, {key.address: vault.endorse(proposal, key) for key in WITNESSES})
 
 
 @pytest.mark.parametrize("survives", [True, False])
-async def test_a_deposit_counts_only_once_it_is_final(node, vault, mint, survives):
-    node.lag_s = math.inf
+async def test_a_deposit_counts_only_once_it_is_final(rpc, vault, mint, survives):
+    rpc.lag_s = math.inf
     depositing = asyncio.create_task(vault.deposit(ALICE, 5))
     while not (await vault.receipts(final=False) or depositing.done()):
         await asyncio.sleep(0.01)
@@ -139,39 +139,39 @@ async def test_a_deposit_counts_only_once_it_is_final(node, vault, mint, survive
     assert ((await vault.state()).reserves, depositing.done()) == (0, False)
 
     if survives:
-        node.lag_s = 0
+        rpc.lag_s = 0
         assert await depositing == (await vault.receipt(ALICE.address)).deposited == 5
         return
-    node.roll_back()
-    with node.svm():
-        node.cluster.add_block(slots=BLOCKHASH_LIFE)
-    node.lag_s = 0
+    rpc.roll_back()
+    with rpc.svm():
+        rpc.cluster.add_block(slots=BLOCKHASH_LIFE)
+    rpc.lag_s = 0
     with pytest.raises(TransactionFailed, match="expired"):
         await depositing
-    assert (await vault.receipts(), node.tokens(ALICE, mint)) == ({}, 1000)
+    assert (await vault.receipts(), rpc.tokens(ALICE, mint)) == ({}, 1000)
 
 
-async def test_lost_replies_never_make_a_second_deposit(node, vault):
-    node.replies_to_lose = ["sendTransaction"]
+async def test_lost_replies_never_make_a_second_deposit(rpc, vault):
+    rpc.replies_to_lose = ["sendTransaction"]
     assert await vault.deposit(ALICE, 5) == 5
-    node.replies_to_lose = ["sendTransaction"] * 2
+    rpc.replies_to_lose = ["sendTransaction"] * 2
     with pytest.raises(ChainUnavailable, match="may still land"):
         await vault.deposit(ALICE, 5, after=5)
     assert await refusal(vault.deposit(ALICE, 5, after=5)) == Reason.STALE_DEPOSIT
     assert (await vault.state()).reserves == 10
 
 
-async def test_a_failure_after_preflight_is_explained_too(node, vault):
-    node.methods.preflight = False
+async def test_a_failure_after_preflight_is_explained_too(rpc, vault):
+    rpc.methods.preflight = False
     assert await refusal(vault.veto(WITNESSES[0], TREE.root)) == Reason.NOT_PENDING
 
 
-async def test_receipts_are_only_this_vaults_own(node, chain, vault):
+async def test_receipts_are_only_this_vaults_own(rpc, chain, vault):
     other = await Vault.create(chain, vault.program, replace(vault.terms, market=bytes(32)), PAYER)
     await vault.deposit(ALICE, 5)
     await other.deposit(BOB, 9)
     at = Addresses(vault.program, vault.terms)
-    with node.svm() as svm:
+    with rpc.svm() as svm:
         real = svm.get_account(at.receipt(pub(ALICE)))
         svm.set_account(Pubkey.new_unique(), Account(SOL, real.data[:40] + BOB.public + real.data[72:], real.owner))
         svm.airdrop(at.receipt(pub(BOB)), SOL)
@@ -179,7 +179,7 @@ async def test_receipts_are_only_this_vaults_own(node, chain, vault):
     assert await vault.receipt(BOB.address) == Receipt(BOB.address)
 
 
-async def test_deposits_that_cannot_work_say_why(node, vault, mint):
+async def test_deposits_that_cannot_work_say_why(rpc, vault, mint):
     for amount in 0, -1, 2**64, 1.5, True:
         with pytest.raises(Refused, match="a deposit is 1 to"):
             await vault.deposit(ALICE, amount)
@@ -188,7 +188,7 @@ async def test_deposits_that_cannot_work_say_why(node, vault, mint):
             await vault.deposit(key, 1001)
     assert await refusal(vault.deposit(ALICE, 1, source=str(mint.account_of(pub(BOB))))) == Reason.WRONG_OWNER
     for lamports in 0, 1_000_000:
-        with node.svm() as svm:
+        with rpc.svm() as svm:
             mint.give(pub(poor := Key.generate()), 5)
             svm.airdrop(pub(poor), lamports)
         with pytest.raises(TransactionFailed, match="too little SOL"):
@@ -209,9 +209,9 @@ async def test_deposits_that_cannot_work_say_why(node, vault, mint):
         {"jsonrpc": "2.0", "id": 0, "error": {"code": 429, "message": "Too many requests"}},
     ],
 )
-async def test_a_broken_node_is_named_without_its_api_key(node, reply):
-    node.answer = lambda request: reply
-    async with Chain(f"{node.url}/?api-key=secret") as chain:
+async def test_a_broken_node_is_named_without_its_api_key(rpc, reply):
+    rpc.answer = lambda request: reply
+    async with Chain(f"{rpc.url}/?api-key=secret") as chain:
         with pytest.raises(ChainUnavailable, match=r"127\.0\.0\.1") as caught:
             await chain.now_s()
     assert "secret" not in str(caught.value)
@@ -223,7 +223,7 @@ def test_what_is_not_a_url_is_refused(url):
         Chain(url)
 
 
-async def test_another_process_sees_the_same_clock(node, chain):
+async def test_another_process_sees_the_same_clock(rpc, chain):
     script = """import asyncio, sys
 from piecework.solana.chain import Chain
 async def main():
@@ -231,6 +231,6 @@ async def main():
         print(await chain.now_s())
 asyncio.run(main())"""
     before = await chain.now_s()
-    node.advance(WEEK)
-    process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, node.url, stdout=PIPE)
+    rpc.advance(WEEK)
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, rpc.url, stdout=PIPE)
     assert before + WEEK <= int((await process.communicate())[0]) <= await chain.now_s()

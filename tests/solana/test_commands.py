@@ -11,19 +11,19 @@ from piecework.solana.accounts import pubkey
 from piecework.solana.chain import MAINNET_GENESIS
 from piecework.solana.program import code_address
 from piecework.solana.tree import Tree
-from tests.solana.markets import TOKEN, WITNESSES, Deployment
+from tests.solana.deployment import TOKEN, WITNESSES, Deployment
 from tests.solana.vaults import post_root
 
 
 @pytest.fixture
-def market(site, node):
-    return Deployment(site, node, {"alice": 100})
+def market(site, rpc):
+    return Deployment(site, rpc, {"alice": 100})
 
 
 @pytest.fixture
 def refusal(market, capsys, monkeypatch):
     monkeypatch.setenv("PIECEWORK_URL", market.site.url)
-    monkeypatch.setenv("PIECEWORK_RPC", market.node.url)
+    monkeypatch.setenv("PIECEWORK_RPC", market.rpc.url)
     monkeypatch.setenv("PIECEWORK_KEY", "alice")
 
     def refusal(*arguments):
@@ -33,7 +33,7 @@ def refusal(market, capsys, monkeypatch):
     return refusal
 
 
-def test_deploy_refuses_mainnet_and_unsafe_terms_before_it_spends_anything(market, node, refusal):
+def test_deploy_refuses_mainnet_and_unsafe_terms_before_it_spends_anything(market, rpc, refusal):
     one, two = (market.keys[name].address for name in WITNESSES[:2])
     deploy = ("vault", "deploy", "--witness", one)
     usual = (*deploy, "--mint", market.mint.address)
@@ -41,13 +41,13 @@ def test_deploy_refuses_mainnet_and_unsafe_terms_before_it_spends_anything(marke
     assert "10 veto delays" in refusal(*usual, "--escape-after", "2h")
     assert "named twice" in refusal(*usual, "--witness", one)
     assert "the threshold is" in refusal(*usual, "--witness", two, "--threshold", "3")
-    assert "Token-2022" in refusal(*deploy, "--mint", node.new_mint(program=TOKEN_2022_PROGRAM_ID).address)
-    node.cluster.genesis = MAINNET_GENESIS
+    assert "Token-2022" in refusal(*deploy, "--mint", rpc.new_mint(program=TOKEN_2022_PROGRAM_ID).address)
+    rpc.cluster.genesis = MAINNET_GENESIS
     assert "mainnet" in refusal(*usual)
-    assert not node.cluster.outcomes
+    assert not rpc.cluster.outcomes
 
 
-def test_a_deposit_goes_only_to_this_markets_vault_under_the_shipped_final_program(market, node, refusal):
+def test_a_deposit_goes_only_to_this_markets_vault_under_the_shipped_final_program(market, rpc, refusal):
     market.deploy()
     other = market.address
     market.deploy()
@@ -57,13 +57,13 @@ def test_a_deposit_goes_only_to_this_markets_vault_under_the_shipped_final_progr
     assert "not a witness" in refusal("witness", market.address, "--port", "0")
 
     code_key = code_address(pubkey(market.on_chain(_program)))
-    with node.svm() as svm:
+    with rpc.svm() as svm:
         code = svm.get_account(code_key)
     for data, complaint in [
         (code.data[:12] + b"\1" + bytes(Pubkey.new_unique()) + code.data[45:], "upgrade authority"),
         (code.data + b"\1", "not the vault program"),
     ]:
-        with node.svm() as svm:
+        with rpc.svm() as svm:
             svm.set_account(code_key, type(code)(code.lamports, data, code.owner))
         assert complaint in refusal("vault", "deposit", "1")
     assert market.tokens("alice") == 100 * TOKEN

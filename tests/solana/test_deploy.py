@@ -13,7 +13,7 @@ from piecework.solana.errors import TransactionFailed, UnsafeVault, VaultError, 
 from piecework.solana.instructions import account
 from piecework.solana.program import LOADER, code_address, deploy_program, program_bytes, verify_program
 from piecework.solana.vault import Vault
-from tests.solana.bench import ALICE, BOB, PAYER, WITNESSES
+from tests.solana.bare_vault import ALICE, BOB, PAYER, WITNESSES
 from tests.solana.svm import SOL, pub
 from tests.solana.vaults import install_program, new_vault
 
@@ -22,15 +22,15 @@ def terms_for(mint):
     return Terms(market=bytes(32), mint=mint.address, witnesses=(BOB.address,), threshold=1)
 
 
-def overwrite(node, key, at, data):
-    with node.svm() as svm:
+def overwrite(rpc, key, at, data):
+    with rpc.svm() as svm:
         old = svm.get_account(key)
         svm.set_account(key, Account(old.lamports, old.data[:at] + data + old.data[at + len(data) :], old.owner))
 
 
-async def test_a_deployed_program_works_and_its_deployer_cannot_touch_it(node, chain):
-    mint = node.new_mint(decimals=9)
-    node.fund(PAYER, mint, 10)
+async def test_a_deployed_program_works_and_its_deployer_cannot_touch_it(rpc, chain):
+    mint = rpc.new_mint(decimals=9)
+    rpc.fund(PAYER, mint, 10)
     program = await deploy_program(chain, PAYER)
     vault = await Vault.create(chain, program, terms_for(mint), PAYER)
     assert vault.address == vault_address(program, terms_for(mint))
@@ -43,29 +43,29 @@ async def test_a_deployed_program_works_and_its_deployer_cannot_touch_it(node, c
         await chain.send([loader._load(loader._SET_AUTHORITY, [code, authority, authority])], PAYER)
 
 
-async def test_deploying_needs_exactly_what_it_says(node, chain):
+async def test_deploying_needs_exactly_what_it_says(rpc, chain):
     with pytest.raises(TransactionFailed, match="deploying needs") as failure:
         await deploy_program(chain, ALICE)
     needed = round(float(str(failure.value).split()[2]) * SOL)
-    node.fund(PAYER)
+    rpc.fund(PAYER)
     await chain.send([transfer({"from_pubkey": pub(PAYER), "to_pubkey": pub(ALICE), "lamports": needed})], PAYER)
     await verify_program(chain, await deploy_program(chain, ALICE))
 
 
-async def test_a_failed_deployment_gives_the_rent_back(node, chain):
-    node.fund(PAYER)
-    node.methods.drops = lambda transaction: len(transaction.message.instructions) == 3
+async def test_a_failed_deployment_gives_the_rent_back(rpc, chain):
+    rpc.fund(PAYER)
+    rpc.methods.drops = lambda transaction: len(transaction.message.instructions) == 3
     with pytest.raises(TransactionFailed, match="expired"):
         await deploy_program(chain, PAYER)
     (wallet,) = await chain.accounts(pub(PAYER))
     assert 10 * SOL - wallet.lamports < 200_000
 
 
-async def test_mainnet_is_refused_before_anything_is_sent(node, chain):
-    mint = node.new_mint()
-    node.fund(ALICE, mint, 10)
-    vault = await new_vault(node, chain, mint, WITNESSES)
-    node.cluster.genesis, sent = MAINNET_GENESIS, len(node.cluster.outcomes)
+async def test_mainnet_is_refused_before_anything_is_sent(rpc, chain):
+    mint = rpc.new_mint()
+    rpc.fund(ALICE, mint, 10)
+    vault = await new_vault(rpc, chain, mint, WITNESSES)
+    rpc.cluster.genesis, sent = MAINNET_GENESIS, len(rpc.cluster.outcomes)
     for attempt in (
         deploy_program(chain, ALICE),
         Vault.create(chain, vault.program, terms_for(mint), ALICE),
@@ -73,27 +73,27 @@ async def test_mainnet_is_refused_before_anything_is_sent(node, chain):
     ):
         with pytest.raises(UnsafeVault, match="mainnet"):
             await attempt
-    assert len(node.cluster.outcomes) == sent
+    assert len(rpc.cluster.outcomes) == sent
 
 
 @pytest.mark.parametrize(
     ("at", "data", "message"),
     [(12, b"\1" + BOB.public, "upgrade authority"), (45 + 176, b"\1", "not the vault program")],
 )
-async def test_no_deposit_goes_to_a_program_that_differs_or_can_change(node, chain, at, data, message):
-    mint = node.new_mint()
-    node.fund(ALICE, mint, 10)
-    vault = await new_vault(node, chain, mint, WITNESSES)
-    overwrite(node, code_address(pubkey(vault.program)), at, data)
+async def test_no_deposit_goes_to_a_program_that_differs_or_can_change(rpc, chain, at, data, message):
+    mint = rpc.new_mint()
+    rpc.fund(ALICE, mint, 10)
+    vault = await new_vault(rpc, chain, mint, WITNESSES)
+    overwrite(rpc, code_address(pubkey(vault.program)), at, data)
     for attempt in vault.deposit(ALICE, 1), Vault.open(chain, vault.address):
         with pytest.raises(UnsafeVault, match=message):
             await attempt
-    assert node.tokens(ALICE, mint) == 10
+    assert rpc.tokens(ALICE, mint) == 10
 
 
-async def test_only_the_whole_program_passes(node, chain):
-    await verify_program(chain, install_program(node, program_bytes() + bytes(64)))
-    for address in install_program(node, program_bytes() + b"\0\1"), ALICE.address, str(LOADER):
+async def test_only_the_whole_program_passes(rpc, chain):
+    await verify_program(chain, install_program(rpc, program_bytes() + bytes(64)))
+    for address in install_program(rpc, program_bytes() + b"\0\1"), ALICE.address, str(LOADER):
         with pytest.raises(UnsafeVault):
             await verify_program(chain, address)
 
@@ -109,18 +109,18 @@ async def test_only_the_whole_program_passes(node, chain):
         ("vault", 544, b"\5", "holds 0 base units of the 5"),
     ],
 )
-async def test_no_deposit_goes_to_a_vault_that_earlier_code_has_rigged(node, chain, name, at, data, message):
-    mint = node.new_mint()
-    node.fund(ALICE, mint, 10)
-    vault = await new_vault(node, chain, mint, WITNESSES)
-    overwrite(node, getattr(Addresses(vault.program, vault.terms), name), at, data)
+async def test_no_deposit_goes_to_a_vault_that_earlier_code_has_rigged(rpc, chain, name, at, data, message):
+    mint = rpc.new_mint()
+    rpc.fund(ALICE, mint, 10)
+    vault = await new_vault(rpc, chain, mint, WITNESSES)
+    overwrite(rpc, getattr(Addresses(vault.program, vault.terms), name), at, data)
     with pytest.raises(UnsafeVault, match=message):
         await vault.deposit(ALICE, 1)
 
 
-async def test_only_a_vault_at_its_own_address_opens(node, chain):
-    vault, copy = await new_vault(node, chain, node.new_mint(), WITNESSES), Pubkey.new_unique()
-    with node.svm() as svm:
+async def test_only_a_vault_at_its_own_address_opens(rpc, chain):
+    vault, copy = await new_vault(rpc, chain, rpc.new_mint(), WITNESSES), Pubkey.new_unique()
+    with rpc.svm() as svm:
         svm.set_account(copy, svm.get_account(pubkey(vault.address)))
     assert (await Vault.open(chain, vault.address)).terms == vault.terms
     for address, message in (str(copy), "forged"), (ALICE.address, "no final vault"), (vault.program, "no final vault"):
@@ -128,9 +128,9 @@ async def test_only_a_vault_at_its_own_address_opens(node, chain):
             await Vault.open(chain, address)
 
 
-async def test_token_2022_is_refused_by_name(node, chain):
-    mint = node.new_mint(program=TOKEN_2022_PROGRAM_ID)
+async def test_token_2022_is_refused_by_name(rpc, chain):
+    mint = rpc.new_mint(program=TOKEN_2022_PROGRAM_ID)
     with pytest.raises(VaultRefused, match="Token-2022"):
-        await new_vault(node, chain, mint, WITNESSES)
+        await new_vault(rpc, chain, mint, WITNESSES)
     with pytest.raises(VaultError, match="Token-2022"):
         await chain.decimals(mint.address)

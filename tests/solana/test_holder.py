@@ -17,8 +17,8 @@ from piecework.solana.errors import BadLeaves, VaultError
 from piecework.solana.holder import Holder
 from piecework.solana.proofs import Proofs
 from piecework.solana.tree import Balance, Tree
-from tests.solana.bench import ALICE, BOB
-from tests.solana.stage import DELAY_S, NODE
+from tests.solana.bare_vault import ALICE, BOB
+from tests.solana.scripted_market import DELAY_S, NODE
 
 
 class Crash(BaseException):
@@ -66,21 +66,25 @@ def fuse(monkeypatch):
 
 
 @pytest.fixture
-async def holder(stage, tmp_path):
+async def holder(scripted, tmp_path):
     (tmp_path / "published").mkdir()
-    proofs = Proofs(stage.vault, ALICE.address, None, [str(tmp_path / "published")])
-    return Holder(stage.vault, ALICE, Token("USD", 0), await stage.connection(ALICE), proofs, 0.01, lambda _: None)
+    proofs = Proofs(scripted.vault, ALICE.address, None, [str(tmp_path / "published")])
+    return Holder(
+        scripted.vault, ALICE, Token("USD", 0), await scripted.connection(ALICE), proofs, 0.01, lambda _: None
+    )
 
 
 @pytest.fixture
-async def bridge(stage):
+async def bridge(scripted):
     """Credits Alice's final deposits."""
 
     async def credit():
-        node = await stage.connection(NODE)
+        node = await scripted.connection(NODE)
         while not done.is_set():
-            account = stage.engine.market.accounts.get(ALICE.address)
-            if (total := (await stage.vault.receipt(ALICE.address)).deposited) > (account.credited if account else 0):
+            account = scripted.engine.market.accounts.get(ALICE.address)
+            if (total := (await scripted.vault.receipt(ALICE.address)).deposited) > (
+                account.credited if account else 0
+            ):
                 await node.commit([CreditDeposit(ALICE.address, total)])
             await asyncio.sleep(0.01)
 
@@ -91,8 +95,8 @@ async def bridge(stage):
     await crediting
 
 
-def wallet(stage):
-    return stage.engine.market.accounts[ALICE.address].wallet
+def wallet(scripted):
+    return scripted.engine.market.accounts[ALICE.address].wallet
 
 
 async def deposit(holder, amount):
@@ -100,14 +104,14 @@ async def deposit(holder, amount):
         pass
 
 
-async def take_effect(stage, tmp_path):
-    tree = await stage.mark()
+async def take_effect(scripted, tmp_path):
+    tree = await scripted.mark()
     (tmp_path / "published" / f"leaves-{tree.root.digest.hex()}.json").write_bytes(dump_leaves(tree))
-    await stage.post(tree)
-    stage.node.advance(DELAY_S)
+    await scripted.post(tree)
+    scripted.rpc.advance(DELAY_S)
 
 
-async def test_a_deposit_that_crashes_at_any_step_is_made_once(stage, holder, bridge, fuse):
+async def test_a_deposit_that_crashes_at_any_step_is_made_once(scripted, holder, bridge, fuse):
     async def run():
         async with holder.deposit(10):
             fuse.step()
@@ -116,16 +120,16 @@ async def test_a_deposit_that_crashes_at_any_step_is_made_once(stage, holder, br
         crashed = await fuse.blows(step, run)
         if crashed:
             await run()
-        assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (10 * step, 1000 - 10 * step)
+        assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (10 * step, 1000 - 10 * step)
         if not crashed:
             break
     assert step == 8
 
 
-async def test_a_deposit_on_a_lost_fork_is_sent_again(stage, holder, bridge, fuse):
-    stage.node.lag_s = math.inf
+async def test_a_deposit_on_a_lost_fork_is_sent_again(scripted, holder, bridge, fuse):
+    scripted.rpc.lag_s = math.inf
     assert await fuse.blows(5, lambda: deposit(holder, 10))
-    assert stage.node.tokens(ALICE, stage.mint) == 990
+    assert scripted.rpc.tokens(ALICE, scripted.mint) == 990
     with pytest.raises(Refused, match="piecework vault deposit 10"):
         await deposit(holder, 20)
 
@@ -133,13 +137,13 @@ async def test_a_deposit_on_a_lost_fork_is_sent_again(stage, holder, bridge, fus
     await asyncio.sleep(0.2)
     with pytest.raises(VaultError, match="another process"):
         await deposit(holder, 10)
-    stage.node.roll_back()
-    stage.node.lag_s = 0
+    scripted.rpc.roll_back()
+    scripted.rpc.lag_s = 0
     await again
-    assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (10, 990)
+    assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (10, 990)
 
 
-async def test_what_is_refused_leaves_nothing_under_way(stage, holder, bridge):
+async def test_what_is_refused_leaves_nothing_under_way(scripted, holder, bridge):
     with pytest.raises(Refused, match="has 1000"):
         await deposit(holder, 1001)
     await deposit(holder, 10)
@@ -147,30 +151,30 @@ async def test_what_is_refused_leaves_nothing_under_way(stage, holder, bridge):
         with pytest.raises(Refused, match="the withdrawal needs"):
             async with holder.withdraw(amount, wait=False):
                 pass
-    assert wallet(stage) == 10
+    assert wallet(scripted) == 10
 
 
-async def test_a_withdrawal_that_crashes_at_any_step_is_paid_once(stage, holder, fuse, tmp_path):
-    await stage.deposit(ALICE, 1000)
+async def test_a_withdrawal_that_crashes_at_any_step_is_paid_once(scripted, holder, fuse, tmp_path):
+    await scripted.deposit(ALICE, 1000)
 
     async def run():
         async with holder.withdraw(10, wait=False):
             fuse.step()
 
     await run()
-    # Each run debits one withdrawal, and collects the one before it.
+    # Each call debits one withdrawal, and collects the one before it.
     for step in itertools.count(1):
-        await take_effect(stage, tmp_path)
+        await take_effect(scripted, tmp_path)
         crashed = await fuse.blows(step, run)
         if crashed:
             await run()
-        assert (wallet(stage), stage.node.tokens(ALICE, stage.mint)) == (990 - 10 * step, 10 * step)
+        assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (990 - 10 * step, 10 * step)
         if not crashed:
             break
     assert step == 12
 
 
-async def test_a_proof_comes_from_any_good_copy_and_is_kept(stage, tmp_path):
+async def test_a_proof_comes_from_any_good_copy_and_is_kept(scripted, tmp_path):
     tree = Tree([Balance(ALICE.address, 5, 0, 5), Balance(BOB.address, 7, 0, 7)], position=3)
     copies = {
         "damaged": dump_leaves(tree).replace(b'"7"', b'"8"'),
@@ -182,7 +186,7 @@ async def test_a_proof_comes_from_any_good_copy_and_is_kept(stage, tmp_path):
         (tmp_path / name).write_bytes(text)
 
     def proof(*names):
-        return Proofs(stage.vault, ALICE.address, None, [str(tmp_path / name) for name in names]).under(tree.root)
+        return Proofs(scripted.vault, ALICE.address, None, [str(tmp_path / name) for name in names]).under(tree.root)
 
     with pytest.raises(BadLeaves, match="--leaves"):
         await proof("missing", "damaged", "old", "bobs")

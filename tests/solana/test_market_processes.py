@@ -14,7 +14,7 @@ from piecework.protocol.instructions import SubmitResult
 from piecework.protocol.queries import GetBalance, GetFate, GetHead, ListJobs
 from piecework.solana.errors import VaultRefused
 from piecework.solana.tree import Balance, Tree
-from tests.solana.markets import DELAY_S, ESCAPE_S, TOKEN, WITNESSES, Deployment
+from tests.solana.deployment import DELAY_S, ESCAPE_S, TOKEN, WITNESSES, Deployment
 from tests.solana.vaults import post_root
 from tests.support.processes import Site, eventually
 
@@ -44,13 +44,13 @@ def open_queue(site):
         operator.send("create_queue", queue="q", arbiters=[operator.address], **terms)
 
 
-def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_out(site, node):
-    market = Deployment(site, node, {"alice": 100, "bob": 50})
+def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_out(site, rpc):
+    market = Deployment(site, rpc, {"alice": 100, "bob": 50})
     market.deploy(with_program=True)
     market.start()
 
     # Alice's deposit is killed after it has landed and before it is final.
-    node.lag_s = math.inf
+    rpc.lag_s = math.inf
     killed = market.start_vault("alice", "deposit", "80")
     eventually(lambda: market.state().deposited)
     killed.destroy()
@@ -58,7 +58,7 @@ def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_
     assert "veto delay: 1h" in killed.output
     with site.connect("alice") as alice:
         assert alice.balance() == 0
-    node.lag_s = 0
+    rpc.lag_s = 0
     assert market.vault("alice", "deposit", "80") == {"deposited": "80", "wallet": "80"}
     assert market.vault("bob", "deposit", "50") == {"deposited": "50", "wallet": "50"}
 
@@ -104,12 +104,12 @@ def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_
     held = {name: market.tokens(name) for name in ("alice", "bob", "operator", "node")}
     assert held == {"alice": 93_400_000, "bob": 55_200_000, "operator": 1_000_000, "node": 400_000}
     assert market.state().reserves == 0
-    assert node.url not in market.server.output
+    assert rpc.url not in market.server.output
     assert not any("vetoed" in witness.output for witness in market.witnesses.values())
 
 
-def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(site, node):
-    market = Deployment(site, node, {"alice": 100})
+def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(site, rpc):
+    market = Deployment(site, rpc, {"alice": 100})
     market.deploy()
     market.start(["w3"])
     market.deposit(alice=100)
@@ -124,26 +124,26 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(sit
         return tree
 
     post_theft(head.position)
-    node.advance(DELAY_S // 4)
+    rpc.advance(DELAY_S // 4)
     honest.wait_for("not what the log gives")
 
     # Then they take the server away, and claim an entry that the witness has never seen.
     market.server.destroy()
     theft = post_theft(head.position + 100)
     assert market.state().pending == theft.root
-    node.advance(DELAY_S // 2)
+    rpc.advance(DELAY_S // 2)
     honest.wait_for("has not seen entry")
 
-    node.advance(DELAY_S)
+    rpc.advance(DELAY_S)
     with pytest.raises(VaultRefused):
         market.on_chain(lambda vault: vault.withdraw(operator, theft.prove(operator.address)))
-    node.advance(ESCAPE_S)
+    rpc.advance(ESCAPE_S)
     assert market.vault("alice", "escape", "--vault", market.address)["collected"] == "100"
     assert (market.tokens("alice"), market.tokens("operator"), market.state().reserves) == (100 * TOKEN, 0, 0)
 
 
-def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, node, tmp_path):
-    market = Deployment(site, node, {"alice": 200, "bob": 50, "carol": 7})
+def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, tmp_path):
+    market = Deployment(site, rpc, {"alice": 200, "bob": 50, "carol": 7})
     market.deploy()
     market.start()
     market.deposit(alice=200, bob=50)
@@ -177,7 +177,7 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, node,
         shutil.rmtree(folder)
     market.on_chain(lambda vault: vault.deposit(market.keys["carol"], 7 * TOKEN))
     assert "not frozen" in market.refusal("bob", "escape")
-    node.advance(ESCAPE_S + DELAY_S)
+    rpc.advance(ESCAPE_S + DELAY_S)
 
     elsewhere = Site(tmp_path / "elsewhere")
     elsewhere.url = site.url
@@ -195,8 +195,8 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, node,
     assert market.state().reserves == 0
 
 
-def test_a_relayed_withdrawal_outlasts_an_outage_and_an_idle_market_stays_open_until_its_witnesses_go(site, node):
-    market = Deployment(site, node, {"alice": 100})
+def test_a_relayed_withdrawal_outlasts_an_outage_and_an_idle_market_stays_open_until_its_witnesses_go(site, rpc):
+    market = Deployment(site, rpc, {"alice": 100})
     market.deploy()
     market.start(["w1", "w2"])
     assert "does not answer" in market.refusal("alice", "deposit", "10")
@@ -209,7 +209,7 @@ def test_a_relayed_withdrawal_outlasts_an_outage_and_an_idle_market_stays_open_u
     job = '{"op": "create_job", "queue": "default", "kind": "k", "reward": "1000000"}'
     market.vault("alice", "relay", market.urls["w2"], job, "--attach", '{"text": "hello"}')
     assert "--vault" in site.run("serve", "--port", 0, expect=2).stderr
-    node.advance(DELAY_S)
+    rpc.advance(DELAY_S)
     market.serve()
     with site.connect("alice") as alice:
         eventually(lambda: alice.read(GetFate(id)).status == "committed")
@@ -220,13 +220,13 @@ def test_a_relayed_withdrawal_outlasts_an_outage_and_an_idle_market_stays_open_u
     assert market.vault("alice", "withdraw")["collected"] == "4"
 
     before = market.state()
-    node.advance(ESCAPE_S // 2)
+    rpc.advance(ESCAPE_S // 2)
     assert market.pending().digest == before.root.digest
     market.witnesses["w2"].destroy()
-    node.advance(ESCAPE_S // 2 + DELAY_S)
+    rpc.advance(ESCAPE_S // 2 + DELAY_S)
     assert not market.state().frozen
 
-    node.advance(ESCAPE_S)
+    rpc.advance(ESCAPE_S)
     market.server.wait_for("this market has ended")
     with site.connect("alice") as alice, pytest.raises(Refused, match="vault escape"):
         alice.send("create_job", queue="default", kind="k", reward=1)

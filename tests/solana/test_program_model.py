@@ -8,7 +8,7 @@ from solders.instruction import Instruction
 
 from piecework.solana.errors import Reason
 from piecework.solana.tree import Tree
-from tests.solana.bench import (
+from tests.solana.bare_vault import (
     ALICE,
     DELAY,
     ESCAPE,
@@ -17,7 +17,7 @@ from tests.solana.bench import (
     START,
     TOKEN_INSUFFICIENT_FUNDS,
     WITNESSES,
-    Bench,
+    BareVault,
     altered,
     tree_of,
 )
@@ -118,48 +118,48 @@ def random_tree(rng, position):
     return tree_of({one: (figure(), figure(), figure()) for one in rng.sample(HOLDERS, rng.randint(0, 5))}, position)
 
 
-def move(rng, bench, model, trees):
+def move(rng, bare, model, trees):
     """One random move on both sides: its name, the program's outcome and the model's."""
     holder, tree = rng.choice(HOLDERS), rng.choice([model.tree, model.tree, model.tree, rng.choice(trees)])
     name = rng.choices(["wait", "deposit", "propose", "veto", "withdraw", "escape"], [4, 3, 4, 1, 4, 3])[0]
     if name == "deposit":
         size = amount(rng)
-        return name, bench.send(bench.deposit(holder, size)), model.deposit(holder, size)
+        return name, bare.send(bare.deposit(holder, size)), model.deposit(holder, size)
     if name == "propose":
         trees.append(tree := random_tree(rng, max(0, model.tree.root.position + rng.choice([-1, 0, 1, 2**33]))))
         signers = rng.choices([*WITNESSES, holder], k=rng.randint(1, 5))
-        return name, bench.send(bench.propose(tree.root, signers)), model.propose(tree, signers)
+        return name, bare.send(bare.propose(tree.root, signers)), model.propose(tree, signers)
     if name == "veto":
         signer = rng.choice([*WITNESSES, holder])
         tree = model.pending or tree
-        return name, bench.send(bench.veto(tree.root, signer)), model.veto(tree, signer)
+        return name, bare.send(bare.veto(tree.root, signer)), model.veto(tree, signer)
     if name == "withdraw" and balance_in(tree, holder):
-        order = bench.withdraw(tree.prove(holder.address), signer=rng.choice(HOLDERS))
-        return name, bench.send(order), model.withdraw(holder, tree)
+        order = bare.withdraw(tree.prove(holder.address), signer=rng.choice(HOLDERS))
+        return name, bare.send(order), model.withdraw(holder, tree)
     if name == "escape":
-        return name, bench.send(bench.escape(holder, tree.prove(holder.address))), model.escape(holder, tree)
+        return name, bare.send(bare.escape(holder, tree.prove(holder.address))), model.escape(holder, tree)
     to_freeze = model.since + ESCAPE - model.now
     edges = [to_freeze - DELAY - 1, to_freeze - DELAY, to_freeze - 1, to_freeze]
     seconds = max(1, rng.choice([1, DELAY - 1, DELAY] * 4 + [rng.choice(edges)]))
-    return "wait", bench.wait(seconds), model.wait(seconds)
+    return "wait", bare.wait(seconds), model.wait(seconds)
 
 
 def test_the_program_and_the_model_agree():
     seen = set()
     for seed in range(20):
-        rng, bench, model, trees = random.Random(seed), Bench(funds=FUNDS), Model(), [Tree()]
+        rng, bare, model, trees = random.Random(seed), BareVault(funds=FUNDS), Model(), [Tree()]
         for step in range(150):
-            name, outcome, expected = move(rng, bench, model, trees)
+            name, outcome, expected = move(rng, bare, model, trees)
             assert outcome == expected, (seed, step, name)
             seen.add((name, outcome))
-            state = bench.state()
+            state = bare.state()
             assert (state.root, state.root_since_s, state.frozen) == (model.tree.root, model.since, model.frozen)
             assert state.pending == (model.pending and model.pending.root)
             assert state.reserves == state.deposited - state.paid == model.reserves
         for holder in HOLDERS:
-            receipt = bench.receipt(holder)
+            receipt = bare.receipt(holder)
             assert (receipt.deposited, receipt.paid) == (model.deposited[holder], model.paid[holder])
-            assert bench.tokens(holder) == model.tokens(holder)
+            assert bare.tokens(holder) == model.tokens(holder)
     # Every outcome that the model has, and waiting.
     assert len(seen) == 23, sorted(map(str, seen))
 
@@ -180,26 +180,26 @@ def mangle(rng, data):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_mangled_instructions_never_crash_the_program_or_take_tokens(frozen):
-    rng, bench = random.Random(frozen), Bench()
-    bench.do(bench.deposit(ALICE, 500))
+    rng, bare = random.Random(frozen), BareVault()
+    bare.do(bare.deposit(ALICE, 500))
     tree = tree_of(dict.fromkeys(HOLDERS, (500, 10, 90)))
-    bench.settle(tree.root)
+    bare.settle(tree.root)
     proof = tree.prove(ALICE.address)
-    bench.do(bench.withdraw(proof))
+    bare.do(bare.withdraw(proof))
     if frozen:
-        bench.wait(ESCAPE)
-        bench.do(bench.escape(ALICE, proof))
-    paid = bench.state().paid
-    orders = [bench.initialize(), bench.deposit(ALICE, 5), bench.propose(tree.root), bench.veto(tree.root)]
-    orders += [bench.withdraw(proof), bench.escape(ALICE, proof)]
+        bare.wait(ESCAPE)
+        bare.do(bare.escape(ALICE, proof))
+    paid = bare.state().paid
+    orders = [bare.initialize(), bare.deposit(ALICE, 5), bare.propose(tree.root), bare.veto(tree.root)]
+    orders += [bare.withdraw(proof), bare.escape(ALICE, proof)]
     pool = [meta for order in orders for meta in order.accounts]
 
     for attempt in range(1500):
         order = rng.choice(orders)
         order = altered(order, data=mangle(rng, order.data))
         if attempt % 5 == 0 and len(order.data) < 400:
-            order = Instruction(bench.program, order.data, rng.choices(pool, k=rng.randrange(9)))
-        outcome = bench.send(order)
+            order = Instruction(bare.program, order.data, rng.choices(pool, k=rng.randrange(9)))
+        outcome = bare.send(order)
         assert outcome in (OK, TOKEN_INSUFFICIENT_FUNDS, *Reason), (attempt, outcome)
-    state = bench.state()
+    state = bare.state()
     assert (state.paid, state.reserves, state.root) == (paid, state.deposited - paid, tree.root)

@@ -10,7 +10,7 @@ from piecework.solana.accounts import Terms
 from piecework.solana.documents import dump_leaves, dump_proof, load_leaves, load_proof
 from piecework.solana.errors import BadLeaves
 from piecework.solana.tree import Balance, Proof, Tree
-from tests.solana.bench import ALICE, BOB, CAROL, deep_proof, keys, tree_of
+from tests.solana.bare_vault import ALICE, BOB, CAROL, deep_proof, keys, tree_of
 
 TREE = tree_of({ALICE: (1, 2, 2**64 - 1), BOB: (4, 5, 6), CAROL: (7, 8, 9)}, position=12)
 
@@ -19,10 +19,10 @@ def test_the_root_is_built_as_documented():
     def leaf(owner, follower, *amounts):
         return sha256(b"\0" + owner.public + follower.public + b"".join(n.to_bytes(8, "little") for n in amounts))
 
-    def node(*children):
+    def rpc(*children):
         return sha256(b"\1" + b"".join(sorted(child.digest() for child in children)))
 
-    top = node(node(leaf(ALICE, BOB, 1, 2, 2**64 - 1), leaf(BOB, CAROL, 4, 5, 6)), leaf(CAROL, ALICE, 7, 8, 9))
+    top = rpc(rpc(leaf(ALICE, BOB, 1, 2, 2**64 - 1), leaf(BOB, CAROL, 4, 5, 6)), leaf(CAROL, ALICE, 7, 8, 9))
     assert TREE.root.digest == Tree(reversed(TREE.balances)).root.digest == top.digest()
     assert Tree().root.digest == bytes(32)
 

@@ -54,7 +54,7 @@ def witness(
     """
     chain, key, urls = cluster.connect(), load_key(client.key), server_urls(client)
     require_urls("--url", *urls)
-    from piecework.solana.files import alone, vault_folder
+    from piecework.solana.files import locked, vault_folder
     from piecework.solana.vault import Vault
     from piecework.solana.witness import Witness
 
@@ -65,17 +65,17 @@ def witness(
         async with chain:
             opened = await Vault.open(chain, vault)
             folder = vault_folder(vault, f"witness-{key.address}")
-            with alone(folder / "witness", "a witness"):
+            with locked(folder / "witness", "a witness"):
                 witness = Witness(opened, key, ",".join(urls), folder)
                 app = Litestar(witness.routes(), openapi_config=None, logging_config=None)
                 server = uvicorn.Server(serving.configure(app, listener))
-                duties = asyncio.create_task(witness.run(cluster.poll_s))
+                pollers = asyncio.create_task(witness.run(cluster.poll_s))
                 say(f"Witnessing {vault} as {key.address}, at {listener.url}")
                 try:
                     await server.serve([listener.socket])
                 finally:
-                    duties.cancel()
-                    await asyncio.wait([duties])
+                    pollers.cancel()
+                    await asyncio.wait([pollers])
 
     with listener.socket, suppress(KeyboardInterrupt):
         asyncio.run(run())

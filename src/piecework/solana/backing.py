@@ -55,8 +55,8 @@ def reserves(market: Market, state: VaultState, read_ms: int) -> Reserves:
     return Reserves.of(market, frozen=state.frozen, read_ms=read_ms, **totals)
 
 
-# A mark goes stale, or a server could post the same root for ever and pay nobody. Each limit is twice or more the
-# one before, so that no witness vetoes as stale what an honest server has had signed in time.
+# Marks expire, because otherwise a server could post the same root for ever and pay nobody. The limits to offer, sign
+# and land a mark each double the one before, so that no witness vetoes as too old what an honest server sent in time.
 
 
 def offer_within_s(terms: Terms) -> float:
@@ -73,5 +73,5 @@ def land_within_s(terms: Terms) -> float:
 
 
 def veto_after_s(terms: Terms) -> float:
-    """A vetoed root can be proposed again at once, so only waiting bounds what a witness can be made to spend."""
+    """How long a witness waits to veto. A root can be proposed again at once, so this bounds what vetoes cost it."""
     return terms.veto_delay_s / 4

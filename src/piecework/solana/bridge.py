@@ -18,11 +18,11 @@ from piecework.solana import backing
 from piecework.solana.accounts import VaultState
 from piecework.solana.chain import Chain
 from piecework.solana.documents import dump_leaves
-from piecework.solana.duty import Duty, log
 from piecework.solana.errors import VaultError
-from piecework.solana.files import Shelf, vault_folder
+from piecework.solana.files import RootFiles, vault_folder
 from piecework.solana.peers import WITNESSES_PATH, PeerError, Peers
-from piecework.solana.routes import leaves_route, statement_route
+from piecework.solana.polling import Poller, log
+from piecework.solana.routes import get_route, leaves_route
 from piecework.solana.tree import Balance, Root, Tree
 from piecework.solana.vault import Vault
 
@@ -40,14 +40,14 @@ class _Offer:
 
 
 class Bridge:
-    """It acts only while its node is the writer. It keeps no state that the log and the chain do not give."""
+    """Credits deposits and posts roots while its node is the writer. Its state follows from the log and the chain."""
 
     def __init__(self, node: Node, node_key: KeySource, address: str, witnesses: Sequence[str]) -> None:
         self._node = node
         self._node_key = node_key
         self._address = address
         self._witnesses = list(witnesses)
-        self._shelf = Shelf(vault_folder(address, "server"), "leaves")
+        self._files = RootFiles(vault_folder(address, "server"), "leaves")
         self._vault: Vault | None = None
         # The engine whose accounts were last compared with the receipts, and what those added up to.
         self._compared: Engine | None = None
@@ -55,7 +55,7 @@ class Bridge:
         self._offer: _Offer | None = None
 
     def routes(self) -> list[HTTPRouteHandler]:
-        return [leaves_route(self._shelf), statement_route(WITNESSES_PATH, lambda: self._witnesses)]
+        return [leaves_route(self._files), get_route(WITNESSES_PATH, lambda: self._witnesses)]
 
     def start(self, chain: Chain, poll_s: float) -> asyncio.Task[None]:
         """Go on until cancelled. The market is served even while the chain cannot be reached."""
@@ -64,8 +64,8 @@ class Bridge:
 
     async def _run(self, chain: Chain, poll_s: float) -> None:
         async with chain, Peers() as self._peers:
-            duties = Duty("credit deposits", self._credit), Duty("post a root", self._post)
-            await asyncio.gather(*(duty.run(poll_s) for duty in duties))
+            pollers = Poller("credit deposits", self._credit), Poller("post a root", self._post)
+            await asyncio.gather(*(poller.run(poll_s) for poller in pollers))
 
     async def _open(self, engine: Engine) -> Vault:
         if self._vault is None:
@@ -123,7 +123,7 @@ class Bridge:
         if offer.posted:
             raise VaultError(f"the root for entry {offer.root.position} was vetoed. See: piecework vault status")
         offer.rounds += 1
-        ready, objections = await self._canvass(vault, offer.root)
+        ready, objections = await self._ask_witnesses(vault, offer.root)
         if len(ready) < (threshold := vault.terms.threshold):
             if offer.rounds <= _ROUNDS_TO_CATCH_UP:
                 return
@@ -142,8 +142,8 @@ class Bridge:
 
         def write() -> Root:
             tree = Tree(balances, position=position, head=head)
-            self._shelf.put(tree.root, dump_leaves(tree))
-            self._shelf.keep_only([tree.root, last, state.root, final.root, final.pending])
+            self._files.put(tree.root, dump_leaves(tree))
+            self._files.keep_only([tree.root, last, state.root, final.root, final.pending])
             return tree.root
 
         return await asyncio.to_thread(write)
@@ -165,7 +165,7 @@ class Bridge:
             self._node.observers.remove(take)
         return taken[0]
 
-    async def _canvass(self, vault: Vault, root: Root) -> tuple[dict[str, str], list[str]]:
+    async def _ask_witnesses(self, vault: Vault, root: Root) -> tuple[dict[str, str], list[str]]:
         """The URLs of the witnesses that would sign, by address, and why the others would not."""
         ready: dict[str, str] = {}
         objections: list[str] = []

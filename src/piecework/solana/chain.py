@@ -82,7 +82,7 @@ class Chain:
         if not usable:
             raise VaultError("the RPC node's address is not a URL. It starts with https:// or http://.")
         self._rpc = AsyncClient(url, Commitment.CONFIRMED, timeout=30)
-        self._rpc._provider.session.event_hooks["response"].append(self._screen)
+        self._rpc._provider.session.event_hooks["response"].append(self._raise_node_error)
         self._poll_s = poll_s
 
     async def __aenter__(self) -> Self:
@@ -187,7 +187,7 @@ class Chain:
         except (RPCException, SerdeJSONError, msgspec.DecodeError):
             raise ChainUnavailable(f"{self._node} does not answer as a Solana RPC node does.") from None
 
-    async def _screen(self, response: "Response") -> None:
+    async def _raise_node_error(self, response: "Response") -> None:
         """Raise the node's errors before solders reads them: it panics on some, and takes others for results."""
         if not response.is_success:
             raise ChainUnavailable(f"the RPC node {self._node} answered with HTTP status {response.status_code}.")

@@ -37,8 +37,8 @@ def read_record(path: Path, form: type[T]) -> T | None:
 
 
 @contextmanager
-def alone(path: Path, what: str) -> Iterator[None]:
-    """Keep other processes off `path`."""
+def locked(path: Path, what: str) -> Iterator[None]:
+    """Hold a lock on `path`, or fail at once if another process has it."""
     try:
         held = FileLock(path.with_suffix(".lock")).acquire(blocking=False)
     except Timeout:
@@ -47,8 +47,8 @@ def alone(path: Path, what: str) -> Iterator[None]:
         yield
 
 
-class Shelf:
-    """Leaves or proofs, each named after its root's digest."""
+class RootFiles:
+    """A folder with the leaves, or one holder's proof, for each of several roots."""
 
     def __init__(self, folder: Path, kind: Literal["leaves", "proof"]) -> None:
         self._folder = folder

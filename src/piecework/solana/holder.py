@@ -19,7 +19,7 @@ from piecework.protocol.records import Account
 from piecework.protocol.transactions import Envelope, sign
 from piecework.protocol.units import Token
 from piecework.solana.errors import BadLeaves, ChainUnavailable, Reason, TransactionFailed, VaultError, VaultRefused
-from piecework.solana.files import alone, read_record, vault_folder, write_record
+from piecework.solana.files import locked, read_record, vault_folder, write_record
 from piecework.solana.peers import Peers
 from piecework.solana.proofs import Proofs
 from piecework.solana.vault import Vault
@@ -39,14 +39,14 @@ class _Withdrawal(Struct):
 
 
 class Withdrawn(Struct):
-    """What one run moved to the holder's token account, and what it left for a later root."""
+    """What one call moved to the holder's token account, and what it left for a later root."""
 
     collected: int
     waiting: int
 
 
 class Holder:
-    """`connection` is None if the market's server does not answer. `say` is told what is being waited for."""
+    """One key's deposits and withdrawals. `connection` is None if the server is down; `say` is told of each wait."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Holder:
     @asynccontextmanager
     async def deposit(self, amount: int) -> AsyncIterator[Account]:
         """Gives the market's account once the deposit is credited."""
-        with alone(self._deposit_note, "a deposit"):
+        with locked(self._deposit_note, "a deposit"):
             note = read_record(self._deposit_note, _Deposit)
             is_new = note is None
             if note is None:
@@ -102,7 +102,7 @@ class Holder:
                     # It has landed, but is not final yet. If its fork is lost, the next round sends it again.
                     await asyncio.sleep(self._poll_s)
                     continue
-                # An earlier run's transaction may still be on its way, unless the vault or the funds rule it out.
+                # An earlier attempt's transaction may still be on its way, unless the vault or the funds rule it out.
                 may_land = isinstance(error, ChainUnavailable) or (isinstance(error, TransactionFailed) and not is_new)
                 if may_land:
                     raise VaultError(f"{error}\nRun the same command again: it cannot deposit twice.") from error
@@ -117,7 +117,7 @@ class Holder:
     @asynccontextmanager
     async def withdraw(self, amount: int | None, *, wait: bool) -> AsyncIterator[Withdrawn]:
         """Debit `amount`, if one is given, and collect what the root in effect allows."""
-        with alone(self._withdrawal_note, "a withdrawal"):
+        with locked(self._withdrawal_note, "a withdrawal"):
             note = await self._withdrawal(amount)
             if note is not None and note.total is None:
                 note.total = await self._debit(note)
@@ -129,7 +129,7 @@ class Holder:
     @asynccontextmanager
     async def withdraw_via(self, amount: int | None, peers: Peers, witness: str) -> AsyncIterator[str]:
         """Hand the debit to a witness instead of the server. Gives the transaction's id."""
-        with alone(self._withdrawal_note, "a withdrawal"):
+        with locked(self._withdrawal_note, "a withdrawal"):
             note = await self._withdrawal(amount)
             if note is None:
                 raise Refused("invalid", "no withdrawal is under way. Give an amount.")
@@ -172,7 +172,7 @@ class Holder:
                 continue
             except BadLeaves as error:
                 raise BadLeaves(f"{error}\nNothing is lost: run the same command again.") from error
-            # An earlier run's payment may have landed without being final.
+            # An earlier attempt's payment may have landed without being final.
             if (await vault.receipt(self._key.address)).paid >= proof.balance.withdrawn:
                 waiting = max(total - proof.balance.withdrawn, 0)
                 if not (wait and waiting):
@@ -190,8 +190,8 @@ class Holder:
     def _resume(self, command: str, under_way: int, asked: int) -> None:
         if under_way != asked:
             finish = f"piecework vault {command} {self._token.to_text(under_way)}"
-            raise Refused("wrong_state", f"an earlier run is not finished. Finish it first, with: {finish}")
-        self._say(f"Going on with the {self._token.show(under_way)} that an earlier run started.")
+            raise Refused("wrong_state", f"an earlier attempt is not finished. Finish it first, with: {finish}")
+        self._say(f"Going on with the {self._token.show(under_way)} that an earlier attempt started.")
 
     def _market(self) -> Connection:
         if self._connection is None:

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from piecework.solana.documents import dump_proof, load_leaves, load_proof
 from piecework.solana.errors import BadLeaves, VaultError
-from piecework.solana.files import Shelf, vault_folder
+from piecework.solana.files import RootFiles, vault_folder
 from piecework.solana.peers import Peers
 from piecework.solana.tree import EMPTY_DIGEST, Proof, Root
 from piecework.solana.vault import Vault
 
 
 class Proofs:
-    """`sources` are files, folders, and the URLs of servers and witnesses. None is trusted."""
+    """Finds one owner's proofs in `sources`: files, folders, and the URLs of servers and witnesses. None is trusted."""
 
     def __init__(self, vault: Vault, owner: str, peers: Peers, sources: Sequence[str]) -> None:
         self._vault = vault
         self._owner = owner
         self._peers = peers
         self._sources = list(dict.fromkeys([str(vault_folder(vault.address)), *sources]))
-        self.shelf = Shelf(vault_folder(vault.address, f"holder-{owner}"), "proof")
+        self.files = RootFiles(vault_folder(vault.address, f"holder-{owner}"), "proof")
 
     async def under(self, root: Root) -> Proof:
         if root.digest == EMPTY_DIGEST:
@@ -31,8 +31,8 @@ class Proofs:
             except (VaultError, OSError) as error:
                 failures.append(str(error))
                 continue
-            if not self.shelf.path(root.digest).exists() or source != self._sources[0]:
-                self.shelf.put(root, dump_proof(proof))
+            if not self.files.path(root.digest).exists() or source != self._sources[0]:
+                self.files.put(root, dump_proof(proof))
             return proof
         tried = "".join(f"\n  {failure}" for failure in failures)
         raise BadLeaves(
@@ -46,7 +46,7 @@ class Proofs:
         roots = [root for root in (latest.root, latest.pending) if root]
         for root in roots:
             await self.under(root)
-        self.shelf.keep_only([*roots, final.root, final.pending])
+        self.files.keep_only([*roots, final.root, final.pending])
 
     async def _from(self, source: str, root: Root) -> Proof:
         if source.startswith(("http://", "https://")):

@@ -140,8 +140,8 @@ class Vault:
                 "insufficient_funds",
                 f"the deposit needs {amount} base units of {self.terms.mint}, but {holder.address} has {held}.",
             )
-        order = instructions.deposit(self._at, Pubkey(holder.public), source_key, amount, before)
-        await self.chain.send([order], holder)
+        instruction = instructions.deposit(self._at, Pubkey(holder.public), source_key, amount, before)
+        await self.chain.send([instruction], holder)
         return before + amount
 
     async def draft(self, root: Root, payer: str, witnesses: Iterable[str]) -> Proposal:
@@ -174,10 +174,10 @@ class Vault:
         """Pay `proof.owner` what it has withdrawn in the market and not yet had. Returns that amount, or 0."""
         _require_in_effect(proof, await self.state(final=False))
         owed = (await self.receipt(proof.owner, final=False)).withdrawable(proof.balance)
-        order = instructions.withdraw(
+        instruction = instructions.withdraw(
             self._at, Pubkey(payer.public), self._token_account(proof.owner, destination), proof
         )
-        return await self._collect(order, owed, payer, proof.owner, destination)
+        return await self._collect(instruction, owed, payer, proof.owner, destination)
 
     async def escape(self, holder: Key, proof: Proof, *, destination: str | None = None) -> int:
         """Take all that the frozen vault owes `holder`. Returns that amount, or 0."""
@@ -188,12 +188,14 @@ class Vault:
             raise VaultRefused(Reason.BAD_PROOF)
         _require_in_effect(proof, state)
         owed = (await self.receipt(proof.owner, final=False)).escapable(proof.balance)
-        order = instructions.escape(
+        instruction = instructions.escape(
             self._at, Pubkey(holder.public), self._token_account(proof.owner, destination), proof
         )
-        return await self._collect(order, owed, holder, proof.owner, destination)
+        return await self._collect(instruction, owed, holder, proof.owner, destination)
 
-    async def _collect(self, order: Instruction, owed: int, payer: Key, owner: str, destination: str | None) -> int:
+    async def _collect(
+        self, instruction: Instruction, owed: int, payer: Key, owner: str, destination: str | None
+    ) -> int:
         if not owed:
             return 0
         if destination is None and not _as_tokens(
@@ -203,7 +205,7 @@ class Vault:
             opening = create_idempotent_associated_token_account(Pubkey(payer.public), pubkey(owner), self._at.mint)
             await self.chain.send([opening], payer, final=False)
         try:
-            await self.chain.send([order], payer)
+            await self.chain.send([instruction], payer)
         except VaultRefused as refusal:
             if refusal.reason != Reason.NOTHING_OWED:
                 raise
@@ -221,8 +223,8 @@ class Vault:
         """Each signer builds this for itself, so that nobody signs bytes that another has chosen."""
         if strangers := set(proposal.witnesses) - set(self.terms.witnesses):
             raise VaultError(f"{min(strangers)!r} is not a witness of the vault {self.address}.")
-        order = instructions.propose(self._at, map(pubkey, dict.fromkeys(proposal.witnesses)), proposal.root)
-        return Message.new_with_blockhash([order], pubkey(proposal.payer), Blockhash(proposal.blockhash))
+        instruction = instructions.propose(self._at, map(pubkey, dict.fromkeys(proposal.witnesses)), proposal.root)
+        return Message.new_with_blockhash([instruction], pubkey(proposal.payer), Blockhash(proposal.blockhash))
 
     def _token_account(self, owner: str, chosen: str | None) -> Pubkey:
         return pubkey(chosen) if chosen else get_associated_token_address(pubkey(owner), self._at.mint)

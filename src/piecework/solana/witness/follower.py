@@ -39,17 +39,19 @@ def _clocks_ms(state: VaultState) -> tuple[int, int]:
 
 
 class Follower:
+    """Audits each new entry of the log, and works out the root at every mark."""
+
     def __init__(self, vault: Vault, journal: Journal, relays: Relays) -> None:
         self._vault = vault
         self._journal = journal
         self._relays = relays
         self._saved = journal.path.with_name("audit.state")
-        if not journal.notes.position:
+        if not journal.seen.position:
             self._saved.unlink(missing_ok=True)
         self.auditor = Auditor.load(self._saved) if self._saved.exists() else Auditor()
         self._final: VaultState | None = None
-        # Why the log is followed no further. Only a clock's fault outlasts a restart: the others are found again.
-        self.fault = journal.notes.clock_fault
+        # Why the log is followed no further. Only a wrong time is saved, since a restart finds other faults again.
+        self.fault = journal.seen.clock_fault
 
     def credited(self, owner: str) -> int:
         account = self.auditor.market.accounts.get(owner) if self.auditor.position else None
@@ -67,7 +69,7 @@ class Follower:
 
     async def _take_page(self, connection: Connection) -> bool:
         """Returns whether the log's end was reached."""
-        auditor, notes = self.auditor, self._journal.notes
+        auditor, seen = self.auditor, self._journal.seen
         asked_ms = min(_clocks_ms(self._final or await self._vault.state()))
         page = await connection.read(GetLog(auditor.position))
         final = self._final = await self._vault.state()
@@ -78,20 +80,20 @@ class Follower:
         elif page.head.position != auditor.position:
             raise VaultError(f"the server says that its log ends at {page.head.position}, but gives no more entries.")
         at_end = page.head.position <= auditor.position
-        if auditor.position >= notes.position:
-            notes.quiet_ms = max(notes.quiet_ms, asked_ms if at_end else 0)
+        if auditor.position >= seen.position:
+            seen.quiet_ms = max(seen.quiet_ms, asked_ms if at_end else 0)
             if page.entries:
                 self._journal.save()
                 self._relays.drop(auditor.lasting)
         return at_end
 
     async def _take(self, stored: StoredEntry, served: Genesis, final: VaultState, latest: VaultState) -> None:
-        auditor, notes = self.auditor, self._journal.notes
-        is_new = auditor.position >= notes.position
+        auditor, seen = self.auditor, self._journal.seen
+        is_new = auditor.position >= seen.position
         self._require_own_rules(stored)
         if is_new:
             self._require_timely(stored, latest)
-        elif stored.position == notes.position and stored.hash != notes.hash:
+        elif stored.position == seen.position and stored.hash != seen.hash:
             raise auditor.failure("it is not the entry that this witness saw before. History was rewritten.")
         marks = auditor.market.totals.marks if auditor.position else 0
         # The server decides how long an entry takes to check, and must not be able to hold up a veto with one.
@@ -101,13 +103,14 @@ class Follower:
         if not is_new:
             return
         if auditor.market.totals.marks > marks and auditor.position >= final.root.position:
-            # A server that never admits to the end of its log escapes `quiet_ms`, so a late mark arrives aged.
+            # A server that never says that its log has ended would get past the `quiet_ms` check with old marks.
+            # So a mark that is served late counts as that much older.
             late_s = max(0, min(_clocks_ms(latest)) - entry.time_ms - CLOCK_TOLERANCE_MS) // SECOND
             await self._note_mark(latest.now_s - late_s, [final.root, final.pending, latest.root, latest.pending])
-        notes.position, notes.hash = auditor.position, auditor.hash
+        seen.position, seen.hash = auditor.position, auditor.hash
 
     def _require_own_rules(self, stored: StoredEntry) -> None:
-        # The auditor would pass over such an entry. It also reports one that cannot be read.
+        # The auditor would skip an entry of other rules. One that cannot be decoded is left for it to report.
         with suppress(*MALFORMED):
             version = msgspec.msgpack.decode(stored.body, type=_Versioned).rules
             if version != rules.VERSION:
@@ -119,13 +122,13 @@ class Follower:
                 )
 
     def _require_timely(self, stored: StoredEntry, state: VaultState) -> None:
-        notes = self._journal.notes
-        ahead_ms, behind_ms = stored.time_ms - max(_clocks_ms(state)), notes.quiet_ms - stored.time_ms
+        seen = self._journal.seen
+        ahead_ms, behind_ms = stored.time_ms - max(_clocks_ms(state)), seen.quiet_ms - stored.time_ms
         if max(ahead_ms, behind_ms) > CLOCK_TOLERANCE_MS:
             side = "ahead of" if ahead_ms > behind_ms else "behind"
             failure = self.auditor.failure(f"it is {show_duration(max(ahead_ms, behind_ms))} {side} the chain's clock.")
             # Waiting would make a time in the future true, after it has ended reviews and deadlines early.
-            notes.clock_fault = str(failure)
+            seen.clock_fault = str(failure)
             self._journal.save()
             raise failure
 
@@ -136,14 +139,14 @@ class Follower:
             for id, relay in self._relays.waiting.items()
             if id not in auditor.lasting
         ] + [
-            (debt.since_s, f"a final deposit by {owner}")
-            for owner, debt in journal.notes.debts.items()
-            if self.credited(owner) < debt.total
+            (deposit.since_s, f"a final deposit by {owner}")
+            for owner, deposit in journal.seen.uncredited.items()
+            if self.credited(owner) < deposit.total
         ]
 
         def write() -> Root:
             tree = Tree(backing.balances(auditor.market), position=auditor.position, head=auditor.hash)
-            journal.shelf.put(tree.root, dump_leaves(tree))
+            journal.files.put(tree.root, dump_leaves(tree))
             return tree.root
 
         since_s, lacks = min([*lacking, (made_s, None)], key=lambda cause: cause[0])

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from piecework.protocol.log import NO_ENTRY
-from piecework.solana.files import Shelf, read_record, write_record
+from piecework.solana.files import RootFiles, read_record, write_record
 from piecework.solana.tree import Root
 
 _MARKS_KEPT: Final = 8
@@ -16,46 +16,49 @@ class Mark(Struct):
     """The root that the log gives at an entry that the node marked."""
 
     root: Root
-    # The chain's time from which it ages: the earliest of its being seen, its entry, and what it lacks.
+    # The chain's time from which its age is counted: that of the mark, or of the oldest thing that it leaves out.
     since_s: int
+    # A relayed transaction or a final deposit that the log should have had by this mark, in words.
     lacks: str | None
     # Whether its leaves have been found to agree with the receipts.
     backed: bool = False
 
 
-class Debt(Struct):
+class UncreditedDeposit(Struct):
     """A holder's total of final deposits, which the log has not credited."""
 
     total: int
     since_s: int
 
 
-class Notes(Struct):
+class Observations(Struct):
     position: int = 0
     hash: bytes = NO_ENTRY
     # The log was last known to have no later entry at this time.
     quiet_ms: int = 0
     clock_fault: str | None = None
     marks: list[Mark] = []
-    debts: dict[str, Debt] = {}
+    uncredited: dict[str, UncreditedDeposit] = field(default_factory=dict, name="debts")
 
 
 class Journal:
+    """A witness's folder: its observations, and the leaves of the marks that it keeps."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / "journal.json"
-        self.notes = read_record(self.path, Notes) or Notes()
-        self.shelf = Shelf(folder, "leaves")
+        self.seen = read_record(self.path, Observations) or Observations()
+        self.files = RootFiles(folder, "leaves")
 
     def save(self) -> None:
-        write_record(self.path, self.notes)
+        write_record(self.path, self.seen)
 
     def mark_for(self, root: Root) -> Mark | None:
-        return next((mark for mark in self.notes.marks if mark.root == root), None)
+        return next((mark for mark in self.seen.marks if mark.root == root), None)
 
     def add(self, mark: Mark, on_chain: list[Root | None]) -> None:
         """Keep the latest marks and those whose roots are on the chain, with their leaves."""
-        marks = [*self.notes.marks, mark]
-        self.notes.marks = [old for old in marks[:-_MARKS_KEPT] if old.root in on_chain] + marks[-_MARKS_KEPT:]
-        self.notes.position, self.notes.hash = mark.root.position, mark.root.head
+        marks = [*self.seen.marks, mark]
+        self.seen.marks = [old for old in marks[:-_MARKS_KEPT] if old.root in on_chain] + marks[-_MARKS_KEPT:]
+        self.seen.position, self.seen.hash = mark.root.position, mark.root.head
         self.save()
-        self.shelf.keep_only([*on_chain, *(kept.root for kept in self.notes.marks)])
+        self.files.keep_only([*on_chain, *(kept.root for kept in self.seen.marks)])

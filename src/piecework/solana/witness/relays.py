@@ -26,7 +26,7 @@ class Relay(Struct):
 
 
 async def loggable(envelope: Envelope, market: Market) -> Request:
-    """Refuse whatever an honest server could fail to log, since holding it to that would freeze the vault."""
+    """Refuse what an honest server could fail to log: waiting for it would block every root, and freeze the vault."""
     message = open_message(envelope.message, envelope.signature, market.genesis.id)
     if not message.lasts:
         raise Refused("invalid", "a witness takes only transactions with no expiry. Use: piecework vault relay")
@@ -50,8 +50,8 @@ class Relays:
             return
         signer = request.message.signer
         held, is_full = self._held[signer], len(self.waiting) >= MOST_IN_ALL
-        # The operator can keep it full with keys of its own. A signer's first is taken even then, and while that
-        # one waits no root is accepted.
+        # The operator could fill the list with keys of its own to shut others out. So a signer's first transaction
+        # is taken even when the list is full.
         if held >= MOST_PER_SIGNER or (is_full and held):
             raise Refused(
                 "busy", f"{len(self.waiting)} transactions are waiting for the server, {held} of them yours. Try later."

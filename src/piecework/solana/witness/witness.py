@@ -13,15 +13,15 @@ from piecework.protocol.keys import Key
 from piecework.protocol.transactions import Envelope
 from piecework.solana import backing, peers
 from piecework.solana.accounts import Terms, VaultState, pubkey
-from piecework.solana.duty import Duty, log
 from piecework.solana.errors import VaultError
 from piecework.solana.peers import Relayed, Report, Verdict
-from piecework.solana.routes import leaves_route, question_route, statement_route
+from piecework.solana.polling import Poller, log
+from piecework.solana.routes import get_route, leaves_route, post_route
 from piecework.solana.tree import Root, Tree
 from piecework.solana.vault import Proposal, Vault
-from piecework.solana.witness.books import Books
 from piecework.solana.witness.follower import Follower
 from piecework.solana.witness.journal import Journal
+from piecework.solana.witness.receipt_check import ReceiptCheck
 from piecework.solana.witness.relays import Relays, loggable
 
 _RENT_LAMPORTS: Final = 890_880
@@ -41,7 +41,10 @@ class Objection(NamedTuple):
 
 
 class Witness:
-    """Each duty runs apart, so that a server that stalls one cannot hold up a veto."""
+    """Follows a market's log and its vault, signs true roots and vetoes false ones.
+
+    Each check has a poller of its own, so that a server that stalls one cannot hold up a veto.
+    """
 
     def __init__(self, vault: Vault, key: Key, url: str | None, folder: Path) -> None:
         if key.address not in vault.terms.witnesses:
@@ -52,30 +55,30 @@ class Witness:
         self._journal = Journal(folder)
         self._relays = Relays(folder)
         self._follower = Follower(vault, self._journal, self._relays)
-        self._books = Books(vault, self._journal, self._follower.credited)
+        self._receipt_check = ReceiptCheck(vault, self._journal, self._follower.credited)
         self._connection: Connection | None = None
         self._state: VaultState | None = None
-        self.relaying = Duty("relay a transaction", self._forward)
+        self.relaying = Poller("relay a transaction", self._forward)
         self.checks = [
-            Duty("follow the log", self._follow),
-            Duty("check the receipts", self._books.update),
-            Duty("watch the vault", self._guard),
-            Duty("vouch for the vault", self._inspect),
+            Poller("follow the log", self._follow),
+            Poller("check the receipts", self._receipt_check.update),
+            Poller("watch the vault", self._veto_if_false),
+            Poller("vouch for the vault", self._check_vault),
         ]
 
     def routes(self) -> list[HTTPRouteHandler]:
         return [
-            leaves_route(self._journal.shelf),
-            statement_route(peers.REPORT_PATH, self.report),
-            question_route(peers.VERDICT_PATH, Root, self.verdict),
-            question_route(peers.ENDORSEMENT_PATH, Proposal, self.endorse),
-            question_route(peers.RELAY_PATH, Envelope, self.take_relay),
+            leaves_route(self._journal.files),
+            get_route(peers.REPORT_PATH, self.report),
+            post_route(peers.VERDICT_PATH, Root, self.verdict),
+            post_route(peers.ENDORSEMENT_PATH, Proposal, self.endorse),
+            post_route(peers.RELAY_PATH, Envelope, self.take_relay),
         ]
 
     async def run(self, poll_s: float) -> None:
         """Go on until cancelled."""
         try:
-            await asyncio.gather(*(duty.run(poll_s) for duty in (*self.checks, self.relaying)))
+            await asyncio.gather(*(poller.run(poll_s) for poller in (*self.checks, self.relaying)))
         finally:
             await self.close()
 
@@ -86,17 +89,17 @@ class Witness:
     # Judging
 
     def objection(self, root: Root, stale_before_s: float | None) -> Objection | None:
-        """What speaks against `root`. With `stale_before_s`, that includes lacking what was seen before then."""
+        """What speaks against `root`. With `stale_before_s`, also that its mark is older than that time."""
         mark, fault = self._journal.mark_for(root), self._follower.fault
-        if mark is None and root.position <= self._journal.notes.position:
+        if mark is None and root.position <= self._journal.seen.position:
             return Objection(f"it is not what the log gives at a recent mark, at entry {root.position}.", True)
         if mark is None:
             return Objection(fault or f"this witness has not seen entry {root.position} of the log.", bool(fault))
         if stale_before_s is not None and mark.since_s < stale_before_s:
             return Objection(f"it lacks {mark.lacks}." if mark.lacks else "its mark is too old.", True)
-        if self._books.complaint or not mark.backed:
-            doubt = self._books.disagreements.get(root, "this witness has yet to compare it with the receipts.")
-            return Objection(self._books.complaint or doubt, False)
+        if self._receipt_check.vault_problem or not mark.backed:
+            doubt = self._receipt_check.disagreements.get(root, "this witness has yet to compare it with the receipts.")
+            return Objection(self._receipt_check.vault_problem or doubt, False)
         return None
 
     async def verdict(self, root: Root) -> Verdict:
@@ -111,14 +114,14 @@ class Witness:
         return self._vault.endorse(proposal, self._key)
 
     def report(self) -> Report:
-        alarm = next((f"it {duty.trouble}" for duty in self.checks if duty.trouble), None)
+        alarm = next((f"it {poller.problem}" for poller in self.checks if poller.problem), None)
         now_s = self._state.now_s if self._state else 0
-        unsigned = Report(self._key.address, self._vault.address, now_s, self._journal.notes.position, alarm)
+        unsigned = Report(self._key.address, self._vault.address, now_s, self._journal.seen.position, alarm)
         return unsigned.signed(self._key)
 
-    # Duties
+    # What the pollers repeat
 
-    async def _guard(self) -> None:
+    async def _veto_if_false(self) -> None:
         state = self._state = await self._vault.state(final=False)
         if state.pending is None or state.pending_until_s is None:
             return
@@ -133,7 +136,7 @@ class Witness:
             await self._vault.veto(self._key, state.pending)
             log.warning("vetoed the root %s: %r", state.pending.digest.hex(), objection.reason)
 
-    async def _inspect(self) -> None:
+    async def _check_vault(self) -> None:
         """A false root in effect does not stop this witness from signing a true one, which is the only repair."""
         state = await self._vault.state(final=False)
         if state.frozen:
@@ -151,7 +154,7 @@ class Witness:
 
     async def _follow(self) -> None:
         if self._connection is None:
-            # The audit holds the server to its history, and the next round is the retry.
+            # The follower checks the history itself, and the poller tries again, so the connection need do neither.
             connection = await Connection.open(self._url, self._key, patience_s=0, check_history=False)
             try:
                 await backing.require_backs(self._vault, connection.genesis)

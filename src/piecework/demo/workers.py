@@ -28,7 +28,7 @@ mortal.handler("primes", bid="1.8")(count_primes)
 
 
 @mortal.handler("factor")
-def pull_the_plug(number: int) -> None:
+def kill_the_worker(number: int) -> None:
     """Kill the whole worker. If only this handler's process died, the worker would give the job back unharmed."""
     os.kill(os.getppid(), signal.SIGKILL)
 

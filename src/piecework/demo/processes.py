@@ -1,4 +1,4 @@
-"""The temporary market of `piecework demo`: a home, a server and workers, all gone afterwards."""
+"""The demo's home, server and workers, which are all gone afterwards."""
 
 import os
 import re
@@ -17,7 +17,9 @@ from piecework.protocol.errors import PieceworkError
 _START_S: Final = 60.0
 
 
-class DemoSite:
+class Processes:
+    """Commands that run in the background, by name, each with its output in a file."""
+
     def __init__(self, folder: Path, cleanup: ExitStack) -> None:
         self._folder = folder
         self._cleanup = cleanup
@@ -45,8 +47,8 @@ class DemoSite:
 
 
 @contextmanager
-def demo_site() -> Iterator[DemoSite]:
-    """Nothing in it can reach the user's own keys or market."""
+def temporary_home() -> Iterator[Processes]:
+    """Replaces every PIECEWORK_ variable meanwhile, so that nothing can reach the user's own keys or market."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="piecework-demo-")))
         cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
@@ -54,4 +56,4 @@ def demo_site() -> Iterator[DemoSite]:
         cleanup.callback(os.environ.update, own)
         os.environ["PIECEWORK_HOME"] = str(folder)
         cleanup.callback(os.environ.pop, "PIECEWORK_HOME")
-        yield DemoSite(folder, cleanup)
+        yield Processes(folder, cleanup)

@@ -1,11 +1,11 @@
 """A Solana JSON-RPC node on loopback, backed by LiteSVM. Any process can use its `url`.
 
-with RpcFront() as node:
-    mint = node.new_mint()
-    node.fund(key, mint, 1000)   # SOL and tokens, final at once
-    node.advance(3600)           # the chain's clock, which otherwise follows the real one
-    node.lag_s = math.inf        # nothing more becomes final, until this is 0 again
-    node.roll_back()             # and what was not final is lost
+with LocalRpc() as rpc:
+    mint = rpc.new_mint()
+    rpc.fund(key, mint, 1000)    # SOL and tokens, final at once
+    rpc.advance(3600)            # the chain's clock, which otherwise follows the real one
+    rpc.lag_s = math.inf         # nothing more becomes final, until this is 0 again
+    rpc.roll_back()              # and what was not final is lost
 """
 
 import base64
@@ -110,7 +110,7 @@ class Methods:
         return {"context": {"slot": self.cluster.tip(_is_final(config)).slot}, "value": value}
 
 
-class RpcFront:
+class LocalRpc:
     """Serves from a thread, so a test may block on other processes meanwhile."""
 
     def __init__(self):
@@ -119,7 +119,7 @@ class RpcFront:
         self.replies_to_lose = []
         self._lock = threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
-        self._server.front, self._server.request_queue_size = self, socket.SOMAXCONN
+        self._server.rpc, self._server.request_queue_size = self, socket.SOMAXCONN
         self._server.server_bind()
         self._server.server_activate()
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -198,7 +198,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self):
-        reply = self.server.front.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        reply = self.server.rpc.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         if reply is None:
             self.close_connection = True
             return

@@ -10,13 +10,13 @@ from piecework.protocol.errors import PieceworkError
 log = logging.getLogger("piecework.vault")
 
 
-class Duty:
-    """`trouble` says why the last round failed. It is logged once, and not again until it changes."""
+class Poller:
+    """Repeats an action. `problem` says why it last failed, and is logged only when it changes."""
 
-    def __init__(self, purpose: str, round: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, purpose: str, action: Callable[[], Awaitable[None]]) -> None:
         self._purpose = purpose
-        self._round = round
-        self.trouble: str | None = f"has yet to {purpose}."
+        self._action = action
+        self.problem: str | None = f"has yet to {purpose}."
 
     async def run(self, poll_s: float) -> NoReturn:
         while True:
@@ -25,11 +25,11 @@ class Duty:
 
     async def once(self) -> None:
         try:
-            await self._round()
-            self.trouble = None
+            await self._action()
+            self.problem = None
         except Exception as error:
-            before, self.trouble = self.trouble, f"cannot {self._purpose}: {error}"
-            if self.trouble != before:
+            before, self.problem = self.problem, f"cannot {self._purpose}: {error}"
+            if self.problem != before:
                 # Part of it may be the words of another machine.
-                printable = "".join(char if char.isprintable() else " " for char in self.trouble)
+                printable = "".join(char if char.isprintable() else " " for char in self.problem)
                 log.warning("%s", printable, exc_info=not isinstance(error, PieceworkError | OSError))

@@ -14,7 +14,7 @@ from piecework.solana import backing
 from piecework.solana.files import vault_folder
 from piecework.solana.tree import Tree
 from piecework.solana.witness import Witness
-from tests.solana.bench import ALICE, BOB, CAROL, PAYER, WITNESSES, keys
+from tests.solana.bare_vault import ALICE, BOB, CAROL, PAYER, WITNESSES, keys
 from tests.solana.vaults import new_vault, post_root
 
 OPERATOR, NODE = keys("market", 2)
@@ -22,12 +22,12 @@ HONEST, *OTHERS = WITNESSES
 DELAY_S = 3600
 
 
-class Stage(AsyncExitStack):
-    async def open(self, node, chain, database):
-        self.node, self.mint = node, node.new_mint()
+class ScriptedMarket(AsyncExitStack):
+    async def open(self, rpc, chain, database):
+        self.rpc, self.mint = rpc, rpc.new_mint()
         for key in ALICE, BOB, CAROL, PAYER, HONEST:
-            node.fund(key, self.mint, 1000)
-        self.vault = await new_vault(node, chain, self.mint, WITNESSES)
+            rpc.fund(key, self.mint, 1000)
+        self.vault = await new_vault(rpc, chain, self.mint, WITNESSES)
         founding = await backing.founding(self.vault, OPERATOR, NODE, "USD")
         self.clock = StillClock(time.time_ns() // 1_000_000)
         self.server = Node(database, Settings(), node_key=NODE, found=lambda: founding, clock=self.clock)
@@ -66,8 +66,8 @@ class Stage(AsyncExitStack):
         return Tree(backing.balances(self.engine.market), position=head.position, head=head.hash)
 
     async def watch(self):
-        for duty in self.witness.checks:
-            await duty.once()
+        for poller in self.witness.checks:
+            await poller.once()
 
     async def objection(self, tree):
         await self.watch()
@@ -82,5 +82,5 @@ class Stage(AsyncExitStack):
         await self.post(tree)
         for _ in range(2):
             await self.watch()
-            self.node.advance(DELAY_S // 2)
+            self.rpc.advance(DELAY_S // 2)
         return (await self.vault.state()).root == tree.root

@@ -1,4 +1,4 @@
-"""Holding the log to the chain's receipts, and the receipts to the vault's totals."""
+"""Checking the log against the chain's receipts, and the receipts against the vault's totals."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -8,10 +8,12 @@ from piecework.solana.documents import load_leaves
 from piecework.solana.errors import UnsafeVault
 from piecework.solana.tree import Balance, Root
 from piecework.solana.vault import Vault
-from piecework.solana.witness.journal import Debt, Journal
+from piecework.solana.witness.journal import Journal, UncreditedDeposit
 
 
-class Books:
+class ReceiptCheck:
+    """Finds deposits that the log has not credited, and marks whose leaves the receipts contradict."""
+
     def __init__(self, vault: Vault, journal: Journal, credited: Callable[[str], int]) -> None:
         self._vault = vault
         self._journal = journal
@@ -19,22 +21,22 @@ class Books:
         self._receipts: dict[str, Receipt] = {}
         self._totals: tuple[int, int] | None = None
         # What is wrong with the vault itself, and with the marks that disagree with the receipts as last read.
-        self.complaint: str | None = None
+        self.vault_problem: str | None = None
         self.disagreements: dict[Root, str] = {}
 
     async def update(self) -> None:
         state = await self._vault.state()
-        owners: Iterable[str] = list(self._journal.notes.debts)
+        owners: Iterable[str] = list(self._journal.seen.uncredited)
         if (state.deposited, state.paid) != self._totals:
             try:
                 await self._read_receipts(state.deposited, state.paid)
             except UnsafeVault as error:
                 # The RPC node may be at fault, so the next round reads them again whatever the totals are.
-                self.complaint, self._totals = str(error), None
+                self.vault_problem, self._totals = str(error), None
                 raise
             owners = self._receipts
-        self._note_debts(owners, state.now_s)
-        for mark in list(self._journal.notes.marks):
+        self._note_uncredited(owners, state.now_s)
+        for mark in list(self._journal.seen.marks):
             if not mark.backed and mark.root not in self.disagreements:
                 if disagreement := await asyncio.to_thread(self._disagreement, mark.root):
                     self.disagreements[mark.root] = disagreement
@@ -55,21 +57,21 @@ class Books:
                 f"and the vault says {after.deposited} and {after.paid}."
             )
         self._receipts, self._totals = receipts, (taken_in, paid_out)
-        self.complaint, self.disagreements = None, {}
+        self.vault_problem, self.disagreements = None, {}
 
-    def _note_debts(self, owners: Iterable[str], now_s: int) -> None:
-        debts, changed = self._journal.notes.debts, False
+    def _note_uncredited(self, owners: Iterable[str], now_s: int) -> None:
+        uncredited, changed = self._journal.seen.uncredited, False
         for owner in owners:
             credited, deposited = self._credited(owner), self._receipt(owner).deposited
-            if owner in debts and credited >= debts[owner].total:
-                del debts[owner]
-            if owner not in debts and credited < deposited:
-                debts[owner], changed = Debt(deposited, now_s), True
+            if owner in uncredited and credited >= uncredited[owner].total:
+                del uncredited[owner]
+            if owner not in uncredited and credited < deposited:
+                uncredited[owner], changed = UncreditedDeposit(deposited, now_s), True
         if changed:
             self._journal.save()
 
     def _disagreement(self, root: Root) -> str | None:
-        tree = load_leaves(self._journal.shelf.path(root.digest).read_bytes())
+        tree = load_leaves(self._journal.files.path(root.digest).read_bytes())
         balances = {balance.owner: balance for balance in tree.balances}
         for owner in balances.keys() | self._receipts.keys():
             balance, receipt = balances.get(owner) or Balance(owner), self._receipt(owner)

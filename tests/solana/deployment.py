@@ -18,21 +18,21 @@ WITNESSES = ("w1", "w2", "w3")
 
 
 class Deployment:
-    def __init__(self, site, node, holders):
-        self.site, self.node, self.mint = site, node, node.new_mint()
+    def __init__(self, site, rpc, holders):
+        self.site, self.rpc, self.mint = site, rpc, rpc.new_mint()
         self.keys = {name: ensure_key(name) for name in ("operator", "node", *WITNESSES, *holders)}
         for name, key in self.keys.items():
-            node.fund(key, self.mint, holders.get(name, 0) * TOKEN)
+            rpc.fund(key, self.mint, holders.get(name, 0) * TOKEN)
         self.port = free_port()
         site.url = f"http://127.0.0.1:{self.port}"
         self.ports = {name: free_port() for name in WITNESSES}
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
-        self.cluster = ("--rpc", node.url, "--rpc-poll", "300ms")
+        self.cluster = ("--rpc", rpc.url, "--rpc-poll", "300ms")
         self.witnesses = {}
 
     def deploy(self, *, with_program=False):
         witnesses = [word for name in WITNESSES for word in ("--witness", self.keys[name].address)]
-        program = () if with_program else ("--program", install_program(self.node))
+        program = () if with_program else ("--program", install_program(self.rpc))
         self.address = self.vault("operator", "deploy", "--mint", self.mint.address, *witnesses, *program)["vault"]
 
     def start(self, witnesses=WITNESSES):
@@ -73,7 +73,7 @@ class Deployment:
 
     def on_chain(self, act):
         async def run():
-            async with Chain(self.node.url, poll_s=0.01) as chain:
+            async with Chain(self.rpc.url, poll_s=0.01) as chain:
                 return await act(await Vault.open(chain, self.address))
 
         return asyncio.run(run())
@@ -89,7 +89,7 @@ class Deployment:
         return self.on_chain(lambda vault: vault.state(final=False))
 
     def tokens(self, name):
-        return self.node.tokens(self.keys[name], self.mint)
+        return self.rpc.tokens(self.keys[name], self.mint)
 
     def pending(self):
         """The pending root, once the bridge has posted one."""
@@ -100,7 +100,7 @@ class Deployment:
                     return root
                 time.sleep(0.1)
             # The bridge makes a new mark only when the chain's clock has moved on.
-            self.node.advance(DELAY_S // 8)
+            self.rpc.advance(DELAY_S // 8)
         raise AssertionError(self.server.output)
 
     def settle(self):
@@ -109,4 +109,4 @@ class Deployment:
             position = market.read(GetLedger()).position
         while self.state().root.position < position:
             self.pending()
-            self.node.advance(DELAY_S)
+            self.rpc.advance(DELAY_S)

@@ -23,7 +23,7 @@ TOKEN_INSUFFICIENT_FUNDS, TOKEN_ACCOUNT_FROZEN = 1, 17
 
 
 def keys(name, count):
-    """The same keys on every run, in the order of their bytes."""
+    """The same keys every time, in the order of their bytes."""
     return sorted((Key(sha256(f"{name} {n}".encode()).digest()) for n in range(count)), key=lambda key: key.public)
 
 
@@ -56,7 +56,7 @@ def altered(order, place=None, *, data=None, **changes):
     return Instruction(order.program_id, order.data if data is None else data, accounts)
 
 
-class Bench:
+class BareVault:
     def __init__(self, *, witnesses=WITNESSES, threshold=2, funds=FUNDS, initialize=True):
         self.svm, self.program, self.witnesses = new_svm(), Pubkey.new_unique(), witnesses
         self.svm.add_program(self.program, program_bytes())
