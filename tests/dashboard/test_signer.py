@@ -104,6 +104,6 @@ def test_nothing_else_can_be_proposed(bench):
 
 def test_evidence_that_does_not_match_its_hash_stops_the_signing(bench):
     bench.submitted(result="wrong")
-    bench.node.service().engine.writer.archive.remember({"results": {1: pack("right")}})
+    bench.node.service().engine.writer.loader.cache_attachments({"results": {1: pack("right")}})
     ticket, page = SignerClient(bench, "alice").propose(action="approve", job=1)
     assert ticket is None and "do not match the hash" in page

@@ -94,7 +94,7 @@ class Rig:
         while ms:
             hop = min(ms, OUTAGE_MS)
             self.jump(hop)
-            self.engine.settle_time()
+            self.engine.persist_time()
             ms -= hop
 
     async def audit(self, auditor=None):

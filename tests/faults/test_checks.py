@@ -5,7 +5,7 @@ import pytest
 from piecework.protocol.events import Event
 from piecework.protocol.log import NO_ENTRY, Entry, Logged, StoredEntry
 from piecework.protocol.transactions import DONE, Outcome, transaction_id
-from piecework.store.packing import encode
+from piecework.store.encoding import encode
 from tests.faults.checks import Checker, fingerprint
 
 LIVE, RACER = "L" * 32, "R" * 32

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from piecework import rules
 from piecework.client.connection import Connection
-from piecework.engine.lease import Heartbeat
+from piecework.engine.heartbeat import Heartbeat
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, RegisterWorker, Withdraw
 from piecework.protocol.queries import GetLog

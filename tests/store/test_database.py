@@ -13,7 +13,7 @@ from piecework.protocol.records import Totals
 from piecework.store import postgres as postgres_module
 from piecework.store import schema
 from piecework.store.database import FormatError, StoreError, Write
-from piecework.store.store import Lease, Pending, Store
+from piecework.store.store import Beat, Pending, Store
 from tests.support.processes import eventually, free_port
 
 
@@ -44,8 +44,8 @@ def test_the_log_takes_one_entry_for_each_position(store, repeats):
     assert (store.log.page(0, 10), store.attachments["payloads"].read([1])) == ([first], {})
 
 
-def test_a_snapshot_sees_one_moment(store):
-    with closing(store.database.another()) as reader, reader.snapshot():
+def test_a_read_transaction_sees_one_moment(store):
+    with closing(store.database.another()) as reader, reader.read_transaction():
         assert reader.query("SELECT id FROM idempotency_keys") == []
         store.database.write(keys(1))
         assert reader.query("SELECT id FROM idempotency_keys") == []
@@ -132,7 +132,7 @@ def test_a_writer_that_waits_for_the_database_is_not_deposed(rivals, postgres):
             assert not standby.database.try_lease()
             time.sleep(0.1)
     writing.join()
-    writer.renew(Lease(1, ""))
+    writer.write_beat(Beat(1, ""))
     assert standby.database.query("SELECT id FROM idempotency_keys") == [(1,)]
 
 

@@ -19,11 +19,11 @@ from piecework.protocol.log import NO_ENTRY, Entry, Logged, Snapshot, StoredEntr
 from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import MALFORMED, Message, open_message, read_instructions, transaction_id
 from piecework.rules.market import Market
+from piecework.store.encoding import decompress, encode, encode_compressed
 from piecework.store.log import decode_entry
-from piecework.store.packing import decompress, encode, pack
 
 
-class _Progress(Struct):
+class _State(Struct):
     """All that an auditor knows besides the market's records."""
 
     position: int = 0
@@ -37,7 +37,7 @@ class _Progress(Struct):
 
 
 class _Saved(Struct):
-    progress: _Progress
+    progress: _State
     genesis: Genesis
     records: Delta
     unexpired: list[tuple[int, bytes]]
@@ -55,7 +55,7 @@ class Auditor:
     market: Market
 
     def __init__(self) -> None:
-        self._progress = _Progress()
+        self._state = _State()
         self._unexpired: deque[tuple[int, bytes]] = deque()
         self._seen: set[bytes] = set()
         # The ids of the transactions that have no expiry.
@@ -64,42 +64,42 @@ class Auditor:
 
     @property
     def position(self) -> int:
-        return self._progress.position
+        return self._state.position
 
     @property
     def hash(self) -> bytes:
-        return self._progress.hash
+        return self._state.hash
 
     @property
     def transactions(self) -> int:
-        return self._progress.transactions
+        return self._state.transactions
 
     @property
     def not_rerun(self) -> int:
         """How many entries were made under other rules. Only their signatures and hashes were checked."""
-        return self._progress.not_rerun
+        return self._state.not_rerun
 
     @property
     def in_step(self) -> bool:
         """Whether `market` is the state at `position`."""
-        return self._progress.in_step
+        return self._state.in_step
 
     def check(self, stored: StoredEntry) -> Entry:
-        progress = self._progress
+        state = self._state
         entry = self._linked(stored)
         messages = [self._signed(entry, logged) for logged in entry.transactions]
         if entry.rules != rules.VERSION:
-            progress.not_rerun += 1
-            progress.in_step = False
+            state.not_rerun += 1
+            state.in_step = False
         elif entry.snapshot is not None:
             self._take_snapshot(entry, entry.snapshot)
-        elif not progress.in_step or self._snapshot or progress.rules not in (0, entry.rules):
+        elif not state.in_step or self._snapshot or state.rules not in (0, entry.rules):
             raise self.failure("the rules changed before it, and no whole snapshot was logged.")
         else:
             self._rerun(entry, messages, stored.history)
-        progress.position, progress.hash = entry.position, stored.hash
-        progress.time_ms, progress.rules = entry.time_ms, entry.rules
-        progress.transactions += len(messages)
+        state.position, state.hash = entry.position, stored.hash
+        state.time_ms, state.rules = entry.time_ms, entry.rules
+        state.transactions += len(messages)
         while self._unexpired and self._unexpired[0][0] < entry.time_ms:
             self._seen.remove(self._unexpired.popleft()[1])
         return entry
@@ -125,8 +125,8 @@ class Auditor:
             raise self.failure("the first entry, and no other, says what the market is.")
         if entry.genesis is not None:
             self._adopt(Market(entry.genesis))
-            self._progress.time_ms = entry.genesis.started_ms
-        if entry.time_ms < self._progress.time_ms:
+            self._state.time_ms = entry.genesis.started_ms
+        if entry.time_ms < self._state.time_ms:
             raise self.failure("the market's clock ran backwards.")
         return entry
 
@@ -185,7 +185,7 @@ class Auditor:
         if self.in_step and _whole(stated) != _whole(self.market):
             raise self.failure("its snapshot is not the state that the entries before it give.")
         self._adopt(stated)
-        self._progress.in_step = True
+        self._state.in_step = True
         self._require_conservation()
         if complaint := vault_complaint(stated):
             raise self.failure(f"in its snapshot, {complaint}")
@@ -212,7 +212,7 @@ class Auditor:
         if self._snapshot or not self.position:
             return
         records, unexpired = _whole(self.market), list(self._unexpired)
-        write_file(path, pack(_Saved(self._progress, self.market.genesis, records, unexpired, self.lasting)))
+        write_file(path, encode_compressed(_Saved(self._state, self.market.genesis, records, unexpired, self.lasting)))
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -221,7 +221,7 @@ class Auditor:
         except (PieceworkError, *MALFORMED):
             raise PieceworkError(f"{path} is damaged. Delete it to audit from the first entry.") from None
         auditor = cls()
-        auditor._progress, auditor.lasting = saved.progress, saved.lasting
+        auditor._state, auditor.lasting = saved.progress, saved.lasting
         auditor._unexpired.extend(saved.unexpired)
         auditor._seen.update(id for _, id in saved.unexpired)
         auditor._adopt(cls._rebuilt(saved.genesis, [saved.records], saved.progress.time_ms))

@@ -72,8 +72,8 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
 
 
 def _current(stored: Iterable[list[Any]], pending: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
-    for run in stored:
-        yield from [(record.id, record) for record in run if record.id not in pending]
+    for row in stored:
+        yield from [(record.id, record) for record in row if record.id not in pending]
     yield from ((id, record) for id, record in pending.items() if record is not None)
 
 

@@ -42,7 +42,7 @@ def served_source(genesis: Genesis, read: Callable[[Query[Any]], Any]) -> Source
 @contextmanager
 def stored_source(location: str) -> Iterator[Source]:
     """A database or a backup. It may be serving meanwhile."""
-    with closing(Store.open(location)) as store, store.database.snapshot():
+    with closing(Store.open(location)) as store, store.database.read_transaction():
         with _readable(1):
             last, genesis = store.log.last(), store.log.genesis()
         if last is None or genesis is None:

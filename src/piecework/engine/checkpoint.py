@@ -16,8 +16,8 @@ from piecework.protocol.delta import Delta
 from piecework.protocol.records import TERMINAL
 from piecework.rules.market import Market
 from piecework.store.log import job_subject, task_subject
-from piecework.store.pending import Seen
-from piecework.store.runs import blocks
+from piecework.store.packed_table import blocks
+from piecework.store.pending import CommittedTransaction
 from piecework.store.store import Store
 
 K = TypeVar("K")
@@ -60,14 +60,14 @@ class Checkpointer:
         """Afterwards every connection finds the tables up to date."""
         while self._unwritten:
             self.write_slice(lag_s=0)
-        self._store.database.settle()
+        self._store.database.flush()
 
-    def write_slice(self, lag_s: float = LAG_S / 2, *, spare_newest: bool = False) -> None:
+    def write_slice(self, lag_s: float = LAG_S / 2, *, skip_newest: bool = False) -> None:
         market, cutoff = self._market, time.monotonic() - lag_s
-        delta, transactions = Delta(market.totals), list[Seen]()
+        delta, transactions = Delta(market.totals), list[CommittedTransaction]()
         subjects: defaultdict[str, list[int]] = defaultdict(list)
         position, most = 0, _SLICE_RECORDS * (_PACKED_FACTOR if self._is_packed else 1)
-        while len(self._unwritten) > spare_newest and self._unwritten[0].made_at <= cutoff:
+        while len(self._unwritten) > skip_newest and self._unwritten[0].made_at <= cutoff:
             commit = self._unwritten.popleft()
             position, changed = commit.position, commit.delta
             delta.accounts |= changed.accounts
@@ -90,8 +90,8 @@ class Checkpointer:
         delta.accounts = {name: market.accounts[name] for name in delta.accounts}
         delta.queues = {name: market.queues[name] for name in delta.queues}
         delta.workers = {name: market.workers[name] for name in delta.workers}
-        runs = self._store.checkpoint(position, delta, transactions, subjects)
-        self._is_packed = 10 * runs < len(delta.jobs) + len(delta.tasks)
+        rows = self._store.checkpoint(position, delta, transactions, subjects)
+        self._is_packed = 10 * rows < len(delta.jobs) + len(delta.tasks)
         self._forget(delta)
 
     def _forget(self, written: Delta) -> None:

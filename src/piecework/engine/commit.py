@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from piecework.protocol.delta import Delta
 from piecework.protocol.events import Event
-from piecework.store.pending import Seen
+from piecework.store.pending import CommittedTransaction
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Commit:
     time_ms: int
     delta: Delta
     events: list[Event]
-    transactions: list[Seen]
+    transactions: list[CommittedTransaction]
     # How long until it was known to be on disk, and how late the oldest thing that was due in it was cranked.
     write_s: float = 0.0
     crank_lag_ms: int | None = None

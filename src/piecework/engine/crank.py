@@ -13,7 +13,7 @@ from piecework.protocol.records import Job
 from piecework.rules.market import Market
 
 # Changed jobs are scheduled this much later. By then most have finished, and need no timer.
-_SETTLE_MS: Final = 250
+_SCHEDULE_DELAY_MS: Final = 250
 _SWEEP_SLACK: Final = 10_000
 
 
@@ -32,7 +32,7 @@ class Crank:
 
     def note(self, commit: Commit) -> None:
         if commit.delta.jobs:
-            self._unscheduled.append((commit.time_ms + _SETTLE_MS, commit.delta.jobs.values()))
+            self._unscheduled.append((commit.time_ms + _SCHEDULE_DELAY_MS, commit.delta.jobs.values()))
         self._changed_tasks.update(dict.fromkeys(commit.delta.tasks))
 
     def next_ms(self) -> float:

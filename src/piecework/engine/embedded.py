@@ -9,7 +9,7 @@ from piecework.engine.node import Node
 from piecework.local.loop_thread import LoopThread
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
-from piecework.store.packing import encode
+from piecework.store.encoding import encode
 
 
 class Embedded:

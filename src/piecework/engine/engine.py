@@ -16,7 +16,7 @@ from piecework.engine.clock import Clock
 from piecework.engine.commit import Commit
 from piecework.engine.crank import Crank
 from piecework.engine.founding import Founding
-from piecework.engine.lease import Heartbeat
+from piecework.engine.heartbeat import Heartbeat
 from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.samples import Samples
@@ -39,7 +39,7 @@ COMEBACK_MS: Final = 10 * SECOND
 _ENTRY_INSTRUCTIONS: Final = 2000
 _ENTRY_MESSAGE_BYTES: Final = MIB
 # Between slices of the checkpoint. A request takes several passes of the loop to arrive, and must not meet one in each.
-_BREATH_S: Final = 0.002
+_SLICE_GAP_S: Final = 0.002
 
 Observer = Callable[[Commit], None]
 Answers = list[tuple[Request, Decision | Refused]]
@@ -62,7 +62,7 @@ class Engine:
         self.clock = clock
         self.settings = settings
         self._heartbeat = Heartbeat(store, clock, settings.url)
-        with self._heartbeat.kept_meanwhile():
+        with self._heartbeat.beating_in_background():
             self.market, unwritten = recover(store, genesis)
             self.writer = Writer(store, self.market, unwritten, node)
             log_snapshot_if_rules_changed(store, self.market, self.writer, clock)
@@ -75,7 +75,7 @@ class Engine:
         self.ended: str | None = None
         self._restarted = True
         self._wake_up: asyncio.Handle | None = None
-        self._step_is_next = self._slice_made_way = False
+        self._step_is_next = self._slice_put_off = False
 
     def start(self, observers: Sequence[Observer], founding: Founding | None) -> None:
         """Begin to serve. `founding` is given if the market is new."""
@@ -164,7 +164,7 @@ class Engine:
             self.backlog.add(request)
             self._step_soon()
 
-    def settle_time(self) -> int:
+    def persist_time(self) -> int:
         """Put the time on disk and return it. After this no writer can take a transaction that has expired by now."""
         self._step()
         with self.serving():
@@ -185,7 +185,7 @@ class Engine:
             self._wake_up.cancel()
         self._step_is_next = False
         try:
-            self._keep_house(has_answers=self._commit_what_has_arrived())
+            self._do_upkeep(has_answers=self._commit_what_has_arrived())
         except Exception as error:
             self.stop(error)
 
@@ -196,7 +196,7 @@ class Engine:
         answers: Answers = []
         requests = self._take_requests(answers)
         crank_lag_ms = self._run_crank()
-        with writer.archive.lend(requests):
+        with writer.loader.preload(requests):
             for request in requests:
                 self._apply(request, answers)
             self._serve_waiting_claims(answers)
@@ -307,20 +307,20 @@ class Engine:
             else:
                 sender.set_result(answer)
 
-    def _keep_house(self, *, has_answers: bool) -> None:
+    def _do_upkeep(self, *, has_answers: bool) -> None:
         """Beat, write a slice of the checkpoint, and arrange the next step."""
         checkpointer = self.writer.checkpointer
-        self._heartbeat.keep()
+        self._heartbeat.beat_if_due()
         # Answers leave once the step is over, so a slice makes way for them, but not twice.
-        self._slice_made_way = has_answers and not self._slice_made_way and checkpointer.seconds_until_due() <= 0
-        if not self._slice_made_way:
+        self._slice_put_off = has_answers and not self._slice_put_off and checkpointer.seconds_until_due() <= 0
+        if not self._slice_put_off:
             self.writer.write_due_slice()
         next_ms = min(
             self._heartbeat.next_ms,
             self.market.book.next_release_ms or float("inf"),
             float("inf") if self._crank is None else self._crank.next_ms(),
         )
-        delay_s = min((next_ms - self.clock.now_ms()) / SECOND, max(checkpointer.seconds_until_due(), _BREATH_S))
+        delay_s = min((next_ms - self.clock.now_ms()) / SECOND, max(checkpointer.seconds_until_due(), _SLICE_GAP_S))
         if self.backlog or delay_s <= 0:
             self._step_soon()
         else:

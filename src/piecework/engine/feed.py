@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Final, NamedTuple
 
-from piecework.engine.archive import Archive
 from piecework.engine.commit import Commit
+from piecework.engine.record_loader import RecordLoader
 from piecework.protocol.events import Event
 from piecework.protocol.queries import GetChanges
 from piecework.protocol.records import Job, Task
@@ -89,9 +89,9 @@ class _Recent:
 
 
 class Feed:
-    def __init__(self, log: Log, archive: Archive, position: int) -> None:
+    def __init__(self, log: Log, loader: RecordLoader, position: int) -> None:
         self._log = log
-        self._archive = archive
+        self._loader = loader
         self._position = position
         self._recent: deque[_Recent] = deque()
         self._recent_records = 0
@@ -138,8 +138,8 @@ class Feed:
             through, job_ids, task_ids = self._recent_ids(query, behind)
         else:
             through, job_ids, task_ids = self._old_ids(query, after)
-        jobs = [] if query.only == "tasks" else self._archive.jobs(job_ids)
-        tasks = [] if query.only == "jobs" else self._archive.tasks(task_ids)
+        jobs = [] if query.only == "tasks" else self._loader.jobs(job_ids)
+        tasks = [] if query.only == "jobs" else self._loader.tasks(task_ids)
         gone_jobs = [] if query.only == "tasks" else _gone(job_ids, jobs)
         gone_tasks = [] if query.only == "jobs" else _gone(task_ids, tasks)
         if query.states:

@@ -55,7 +55,7 @@ class Node:
         self._store: Store | None = None
         self._service: Service | None = None
         self._writer_url: str | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._supervisor: asyncio.Task[None] | None = None
         self._closing: asyncio.Future[None] | None = None
 
     @property
@@ -82,29 +82,29 @@ class Node:
             if self._service is not None and self._service.engine.stopped.done():
                 raise self._service.engine.stopped.result() or Unavailable("the engine stopped as it started.")
         except BaseException:
-            await self._let_go()
+            await self._release()
             raise
-        self._keeper = asyncio.create_task(self._keep_serving())
+        self._supervisor = asyncio.create_task(self._keep_serving())
 
     async def close(self) -> None:
-        if self._keeper is not None:
-            self._keeper.cancel()
+        if self._supervisor is not None:
+            self._supervisor.cancel()
             with suppress(asyncio.CancelledError):
-                await self._keeper
+                await self._supervisor
         if self._service is not None:
             engine = self._service.engine
             with suppress(Unavailable), engine.serving():
                 engine.writer.checkpointer.write_all()
-        await self._let_go()
+        await self._release()
 
     async def reload(self) -> None:
         """Drop memory and load it again from the same connection, as after a crash."""
-        assert self._keeper is not None and self._service is not None
-        self._keeper.cancel()
+        assert self._supervisor is not None and self._service is not None
+        self._supervisor.cancel()
         self._service.engine.stop()
         self._service.slow.close()
         await self._serve()
-        self._keeper = asyncio.create_task(self._keep_serving())
+        self._supervisor = asyncio.create_task(self._keep_serving())
 
     async def _keep_serving(self) -> None:
         complaint = None
@@ -113,7 +113,7 @@ class Node:
                 cause = await asyncio.shield(self._service.engine.stopped)
                 expected = isinstance(cause, StoreError)
                 log.error("no longer the writer: %s", cause, exc_info=None if expected else cause)
-                await self._let_go()
+                await self._release()
             await asyncio.sleep(_POLL_S)
             try:
                 await self._try_to_serve(first=False)
@@ -121,7 +121,7 @@ class Node:
             except Exception as error:
                 if complaint != (complaint := str(error)):
                     log.error("cannot serve yet: %s", error, exc_info=not isinstance(error, PieceworkError))
-                await self._let_go()
+                await self._release()
 
     async def _try_to_serve(self, *, first: bool) -> None:
         if self._store is None:
@@ -141,7 +141,7 @@ class Node:
             await self._serve()
             log.info("writing %s", store.database.name)
             return
-        writer = (await asyncio.to_thread(store.lease)).writer or None
+        writer = (await asyncio.to_thread(store.last_beat)).writer or None
         self._writer_url = writer if writer != self.settings.url else None
         if first and not (self._standby and store.database.allows_standby):
             way_out = f"Connect to it at {writer}" if writer else "Stop that one, or share the market: piecework serve"
@@ -187,7 +187,7 @@ class Node:
             raise KeyFileError(f"this market's node key is {genesis.node}, not {key.address}. {way_out}")
         return key
 
-    async def _let_go(self) -> None:
+    async def _release(self) -> None:
         service, store = self._service, self._store
         self._service = self._store = None
         if service is not None:

@@ -40,7 +40,7 @@ class Request:
         self.size = len(envelope.message) + sum(map(len, envelope.attachments))
         self.orders: list[Instruction | Outcome] = []
         # The same, with like neighbours together.
-        self.runs: list[tuple[type, list[Any]]] = []
+        self.groups: list[tuple[type, list[Any]]] = []
         self.may_wait = bool(envelope.wait_ms) and not message.lasts
         self.senders: set[asyncio.Future[Decision]] = set()
         self._by_hash: dict[bytes, bytes] = {}
@@ -54,12 +54,12 @@ class Request:
     def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
         """Decode the instructions, and return the attachments by hash once every hash has its own."""
         self.orders = read_instructions(self.envelope.message, self.message)
-        self.runs = [(declared, list(run)) for declared, run in groupby(self.orders, type)]
+        self.groups = [(declared, list(group)) for declared, group in groupby(self.orders, type)]
         by_hash, to_store = self._by_hash, 0
-        for declared, run in self.runs:
+        for declared, group in self.groups:
             if (field := _ATTACHES.get(declared)) is None:
                 continue
-            hashes = list(filter(None, map(attrgetter(field), run)))
+            hashes = list(filter(None, map(attrgetter(field), group)))
             named = list(filter(None, map(by_hash.get, hashes)))
             if needs_attachments and len(named) < len(hashes):
                 missing = next(hash for hash in hashes if hash not in by_hash)
@@ -88,7 +88,7 @@ class Backlog:
     """A bounded line per signer. They are served in turn, so that one key's flood delays no other key."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, deque[Request]] = {}
+        self._by_signer: dict[str, deque[Request]] = {}
         self._bytes: dict[str, int] = {}
         self._total = self._total_bytes = 0
 
@@ -96,7 +96,7 @@ class Backlog:
         return self._total
 
     def require_room(self, signer: str) -> None:
-        waiting = len(self._lines.get(signer, ()))
+        waiting = len(self._by_signer.get(signer, ()))
         if waiting >= MOST_PER_SIGNER or self._bytes.get(signer, 0) >= MOST_BYTES_PER_SIGNER:
             raise Refused("busy", f"this key has {waiting} transactions waiting. Send it again in a moment.")
         # A key with nothing waiting always gets in, or a few floods could shut everyone out.
@@ -105,18 +105,18 @@ class Backlog:
 
     def add(self, request: Request) -> None:
         signer = request.party
-        self._lines.setdefault(signer, deque()).append(request)
+        self._by_signer.setdefault(signer, deque()).append(request)
         self._bytes[signer] = self._bytes.get(signer, 0) + request.size
         self._total += 1
         self._total_bytes += request.size
 
     def take(self) -> Request:
-        signer = next(iter(self._lines))
-        line = self._lines.pop(signer)
+        signer = next(iter(self._by_signer))
+        line = self._by_signer.pop(signer)
         request = line.popleft()
         left = self._bytes.pop(signer) - request.size
         if line:
-            self._lines[signer], self._bytes[signer] = line, left
+            self._by_signer[signer], self._bytes[signer] = line, left
         self._total -= 1
         self._total_bytes -= request.size
         return request

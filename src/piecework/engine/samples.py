@@ -17,7 +17,7 @@ from piecework.protocol.records import Queue
 from piecework.rules.market import Market
 from piecework.store import schema
 from piecework.store.database import Write
-from piecework.store.packing import encode
+from piecework.store.encoding import encode
 from piecework.store.store import Store
 
 # In place of a queue's name, which is never empty.

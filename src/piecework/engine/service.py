@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from piecework.engine import slow_reads
 from piecework.engine.engine import Engine
+from piecework.engine.fair_scheduler import FairScheduler
 from piecework.engine.requests import STRANGERS
 from piecework.engine.slow_reads import SlowReader
-from piecework.engine.turns import Turns
 from piecework.engine.visibility import Viewer
 from piecework.protocol import queries as q
 from piecework.protocol import replies as r
@@ -33,28 +33,28 @@ class Service:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.slow = SlowReader(engine.store)
-        self._turns = Turns()
+        self._scheduler = FairScheduler()
         self._market = engine.market
         self._writer = engine.writer
-        self._archive = engine.writer.archive
+        self._loader = engine.writer.loader
 
     def authenticate(self, token: str | None) -> str | None:
         return None if token is None else token_holder(token, self._market.genesis.id, self.engine.clock.now_ms())
 
-    async def turn(self, reader: str | None) -> None:
+    async def wait_for_turn(self, reader: str | None) -> None:
         """Await this before work for `reader` that does not yield."""
-        await self._turns.take(self.engine.party(reader))
+        await self._scheduler.wait_for_turn(self.engine.party(reader))
 
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
         id, (outcomes, position) = await self.engine.submit(envelope)
         claimed = [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
         if claimed:
-            await self.turn(reader)
+            await self.wait_for_turn(reader)
         with self.engine.serving():
             receipt = r.Receipt(id=id, outcomes=outcomes, committed_at=position, head=self._writer.head())
             # The log is open to every member, so having a transaction proves nothing. Only the token does.
             if claimed and self.engine.party(reader) != STRANGERS:
-                receipt.jobs = self._archive.jobs(claimed)
+                receipt.jobs = self._loader.jobs(claimed)
                 self._attach(receipt, reader, ("payloads",))
         return self._stamp(receipt)
 
@@ -82,7 +82,7 @@ class Service:
 
     def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:
         if reader is not None and roles:
-            Viewer(self._market, self._archive, reader).attach(records, roles)
+            Viewer(self._market, self._loader, reader).attach(records, roles)
 
     async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:
         match query:
@@ -111,7 +111,7 @@ class Service:
             case q.GetHead(position=position):
                 if position is not None and position > self._writer.position:
                     # To sign for a shorter log is to admit a roll-back, so make sure of being the writer first.
-                    self.engine.settle_time()
+                    self.engine.persist_time()
                 if position is None or position >= self._writer.position:
                     return r.SignedHead(head=self._writer.head())
                 hash = self.engine.store.log.hash_at(position)
@@ -140,7 +140,7 @@ class Service:
     def _fate(self, query: q.GetFate) -> r.Fate:
         # An expiry of 0 is that of a lasting transaction, which can always still commit.
         expires_ms = query.expires_ms or float("inf")
-        settled = expires_ms < self.engine.clock.now_ms() and expires_ms < self.engine.settle_time()
+        settled = expires_ms < self.engine.clock.now_ms() and expires_ms < self.engine.persist_time()
         if decision := self._writer.committed.find(bytes.fromhex(query.id), may_have_expired=True):
             return r.Fate(status="committed", committed_at=decision.position, outcomes=decision.outcomes)
         return r.Fate(status="never" if settled else "pending")
@@ -170,11 +170,11 @@ class Service:
 
     async def _search(self, reader: str | None, read: Callable[[Store], T], *, in_tables: bool = True) -> T:
         """One at a time for each key, so that one with many searches to do holds up another's by one."""
-        async with self._turns.line(self.engine.party(reader)):
+        async with self._scheduler.lock(self.engine.party(reader)):
             if in_tables:
                 await self.catch_up()
             found = await self.slow.run(read)
-            await self.turn(reader)
+            await self.wait_for_turn(reader)
             return found
 
     async def catch_up(self) -> None:
@@ -200,13 +200,13 @@ class Service:
                 if query.queue is None or query.creator is None:
                     raise Refused("invalid", "keys go with queue and creator.")
                 key_of = job_key if isinstance(query, q.ListJobs) else task_key
-                ids += self._archive.keyed([key_of(query.queue, query.creator, key) for key in query.keys])
+                ids += self._loader.keyed([key_of(query.queue, query.creator, key) for key in query.keys])
             # A record can have moved on since the search.
             if isinstance(query, q.ListJobs):
-                jobs = (job for job in self._archive.jobs(ids) if query.worker in (None, job.worker))
+                jobs = (job for job in self._loader.jobs(ids) if query.worker in (None, job.worker))
                 records.jobs = [job for job in jobs if not query.states or job.state in query.states]
             else:
-                tasks = self._archive.tasks(ids)
+                tasks = self._loader.tasks(ids)
                 records.tasks = [task for task in tasks if not query.states or task.state in query.states]
             self._attach(records, reader, query.include)
         return records
@@ -215,7 +215,7 @@ class Service:
         after, until = query.after, time.monotonic() + query.wait_ms / SECOND
         if after > self._writer.position:
             # The position may be a successor's, which this node has not heard of yet.
-            self.engine.settle_time()
+            self.engine.persist_time()
             raise Refused("invalid", f"the log ends at {self._writer.position}, before position {after}.")
         while True:
             with self.engine.serving():
@@ -229,4 +229,4 @@ class Service:
                     changes.jobs = jobs
                     return changes
             after = await self._writer.feed.wait(query, left_s)
-            await self.turn(reader)
+            await self.wait_for_turn(reader)

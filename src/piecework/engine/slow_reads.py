@@ -54,12 +54,12 @@ class SlowReader:
 def listed_ids(store: Store, query: ListJobs | ListTasks) -> list[int]:
     """The newest ids that match. Every index ends in state and id, so each state is one short scan."""
     is_jobs = isinstance(query, ListJobs)
-    runs = store.jobs if is_jobs else store.tasks
+    table = store.jobs if is_jobs else store.tasks
     where = {name: value for name in ("worker", "kind", "creator", "queue") if (value := getattr(query, name, None))}
     before = 2**63 - 1 if query.before is None else query.before
     states = set(query.states or get_args(JobState if is_jobs else TaskState))
-    with store.database.snapshot():
-        ids = [id for state in states for id in runs.newest_ids({**where, "state": state}, before, query.limit)]
+    with store.database.read_transaction():
+        ids = [id for state in states for id in table.newest_ids({**where, "state": state}, before, query.limit)]
     return sorted(ids, reverse=True)[: query.limit]
 
 

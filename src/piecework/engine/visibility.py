@@ -1,6 +1,6 @@
 """Who may read which attachment."""
 
-from piecework.engine.archive import Archive
+from piecework.engine.record_loader import RecordLoader
 from piecework.protocol.attachments import Role
 from piecework.protocol.delta import worker_key
 from piecework.protocol.limits import MAX_INLINE_BYTES
@@ -13,9 +13,9 @@ from piecework.rules.workers import has_access
 class Viewer:
     """One key's view. The operator's key has no more of one than any other."""
 
-    def __init__(self, market: Market, archive: Archive, address: str) -> None:
+    def __init__(self, market: Market, loader: RecordLoader, address: str) -> None:
         self._market = market
-        self._archive = archive
+        self._loader = loader
         self._address = address
 
     def attach(self, records: Records, roles: tuple[Role, ...]) -> None:
@@ -23,7 +23,7 @@ class Viewer:
         room = MAX_INLINE_BYTES
         for role in dict.fromkeys(roles):
             if room > 0 and (ids := self._readable(role, records)):
-                found = self._archive.attachments(role, ids, room)
+                found = self._loader.attachments(role, ids, room)
                 setattr(records, role, found)
                 room -= sum(map(len, found.values()))
 
@@ -64,7 +64,7 @@ class Viewer:
     def _judges(self, job: Job) -> bool:
         if not self._arbitrates(job.queue):
             return False
-        return job.contested or any(task.contested for task in self._archive.tasks([job.task] if job.task else []))
+        return job.contested or any(task.contested for task in self._loader.tasks([job.task] if job.task else []))
 
     def _arbitrates(self, queue: str) -> bool:
         return self._address in self._market.queues[queue].terms.arbiters

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from piecework import rules
-from piecework.engine.archive import Archive
 from piecework.engine.checkpoint import Checkpointer
 from piecework.engine.commit import Commit
-from piecework.engine.committed import Committed
 from piecework.engine.feed import Feed
+from piecework.engine.record_loader import RecordLoader
+from piecework.engine.transaction_index import TransactionIndex
 from piecework.protocol.delta import progress_of
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
@@ -18,8 +18,8 @@ from piecework.protocol.limits import MINUTE
 from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, StoredEntry, entry_hash, sign_head
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
-from piecework.store.packing import encode
-from piecework.store.pending import Pending, Seen
+from piecework.store.encoding import encode
+from piecework.store.pending import CommittedTransaction, Pending
 from piecework.store.store import Attached, Store
 
 
@@ -33,12 +33,12 @@ class Writer:
         self.position, _, self._hash = store.log.last() or (0, 0, NO_ENTRY)
         self._head: Head | None = None
         self._logged: list[Logged] = []
-        self._seen: list[Seen] = []
+        self._seen: list[CommittedTransaction] = []
         self.attachments: dict[bytes, bytes] = {}
         self.checkpointer = Checkpointer(store, market)
-        self.archive = Archive(store, market, self.checkpointer)
-        self.feed = Feed(store.log, self.archive, self.position)
-        self.committed = Committed(store, market.now_ms)
+        self.loader = RecordLoader(store, market, self.checkpointer)
+        self.feed = Feed(store.log, self.loader, self.position)
+        self.committed = TransactionIndex(store, market.now_ms)
         for commit in unwritten:
             self.checkpointer.note(commit)
             self.committed.note(commit.transactions)
@@ -54,7 +54,7 @@ class Writer:
     def include(self, envelope: Envelope, id: bytes, expires_ms: int, outcomes: list[Outcome]) -> int:
         """Put an applied transaction in the entry. Returns the position that the entry will have."""
         self._logged.append(Logged(envelope.message, envelope.signature, outcomes))
-        self._seen.append(Seen(id, self.position + 1, expires_ms))
+        self._seen.append(CommittedTransaction(id, self.position + 1, expires_ms))
         return self.position + 1
 
     def apply_own(self, instructions: Sequence[Instruction], key: Key | None = None) -> list[Outcome]:
@@ -89,16 +89,16 @@ class Writer:
             self.position, self._hash = position, entry.hash
             self.checkpointer.note(commit)
             self.committed.note(seen)
-            self.archive.remember(attached)
+            self.loader.cache_attachments(attached)
             self.feed.publish(commit)
             if is_under_way:
                 self.head()
                 # The records that were lent for this entry have to stay unwritten until they are handed back.
-                self.write_due_slice(spare_newest=True)
+                self.write_due_slice(skip_newest=True)
         commit.write_s = time.monotonic() - commit.made_at
         return commit
 
-    def write_due_slice(self, *, spare_newest: bool = False) -> None:
+    def write_due_slice(self, *, skip_newest: bool = False) -> None:
         if self.checkpointer.seconds_until_due() <= 0:
-            self.checkpointer.write_slice(spare_newest=spare_newest)
+            self.checkpointer.write_slice(skip_newest=skip_newest)
             self.committed.forget(self._market.now_ms, self.checkpointer.first_unwritten)

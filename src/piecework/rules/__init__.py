@@ -32,6 +32,6 @@ _RULES[Outcome] = OneByOne(lambda market, signer, refusal: refusal)
 def apply(market: Market, signer: str, orders: list[Instruction | Outcome]) -> list[Outcome]:
     """Carry out a transaction's instructions. One that was malformed stands as its refusal."""
     outcomes: list[Outcome] = []
-    for declared, run in groupby(orders, type):
-        _RULES[declared].apply(market, signer, run, outcomes)
+    for declared, group in groupby(orders, type):
+        _RULES[declared].apply(market, signer, group, outcomes)
     return outcomes

@@ -41,16 +41,16 @@ class ByQueue:
 
     def apply(self, market: Market, signer: str, orders: Iterable[Any], outcomes: list[Outcome]) -> None:
         for queue, alike in groupby(orders, _queue_of):
-            run = list(alike)
+            group = list(alike)
             try:
                 with self._begin(market, signer, queue) as rule:
-                    for order in run:
+                    for order in group:
                         try:
                             outcomes.append(rule(order))
                         except Refused as refusal:
                             outcomes.append(Outcome.of(refusal))
             except Refused as refusal:
-                outcomes += [Outcome.of(refusal)] * len(run)
+                outcomes += [Outcome.of(refusal)] * len(group)
 
 
 class InBulk(Generic[Order]):

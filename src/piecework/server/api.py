@@ -76,7 +76,7 @@ async def _submit(allowances: _Allowances, exchange: Exchange, service: Service,
         service.engine.backlog.require_room(party)
     with (allowances.large_bodies if size > SMALL_BODY_BYTES else allowances.small_bodies).holding(party, size):
         body = await exchange.body(size)
-        await service.turn(reader)
+        await service.wait_for_turn(reader)
         envelope = exchange.envelope(body)
         del body
         submitting = service.submit(envelope, reader)
@@ -84,7 +84,7 @@ async def _submit(allowances: _Allowances, exchange: Exchange, service: Service,
 
 
 async def _read(declared: type[Query[Any]], exchange: Exchange, service: Service, reader: str | None) -> Reply:
-    await service.turn(reader)
+    await service.wait_for_turn(reader)
     query = exchange.query(declared)
     reading: Coroutine[Any, Any, Reply] = service.read(query, reader)
     return await (_unless_hung_up(exchange, reading) if isinstance(query, GetChanges) and query.wait_ms else reading)

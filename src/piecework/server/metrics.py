@@ -85,7 +85,7 @@ async def _oldest_open(service: Service) -> dict[str, int]:
     await service.catch_up()
     ids = await service.slow.run(lambda store: [store.jobs.oldest_id(name, "open") for name in names])
     with service.engine.serving():
-        return {job.queue: job.created_ms for job in service.engine.writer.archive.jobs(list(filter(None, ids)))}
+        return {job.queue: job.created_ms for job in service.engine.writer.loader.jobs(list(filter(None, ids)))}
 
 
 def _market_families(service: Service, oldest_ms: dict[str, int], reserves: Reserves | None) -> Iterator[Metric]:

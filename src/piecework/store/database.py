@@ -81,11 +81,11 @@ class Database(ABC):
         """Like `write`, but it may still be under way on return. The next call waits for it, and raises its failure."""
         self.write(write)
 
-    def settle(self) -> None:  # noqa: B027
+    def flush(self) -> None:  # noqa: B027
         """Wait for `write_behind`, so that other connections see it."""
 
     @abstractmethod
-    def snapshot(self) -> AbstractContextManager[None]:
+    def read_transaction(self) -> AbstractContextManager[None]:
         """Within this, queries see one moment."""
 
     @abstractmethod

@@ -11,8 +11,8 @@ from piecework.protocol.limits import MAX_INLINE_BYTES
 from piecework.protocol.log import Entry, StoredEntry
 from piecework.protocol.records import Genesis
 from piecework.store.database import Database, Row
-from piecework.store.packing import compress, decompress
-from piecework.store.runs import BLOCK
+from piecework.store.encoding import compress, decompress
+from piecework.store.packed_table import BLOCK
 
 _PAGE_ROWS: Final = 32
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from piecework.protocol.delta import PROGRESS, Delta, Progress
 from piecework.protocol.records import Job
-from piecework.store.packing import decompress
+from piecework.store.encoding import decompress
 
 
-class Seen(Struct, array_like=True, gc=False):
+class CommittedTransaction(Struct, array_like=True, gc=False):
     """A committed transaction."""
 
     id: bytes
@@ -23,7 +23,7 @@ class Pending(Struct, forbid_unknown_fields=True):
     """A job that has only made `progress` can be left out of `delta`, which saves half of the bytes."""
 
     delta: Delta
-    transactions: list[Seen]
+    transactions: list[CommittedTransaction]
     progress: list[Progress] = []
 
 

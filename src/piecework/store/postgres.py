@@ -94,7 +94,7 @@ class Postgres(Database):
         self._schema = f"piecework_{market}"
         self._lock_key = int.from_bytes(sha256(self._schema.encode()).digest()[:8]) >> 1
         self._guard = threading.RLock()
-        self._unsettled: ExitStack | None = None
+        self._unflushed: ExitStack | None = None
         self._last_sign: object = None
         self._silent_since = 0.0
         options: dict[str, Any] = {**_DEFAULTS, **given}
@@ -117,33 +117,33 @@ class Postgres(Database):
 
     def query(self, sql: str, *params: Any) -> list[Row]:
         with self._errors():
-            self.settle()
+            self.flush()
             return self._cursor.execute(_numbered(sql), params, binary=True).fetchall()
 
     def write(self, write: Write) -> None:
         with self._errors():
-            self.settle()
+            self.flush()
             match _statements(write):
                 case [(sql, params)]:
                     # A single statement is a transaction by itself, and the cheapest that there is.
                     self._cursor.execute(_numbered(sql), params)
                 case statements:
                     self._send(statements)
-                    self.settle()
+                    self.flush()
 
     @contextmanager
     def writing(self, write: Write) -> Iterator[bool]:
         # The guard is held throughout, or another thread could be the one to hear of a failure.
         with self._errors():
             self.write_behind(write)
-            sent = self._unsettled
+            sent = self._unflushed
             yield True
-            if self._unsettled is sent:
-                self.settle()
+            if self._unflushed is sent:
+                self.flush()
 
     def write_behind(self, write: Write) -> None:
         with self._errors():
-            self.settle()
+            self.flush()
             self._send(_statements(write))
 
     def _send(self, statements: list[tuple[str, Sequence[Any]]]) -> None:
@@ -154,7 +154,7 @@ class Postgres(Database):
             for sql, params in statements:
                 execute(_numbered(sql), params)
             execute(b"COMMIT")
-            self._unsettled = sent.pop_all()
+            self._unflushed = sent.pop_all()
 
     @contextmanager
     def _pipelined_transaction(self) -> Iterator[None]:
@@ -165,15 +165,15 @@ class Postgres(Database):
             if self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
                 self._connection.rollback()
 
-    def settle(self) -> None:
-        if self._unsettled is not None:
+    def flush(self) -> None:
+        if self._unflushed is not None:
             with self._errors():
-                unsettled, self._unsettled = self._unsettled, None
-                unsettled.close()
+                unflushed, self._unflushed = self._unflushed, None
+                unflushed.close()
 
     @contextmanager
-    def snapshot(self) -> Iterator[None]:
-        self.settle()
+    def read_transaction(self) -> Iterator[None]:
+        self.flush()
         with self._errors(), self._connection.transaction():
             self._cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield
@@ -221,5 +221,5 @@ class Postgres(Database):
     def close(self) -> None:
         with self._guard:
             with suppress(StoreError):
-                self.settle()
+                self.flush()
             self._connection.close()

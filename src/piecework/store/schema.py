@@ -23,13 +23,13 @@ class Table:
     replaces: bool = False
 
 
-def _runs(name: str, facets: tuple[str, ...] = (), indexes: tuple[tuple[str, ...], ...] = ()) -> Table:
-    described: dict[str, ColumnType] = dict.fromkeys(facets, "text")
+def _packed(name: str, labels: tuple[str, ...] = (), indexes: tuple[tuple[str, ...], ...] = ()) -> Table:
+    described: dict[str, ColumnType] = dict.fromkeys(labels, "text")
     return Table(name, {"id": "int", "last_id": "int", "size": "int", **described, "items": "bytes"}, ("id",), indexes)
 
 
-def _by_state(*facets: str) -> tuple[tuple[str, ...], ...]:
-    return (("state", "id"), *((facet, "state", "id") for facet in facets))
+def _by_state(*labels: str) -> tuple[tuple[str, ...], ...]:
+    return (("state", "id"), *((label, "state", "id") for label in labels))
 
 
 MARKET = Table(
@@ -42,8 +42,8 @@ LOG = Table(
 )
 PENDING = Table("pending", {"position": "int", "changes": "bytes"}, ("position",))
 RECORDS = Table("records", {"kind": "text", "name": "text", "record": "bytes"}, ("kind", "name"), replaces=True)
-JOBS = _runs("jobs", ("state", "queue", "kind", "creator", "worker"), _by_state("queue", "kind", "creator", "worker"))
-TASKS = _runs(
+JOBS = _packed("jobs", ("state", "queue", "kind", "creator", "worker"), _by_state("queue", "kind", "creator", "worker"))
+TASKS = _packed(
     "tasks",
     ("state", "queue", "kind", "creator", "activity"),
     (*_by_state("queue", "kind", "creator"), ("activity", "id")),
@@ -54,7 +54,7 @@ TRANSACTIONS = Table(
 )
 SUBJECTS = Table("subjects", {"subject": "text", "position": "int", "positions": "bytes"}, ("subject", "position"))
 SAMPLES = Table("samples", {"slot": "text", "sample": "bytes"}, ("slot",), replaces=True)
-ATTACHMENTS = {role: _runs(role) for role in ROLES}
+ATTACHMENTS = {role: _packed(role) for role in ROLES}
 
 TABLES: Final = (
     MARKET,

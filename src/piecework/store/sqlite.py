@@ -65,7 +65,7 @@ class SQLite(Database):
                 execute(sql, params)
 
     @contextmanager
-    def snapshot(self) -> Iterator[None]:
+    def read_transaction(self) -> Iterator[None]:
         with self._errors(), self._connection:
             self._connection.execute("BEGIN")
             yield

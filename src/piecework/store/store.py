@@ -14,10 +14,10 @@ from piecework.protocol.log import StoredEntry
 from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
 from piecework.store import schema
 from piecework.store.database import Database, FormatError, Write, is_postgres
+from piecework.store.encoding import encode, encode_compressed
 from piecework.store.log import Log, log_row
-from piecework.store.packing import encode, pack
-from piecework.store.pending import Pending, Seen, read_pending
-from piecework.store.runs import Facets, Runs
+from piecework.store.packed_table import Labels, PackedTable
+from piecework.store.pending import CommittedTransaction, Pending, read_pending
 from piecework.store.sqlite import SQLite
 
 Attached = Mapping[Role, Mapping[int, bytes | None]]
@@ -26,7 +26,7 @@ Attached = Mapping[Role, Mapping[int, bytes | None]]
 _QUICKLY_WRITTEN_BYTES: Final = 8192
 
 
-class Lease(NamedTuple):
+class Beat(NamedTuple):
     """The writer's last known time, and its URL."""
 
     clock_ms: int
@@ -45,11 +45,11 @@ def connect(location: str, *, create: bool) -> Database:
     return Postgres(location)
 
 
-def _job_facets(job: Job) -> Facets:
+def _job_labels(job: Job) -> Labels:
     return (job.state, job.queue, job.kind, job.creator, job.worker or "")
 
 
-def _task_facets(task: Task) -> Facets:
+def _task_labels(task: Task) -> Labels:
     return (task.state, task.queue, task.kind, task.creator, "resting" if task.at_rest else "live")
 
 
@@ -61,9 +61,9 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.log = Log(database)
-        self.jobs = Runs(database, schema.JOBS, Job, _job_facets)
-        self.tasks = Runs(database, schema.TASKS, Task, _task_facets)
-        self.attachments = {role: Runs(database, table, bytes) for role, table in schema.ATTACHMENTS.items()}
+        self.jobs = PackedTable(database, schema.JOBS, Job, _job_labels)
+        self.tasks = PackedTable(database, schema.TASKS, Task, _task_labels)
+        self.attachments = {role: PackedTable(database, table, bytes) for role, table in schema.ATTACHMENTS.items()}
 
     @classmethod
     def open(cls, location: str, *, create: bool = False) -> Self:
@@ -107,7 +107,7 @@ class Store:
         """Format 2 only adds to what `pending` can hold, so the mark is all that has to change."""
         self.database.query("UPDATE market SET format = ? WHERE format = 1 RETURNING id", schema.FORMAT_VERSION)
 
-    def renew(self, lease: Lease) -> None:
+    def write_beat(self, lease: Beat) -> None:
         self.database.query("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ? RETURNING id", *lease)
 
     @contextmanager
@@ -115,7 +115,7 @@ class Store:
         """The entry is on disk when the block ends. Gives whether the block runs while the database works."""
         write = Write()
         write.insert(schema.LOG, [log_row(entry)])
-        write.insert(schema.PENDING, [(entry.position, pack(pending))])
+        write.insert(schema.PENDING, [(entry.position, encode_compressed(pending))])
         for role, changes in attached.items():
             # A job can fail many times, but has every other attachment once.
             maybe_stored = changes if role == "errors" else [id for id, new in changes.items() if new is None]
@@ -128,7 +128,7 @@ class Store:
                 yield is_under_way
 
     def checkpoint(
-        self, position: int, delta: Delta, transactions: list[Seen], subjects: Mapping[str, list[int]]
+        self, position: int, delta: Delta, transactions: list[CommittedTransaction], subjects: Mapping[str, list[int]]
     ) -> int:
         """Write records, and drop what rode along with the entries up to `position`. Returns the number of runs."""
         write = Write()
@@ -142,11 +142,14 @@ class Store:
             schema.RECORDS,
             [(kind, name, encode(record)) for kind, group in groups.items() for name, record in group.items()],
         )
-        numbered: list[tuple[Runs[Any], Mapping[int, Any]]] = [(self.jobs, delta.jobs), (self.tasks, delta.tasks)]
-        for runs, changes in numbered:
+        numbered: list[tuple[PackedTable[Any], Mapping[int, Any]]] = [
+            (self.jobs, delta.jobs),
+            (self.tasks, delta.tasks),
+        ]
+        for table, changes in numbered:
             if changes:
-                runs.replace(write, changes)
-        run_rows = sum(len(rows) for table, rows in write.inserts if table is not schema.RECORDS)
+                table.replace(write, changes)
+        row_count = sum(len(rows) for into, rows in write.inserts if into is not schema.RECORDS)
         write.delete(schema.KEYS, list(map(_key_digest, delta.freed_keys)))
         write.insert(schema.KEYS, [(_key_digest(key), id) for key, id in delta.keys.items() if id])
         write.insert(schema.TRANSACTIONS, [(seen.id, seen.position, seen.expires_ms) for seen in transactions])
@@ -157,14 +160,14 @@ class Store:
         write.execute("UPDATE market SET checkpoint = ?", position)
         # Nobody waits for a checkpoint, and one that is lost is made again from what rides along with the log.
         self.database.write_behind(write)
-        return run_rows
+        return row_count
 
     # Reading
 
-    def lease(self) -> Lease:
+    def last_beat(self) -> Beat:
         if not self.database.has_schema():
-            return Lease(0, "")
-        return Lease(*self.database.query("SELECT clock_ms, writer FROM market")[0])
+            return Beat(0, "")
+        return Beat(*self.database.query("SELECT clock_ms, writer FROM market")[0])
 
     def records(self) -> Delta | None:
         """The checkpointed totals, accounts, queues and workers."""
@@ -189,6 +192,6 @@ class Store:
         rows = self.database.query("SELECT position FROM transactions WHERE id = ?", id)
         return rows[0][0] if rows else None
 
-    def unexpired_transactions(self, now_ms: int) -> list[Seen]:
+    def unexpired_transactions(self, now_ms: int) -> list[CommittedTransaction]:
         sql = "SELECT id, position, expires_ms FROM transactions WHERE expires_ms >= ?"
-        return [Seen(*row) for row in self.database.query(sql, now_ms)]
+        return [CommittedTransaction(*row) for row in self.database.query(sql, now_ms)]

@@ -64,7 +64,7 @@ def _copy(source: Store, target: Database, on_progress: Progress) -> int:
     target.write(write)
 
     write = Write()
-    with source.database.snapshot():
+    with source.database.read_transaction():
         last = source.log.last()
         if last is None:
             raise TransferError(f"there is no market in {source.database.name}.")

@@ -26,5 +26,5 @@ def decompress(stored: bytes) -> bytes:
     return data
 
 
-def pack(value: object) -> bytes:
+def encode_compressed(value: object) -> bytes:
     return compress(encode(value))

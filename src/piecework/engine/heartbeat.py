@@ -8,7 +8,7 @@ from typing import Final
 from piecework.engine.clock import Clock
 from piecework.protocol.limits import SECOND
 from piecework.store.database import StoreError
-from piecework.store.store import Lease, Store
+from piecework.store.store import Beat, Store
 
 BEAT_MS: Final = SECOND
 
@@ -21,7 +21,7 @@ class Heartbeat:
         last = store.log.last()
         entry = store.log.entry(last[0]) if last else None
         # When the market was last known to be serving. A snapshot is logged before that, while the outage lasts.
-        self.alive_ms = max(store.lease().clock_ms, entry.time_ms if entry and entry.snapshot is None else 0)
+        self.alive_ms = max(store.last_beat().clock_ms, entry.time_ms if entry and entry.snapshot is None else 0)
         clock.catch_up(max(self.alive_ms, entry.time_ms if entry else 0))
         self._beaten_ms = 0
 
@@ -29,17 +29,17 @@ class Heartbeat:
     def next_ms(self) -> int:
         return self._beaten_ms + BEAT_MS
 
-    def keep(self) -> None:
+    def beat_if_due(self) -> None:
         """Beat if it is time to. The stored time stays at `alive_ms`, so an outage counts until its `resume`."""
         if self._clock.now_ms() >= self.next_ms:
             self.beat()
 
     def beat(self) -> None:
         self._beaten_ms = self._clock.now_ms()
-        self._store.renew(Lease(self.alive_ms, self._url))
+        self._store.write_beat(Beat(self.alive_ms, self._url))
 
     @contextmanager
-    def kept_meanwhile(self) -> Iterator[None]:
+    def beating_in_background(self) -> Iterator[None]:
         """Beat from another thread, or standbys would depose every node that took long to load the market."""
         done = threading.Event()
 

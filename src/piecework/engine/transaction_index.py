@@ -4,11 +4,11 @@ from collections import deque
 
 from piecework.engine.requests import Decision
 from piecework.protocol.transactions import transaction_id
-from piecework.store.pending import Seen
+from piecework.store.pending import CommittedTransaction
 from piecework.store.store import Store
 
 
-class Committed:
+class TransactionIndex:
     """Memory has every transaction that has not expired or is not checkpointed. The tables have the rest."""
 
     def __init__(self, store: Store, now_ms: int) -> None:
@@ -16,7 +16,7 @@ class Committed:
         self._order = deque(sorted(store.unexpired_transactions(now_ms), key=lambda seen: seen.position))
         self._positions = {seen.id: seen.position for seen in self._order}
 
-    def note(self, transactions: list[Seen]) -> None:
+    def note(self, transactions: list[CommittedTransaction]) -> None:
         self._order += transactions
         self._positions.update((seen.id, seen.position) for seen in transactions)
 

@@ -13,32 +13,32 @@ from typing import Any, Final, Generic, TypeVar
 import msgspec
 
 from piecework.store.database import Database, Row, Write, chunks
-from piecework.store.packing import compress, decompress, encode
+from piecework.store.encoding import compress, decompress, encode
 from piecework.store.schema import Table
 
 T = TypeVar("T")
 S = TypeVar("S")
-Facets = tuple[str, ...]
+Labels = tuple[str, ...]
 
-# A run never crosses a multiple of this, which bounds both the search for an id and the cost of changing one item.
+# A members never crosses a multiple of this, which bounds both the search for an id and the cost of changing one item.
 BLOCK: Final = 128
 _PAGE_ROWS: Final = 2000
 _LARGE_PAGE_ROWS: Final = 32
 _SAMPLE_ROWS: Final = 300
-_MOST_RUN_BYTES: Final = 128 * 1024
+_MOST_ROW_BYTES: Final = 128 * 1024
 
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
-class Runs(Generic[T]):
+class PackedTable(Generic[T]):
     def __init__(
-        self, database: Database, table: Table, item_type: type[T], facets: Callable[[T], Facets] | None = None
+        self, database: Database, table: Table, item_type: type[T], labels: Callable[[T], Labels] | None = None
     ) -> None:
         self._database = database
         self._table = table
-        self._facets = facets
+        self._labels = labels
         self._decode = msgspec.msgpack.Decoder(item_type).decode
-        self._decode_run = msgspec.msgpack.Decoder(GenericAlias(list, item_type)).decode
+        self._decode_items = msgspec.msgpack.Decoder(GenericAlias(list, item_type)).decode
         self._highest_id: int | None = None
 
     def read(self, ids: Collection[int]) -> dict[int, T]:
@@ -47,7 +47,7 @@ class Runs(Generic[T]):
     def read_some(self, ids: Collection[int], room: int) -> dict[int, T]:
         """The lowest of `ids`, reading no further once they fill `room` bytes."""
         wanted, firsts = set(ids), []
-        for first, size in sorted(self._covering(wanted, "runs.id, runs.size")):
+        for first, size in sorted(self._covering(wanted, "packed.id, packed.size")):
             firsts.append(first)
             room -= size
             if room <= 0:
@@ -69,21 +69,21 @@ class Runs(Generic[T]):
         sql = f"SELECT id, items FROM {self._table.name} WHERE {condition} id > ? ORDER BY id LIMIT {_PAGE_ROWS}"
         after = 0
         while rows := self._database.query(sql, *params, after):
-            yield [item for _, items in rows for item in self._decode_run(decompress(items))]
+            yield [item for _, items in rows for item in self._decode_items(decompress(items))]
             after = rows[-1][0]
 
     def each(self, summary: Callable[[T], S]) -> Iterator[tuple[int, S]]:
         """Every id with a summary of its item, holding few items at a time, since they may be large."""
-        for first, _, items in self._all_runs():
-            yield from enumerate(map(summary, self._decode_run(items)), first)
+        for first, _, items in self._all_rows():
+            yield from enumerate(map(summary, self._decode_items(items)), first)
 
     def checked(self, expected: Mapping[int, T]) -> Iterator[list[T]]:
-        """Every run. Encoding is quicker than decoding, so only one that is not as `expected` is decoded."""
-        for first, last, items in self._all_runs():
-            run: list[Any] = list(map(expected.get, range(first, min(last + 1, first + BLOCK))))
-            yield run if encode(run) == items and all(run) else self._decode_run(items)
+        """Every members. Encoding is quicker than decoding, so only one that is not as `expected` is decoded."""
+        for first, last, items in self._all_rows():
+            members: list[Any] = list(map(expected.get, range(first, min(last + 1, first + BLOCK))))
+            yield members if encode(members) == items and all(members) else self._decode_items(items)
 
-    def _all_runs(self) -> Iterator[tuple[int, int, bytes]]:
+    def _all_rows(self) -> Iterator[tuple[int, int, bytes]]:
         sql = f"SELECT id, last_id, items FROM {self._table.name} WHERE id > ? ORDER BY id LIMIT {_LARGE_PAGE_ROWS}"
         after = 0
         while rows := self._database.query(sql, after):
@@ -129,45 +129,45 @@ class Runs(Generic[T]):
 
     def save(self, write: Write, changes: Mapping[int, T | None], maybe_stored: Collection[int]) -> None:
         """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""
-        old_runs = self._covering(maybe_stored, "runs.id, runs.last_id")
-        write.delete(self._table, [first for first, _ in old_runs])
+        old_rows = self._covering(maybe_stored, "packed.id, packed.last_id")
+        write.delete(self._table, [first for first, _ in old_rows])
         # Only runs that are partly kept are read: a thousand large attachments would not fit in memory.
-        partly_kept = [first for first, last in old_runs if not all(id in changes for id in range(first, last + 1))]
+        partly_kept = [first for first, last in old_rows if not all(id in changes for id in range(first, last + 1))]
         rows = [
-            _row(start, row[3:-1], run)
+            _row(start, row[3:-1], members)
             for row in self._database.find(self._table, partly_kept)
-            for start, run in _stretches(
+            for start, members in _stretches(
                 {id: raw for id, raw in enumerate(_split(decompress(row[-1])), row[0]) if id not in changes}
             )
         ]
         present = changes if all(changes.values()) else {id: item for id, item in changes.items() if item is not None}
         for start, stretch in _stretches(present):
-            for facets, run in self._runs(stretch):
-                rows.append(_row(start, facets, run))
-                start += len(run)
+            for labels, members in self._divide(stretch):
+                rows.append(_row(start, labels, members))
+                start += len(members)
         write.insert(self._table, rows)
 
-    def _runs(self, stretch: list[Any]) -> list[tuple[Facets, list[Any]]]:
-        if self._facets is not None:
-            return [(facets, list(run)) for facets, run in groupby(stretch, self._facets)]
-        return [((), [item]) for item in stretch] if sum(map(len, stretch)) > _MOST_RUN_BYTES else [((), stretch)]
+    def _divide(self, stretch: list[Any]) -> list[tuple[Labels, list[Any]]]:
+        if self._labels is not None:
+            return [(labels, list(members)) for labels, members in groupby(stretch, self._labels)]
+        return [((), [item]) for item in stretch] if sum(map(len, stretch)) > _MOST_ROW_BYTES else [((), stretch)]
 
-    def _covering(self, ids: Collection[int], columns: str = "runs.*") -> list[Row]:
+    def _covering(self, ids: Collection[int], columns: str = "packed.*") -> list[Row]:
         """The rows that hold any of `ids`."""
         rows: dict[int, Row] = {}
         for chunk in chunks(_spans(ids)):
             spans = ", ".join(["(CAST(? AS bigint), CAST(? AS bigint))"] * len(chunk))
             sql = (
-                f"WITH wanted (low, high) AS (VALUES {spans}) SELECT {columns} FROM wanted "
-                f"JOIN {self._table.name} runs ON runs.id BETWEEN low - low % {BLOCK} AND high AND runs.last_id >= low"
+                f"WITH wanted (low, high) AS (VALUES {spans}) SELECT {columns} FROM wanted JOIN {self._table.name} "
+                f"packed ON packed.id BETWEEN low - low % {BLOCK} AND high AND packed.last_id >= low"
             )
             rows.update((row[0], row) for row in self._database.query(sql, *(end for span in chunk for end in span)))
         return list(rows.values())
 
 
-def _row(first: int, facets: Facets, run: list[Any]) -> Row:
-    items = encode(run)
-    return (first, first + len(run) - 1, len(items), *facets, compress(items))
+def _row(first: int, labels: Labels, members: list[Any]) -> Row:
+    items = encode(members)
+    return (first, first + len(members) - 1, len(items), *labels, compress(items))
 
 
 def blocks(ids: Collection[int]) -> list[int]:

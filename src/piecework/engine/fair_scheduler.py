@@ -5,27 +5,27 @@ import time
 from typing import Final
 from weakref import WeakValueDictionary
 
-_SLICE_S: Final = 0.005
+_TURN_S: Final = 0.005
 
 
-class Turns:
+class FairScheduler:
     """However many requests a party has under way, they hold up the others by one slice and one request at a time."""
 
     def __init__(self) -> None:
         # When each party first ran in this pass of the loop.
         self._running_since: dict[str, float] = {}
-        self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def take(self, party: str) -> None:
+    async def wait_for_turn(self, party: str) -> None:
         """Await this before work that does not yield."""
         while True:
             if not self._running_since:
                 asyncio.get_running_loop().call_soon(self._running_since.clear)
             now = time.monotonic()
-            if now - self._running_since.setdefault(party, now) < _SLICE_S:
+            if now - self._running_since.setdefault(party, now) < _TURN_S:
                 return
             await asyncio.sleep(0)
 
-    def line(self, party: str) -> asyncio.Lock:
+    def lock(self, party: str) -> asyncio.Lock:
         """Hold this for work that others queue behind."""
-        return self._lines.setdefault(party, asyncio.Lock())
+        return self._locks.setdefault(party, asyncio.Lock())

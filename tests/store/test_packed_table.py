@@ -5,7 +5,7 @@ import pytest
 
 from piecework.protocol.records import Job
 from piecework.store.database import Write
-from piecework.store.runs import BLOCK
+from piecework.store.packed_table import BLOCK
 from piecework.store.store import Store
 
 STATES = ("open", "claimed", "completed")
@@ -15,36 +15,36 @@ def job(id, state, version):
     return Job(id, "q", "kind", "c" * 32, version, 1, 1, 0, 0, 0, 0, None, state)
 
 
-def save(store, runs, changes):
+def save(store, table, changes):
     write = Write()
-    runs.replace(write, changes)
+    table.replace(write, changes)
     store.database.write(write)
 
 
 def some_ids(dice):
-    """Stretches, which make runs and cross blocks, and single ids, which split them."""
+    """Stretches, which share rows and cross blocks, and single ids, which split them."""
     first = dice.randint(1, 4 * BLOCK)
     return [*range(first, first + dice.choice([0, 1, 5, 200])), *dice.sample(range(1, 5 * BLOCK), dice.randint(0, 6))]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_runs_behave_as_a_dict(store, seed):
-    dice, model, runs = random.Random(seed), {}, store.jobs
+def test_a_packed_table_behaves_as_a_dict(store, seed):
+    dice, model, table = random.Random(seed), {}, store.jobs
     for version in range(60):
         usual = dice.choice([*STATES, None])
         states = {id: usual if dice.random() < 0.9 else dice.choice([*STATES, None]) for id in some_ids(dice)}
         changes = {id: state and job(id, state, version) for id, state in states.items()}
         if changes:
-            save(store, runs, changes)
+            save(store, table, changes)
         model = {id: item for id, item in sorted((model | changes).items()) if item}
 
         wanted, state = some_ids(dice), dice.choice(STATES)
         before, limit = dice.randint(0, 6 * BLOCK), dice.randint(1, 150)
         matching = [id for id, item in model.items() if item.state == state]
-        assert runs.read(wanted) == {id: model[id] for id in wanted if id in model}
-        assert [item for page in runs.scan() for item in page] == list(model.values())
-        assert [item.id for page in runs.scan("state", state) for item in page] == matching
-        assert runs.newest_ids({"state": state}, before, limit) == [id for id in matching[::-1] if id < before][:limit]
+        assert table.read(wanted) == {id: model[id] for id in wanted if id in model}
+        assert [item for page in table.scan() for item in page] == list(model.values())
+        assert [item.id for page in table.scan("state", state) for item in page] == matching
+        assert table.newest_ids({"state": state}, before, limit) == [id for id in matching[::-1] if id < before][:limit]
 
 
 def test_like_neighbours_share_a_row(store):

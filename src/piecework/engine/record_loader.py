@@ -14,7 +14,7 @@ from piecework.protocol.instructions import ClaimJob, CloseTask, CreateJob, Crea
 from piecework.protocol.limits import MIB
 from piecework.protocol.records import Job, Task
 from piecework.rules.market import Market
-from piecework.store.runs import Runs
+from piecework.store.packed_table import PackedTable
 from piecework.store.store import Attached, Store
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _CACHE_BYTES: Final = 32 * MIB
 _CACHE_OVERHEAD_BYTES: Final = 150
 
 
-class Archive:
+class RecordLoader:
     def __init__(self, store: Store, market: Market, unwritten: Checkpointer) -> None:
         self._store = store
         self._market = market
@@ -52,7 +52,7 @@ class Archive:
         return self._store.find_keys([key for key in keys if key not in self._market.keys])
 
     @contextmanager
-    def lend(self, requests: list[Request]) -> Iterator[None]:
+    def preload(self, requests: list[Request]) -> Iterator[None]:
         """Put in memory, for one commit, the finished records and the idempotency keys that `requests` name."""
         market = self._market
         job_ids, task_ids, closing, job_keys, task_keys = _needs(requests)
@@ -74,7 +74,7 @@ class Archive:
             if id not in self._unwritten.jobs:
                 market.jobs.pop(id, None)
 
-    def remember(self, attached: Attached) -> None:
+    def cache_attachments(self, attached: Attached) -> None:
         """Keep the newest attachments at hand, since most are read once, soon after they arrive."""
         for role, changes in attached.items():
             size = sum(map(len, filter(None, changes.values()))) + _CACHE_OVERHEAD_BYTES * len(changes)
@@ -112,11 +112,11 @@ def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Itera
 
 
 def _stored(
-    runs: Runs[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Collection[int], last: int
+    table: PackedTable[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Collection[int], last: int
 ) -> dict[int, T]:
     # A record that is unwritten and not in memory is gone, whatever the tables still say.
     wanted = [id for id in filterfalse(live.__contains__, ids) if id not in unwritten and id <= last]
-    return runs.read(wanted) if wanted else {}
+    return table.read(wanted) if wanted else {}
 
 
 def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], list[str], list[str]]:
@@ -124,13 +124,13 @@ def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], li
     jobs, tasks, closing, job_keys, task_keys = list[int](), list[int](), list[int](), list[str](), list[str]()
     for request in requests:
         signer = request.message.signer
-        for declared, run in request.runs:
+        for declared, group in request.groups:
             if declared in (CreateJob, CreateTask):
                 keys, key_of = (job_keys, job_key) if declared is CreateJob else (task_keys, task_key)
-                keys += [key_of(order.queue, signer, order.idempotency_key) for order in run if order.idempotency_key]
+                keys += [key_of(order.queue, signer, order.idempotency_key) for order in group if order.idempotency_key]
             elif issubclass(declared, (OnJob, ClaimJob)):
-                jobs += [order.job for order in run if order.job is not None]
+                jobs += [order.job for order in group if order.job is not None]
             elif issubclass(declared, OnTask):
-                tasks += [order.task for order in run]
-                closing += [order.task for order in run if declared is CloseTask]
+                tasks += [order.task for order in group]
+                closing += [order.task for order in group if declared is CloseTask]
     return jobs, tasks, closing, job_keys, task_keys
