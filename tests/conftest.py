@@ -5,6 +5,10 @@ import pytest
 from tests.support.postgres import Cluster, find_binaries
 from tests.support.processes import Site
 
+# Tests talk only to loopback, and those about proxies set their own. This has to precede the shared fixtures.
+for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[variable]
+
 
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path, monkeypatch):

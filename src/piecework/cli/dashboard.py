@@ -17,6 +17,7 @@ from cyclopts import Parameter
 from piecework.cli.common import DEFAULT_CLIENT, Client
 from piecework.cli.output import UsageError, say
 from piecework.client.connection import Connection
+from piecework.client.proxies import cause_of, route_to
 from piecework.dashboard.page_request import ROOT
 from piecework.dashboard.sessions import LOGIN_PURPOSE, Link, LinkRequest
 from piecework.dashboard.signer import Signer
@@ -95,11 +96,15 @@ async def _market_link(connection: Connection, signer_port: int | None) -> str:
     base = str(connection.url)
     token = issue_token(connection.key, connection.genesis.id, now_ms + MINUTE, LOGIN_PURPOSE)
     asked = msgspec.json.encode(LinkRequest(token, base.startswith("https://"), signer_port))
+    route = route_to(base)
+    request = aiohttp.request("POST", f"{base}{ROOT}/links", data=asked, allow_redirects=False, proxy=route.for_aiohttp)
     try:
-        async with aiohttp.request("POST", f"{base}{ROOT}/links", data=asked, allow_redirects=False) as response:
+        async with request as response:
             reply = msgspec.json.decode(await response.read(), type=Link if response.status == 200 else Problem)
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-        raise PieceworkError(f"{base} gave no link ({error}). A proxy in front has to pass {ROOT} on.") from None
+        raise PieceworkError(
+            f"{base} gave no link{route.via} ({cause_of(error)}). A proxy in front has to pass {ROOT} on."
+        ) from None
     if isinstance(reply, Problem):
         raise Refused(reply.code, reply.message)
     return f"{base}{ROOT}/login#{quote(reply.code, safe='')}"

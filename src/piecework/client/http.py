@@ -5,6 +5,7 @@ import io
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import Any, Final
 from urllib.parse import urlencode
 
@@ -12,6 +13,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from piecework.client.proxies import cause_of, route_to
 from piecework.client.transport import SLOWEST_BYTES_PER_S, Busy, Request, Unreachable
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.http import MSGPACK, SEEN_HEADER, TRANSACTIONS_PATH
@@ -25,6 +27,7 @@ _SILENCE_S: Final = 5.0
 _PROBE_S: Final = 1.5
 # aiohttp warns of bytes beyond this, and asks for a stream.
 _LARGE_BODY_BYTES: Final = 1 << 20
+_PROXY_ADVICE: Final = "Check that variable, or add the host to no_proxy."
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_problem = msgspec.msgpack.Decoder(Problem).decode
@@ -36,9 +39,10 @@ class HttpTransport:
     def __init__(self, urls: Sequence[str]) -> None:
         self._urls = [url.rstrip("/") for url in urls]
         self._url = self._urls[0]
-        self._turns = itertools.cycle([*self._urls[1:], self._url])
+        self._rotation = itertools.cycle([*self._urls[1:], self._url])
         # A frozen node holds a waiting request for all of its wait, so where there is another node, waits are short.
         self.longest_wait_ms = 15 * SECOND if len(urls) == 1 else 3 * SECOND
+        self._route_to = cache(route_to)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             headers={"accept": MSGPACK, "content-type": MSGPACK, "accept-encoding": "identity"},
@@ -67,8 +71,8 @@ class HttpTransport:
         """The writer that a standby named, unless that would drop TLS; otherwise the next node in the list."""
         if writer and writer != failed and (writer.startswith("https://") or failed.startswith("http://")):
             return writer
-        following = next(self._turns)
-        return next(self._turns) if following == failed else following
+        following = next(self._rotation)
+        return next(self._rotation) if following == failed else following
 
     async def _exchange(self, base: str, request: Request, token: str | None, seen: int) -> bytes:
         headers = {SEEN_HEADER: str(seen)}
@@ -79,6 +83,7 @@ class HttpTransport:
         else:
             method, path, body = "GET", f"{request.path}?{_query_string(request)}", None
         allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / SLOWEST_BYTES_PER_S
+        route = self._route_to(base)
         try:
             async with (
                 self._time_limit(base, allowed_s) if len(self._urls) > 1 else asyncio.timeout(allowed_s) as limit,
@@ -88,38 +93,44 @@ class HttpTransport:
                     data=body if body is None or len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
                     headers=headers,
                     allow_redirects=False,
+                    proxy=route.for_aiohttp,
                 ) as response,
             ):
                 if (size := response.content_length or 0) > SLOWEST_BYTES_PER_S:
                     limit.reschedule(asyncio.get_running_loop().time() + _SILENCE_S + size / SLOWEST_BYTES_PER_S)
                 reply = await response.read()
         except aiohttp.ClientSSLError as error:
-            raise PieceworkError(f"cannot trust {base}: {error}. SSL_CERT_FILE names a private authority.") from None
+            raise PieceworkError(
+                f"cannot trust {base}{route.via}: {error}. SSL_CERT_FILE names a private authority."
+            ) from None
         except aiohttp.InvalidURL:
             raise PieceworkError(f"{base!r} is not a URL. Write it like http://127.0.0.1:7420") from None
-        except aiohttp.ClientConnectorError as error:
-            raise Unreachable(f"cannot reach {base} ({error.strerror}). Is `piecework serve` running?") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError) as error:
+            advice = _PROXY_ADVICE if route.proxy else "Is `piecework serve` running?"
+            is_final = isinstance(error, aiohttp.ClientHttpProxyError) and not _is_temporary(error.status)
+            failure = PieceworkError if is_final else Unreachable
+            raise failure(f"cannot reach {base}{route.via}: {cause_of(error)}. {advice}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unavailable(f"{base} did not answer ({str(error) or 'timed out'}).") from None
+            raise Unavailable(f"{base} did not answer{route.via} ({cause_of(error)}).") from None
         if response.status == 200 and response.content_type == MSGPACK:
             return reply
-        raise _failure(base, response, reply)
+        raise _failure(base, route.via, response, reply)
 
     @asynccontextmanager
     async def _time_limit(self, base: str, allowed_s: float) -> AsyncIterator[asyncio.Timeout]:
         """A large transfer is allowed minutes, which must not be spent on a frozen node while another one serves."""
-        lookout: asyncio.Task[None] | None = None
+        watcher: asyncio.Task[None] | None = None
 
-        def look_out() -> None:
-            nonlocal lookout
-            lookout = asyncio.create_task(self._end_if_replaced(base, limit))
+        def start_watching() -> None:
+            nonlocal watcher
+            watcher = asyncio.create_task(self._end_if_replaced(base, limit))
 
-        timer = asyncio.get_running_loop().call_later(_SILENCE_S, look_out)
+        timer = asyncio.get_running_loop().call_later(_SILENCE_S, start_watching)
         try:
             async with asyncio.timeout(allowed_s) as limit:
                 yield limit
         finally:
-            for waiting in (timer, lookout):
+            for waiting in (timer, watcher):
                 if waiting is not None:
                     waiting.cancel()
 
@@ -132,8 +143,9 @@ class HttpTransport:
             await asyncio.sleep(_PROBE_S)
 
     async def _is_writer(self, url: str) -> bool:
-        with suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(_PROBE_S), self._session.get(f"{url}/readyz", allow_redirects=False) as response:
+        with suppress(aiohttp.ClientError, TimeoutError, PieceworkError):
+            probe = self._session.get(f"{url}/readyz", allow_redirects=False, proxy=self._route_to(url).for_aiohttp)
+            async with asyncio.timeout(_PROBE_S), probe as response:
                 return response.status == 200
         return False
 
@@ -145,12 +157,17 @@ def _query_string(query: Query[Any]) -> str:
     return urlencode(msgspec.to_builtins(query), doseq=True)
 
 
-def _failure(base: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:
+def _is_temporary(status: int) -> bool:
+    return status >= 500 or status == 429
+
+
+def _failure(base: str, via: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:
     if response.content_type != MSGPACK:
-        said = f"{base} answered {response.status} {response.reason}"
-        if response.status >= 500 or response.status == 429:
+        said = f"{base} answered {response.status} {response.reason}{via}"
+        if _is_temporary(response.status):
             return Unavailable(f"{said}.")
-        return PieceworkError(f"{said}, which is not how a market answers. Check the URL, and any proxy's limits.")
+        advice = _PROXY_ADVICE if via else "Check the URL, and any proxy's limits."
+        return PieceworkError(f"{said}, which is not how a market answers. {advice}")
     problem = _decode_problem(body)
     if problem.code == "busy":
         return Busy(problem.message, float(response.headers.get("retry-after", 1)))

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+from typing import Any, Final, Self, TypeVar
 from urllib.parse import urlsplit
 
 import base58
+import httpx2
 import msgspec
 from solana.exceptions import SolanaRpcException
 from solana.rpc.async_api import AsyncClient
@@ -34,6 +35,7 @@ from solders.transaction_status import (
 )
 from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
 
+from piecework.client.proxies import route_to
 from piecework.protocol.keys import Key
 from piecework.solana.accounts import pubkey
 from piecework.solana.errors import (
@@ -44,9 +46,6 @@ from piecework.solana.errors import (
     VaultError,
     VaultRefused,
 )
-
-if TYPE_CHECKING:
-    from httpx2 import Response
 
 MAX_TRANSACTION_BYTES: Final = 1232
 MAINNET_GENESIS: Final = "5eykt4UsFv8P8NJdTREpY1vzqKqZKvdpKuc147dw2N9d"
@@ -81,8 +80,16 @@ class Chain:
             usable = False
         if not usable:
             raise VaultError("the RPC node's address is not a URL. It starts with https:// or http://.")
-        self._rpc = AsyncClient(url, Commitment.CONFIRMED, timeout=30)
-        self._rpc._provider.session.event_hooks["response"].append(self._raise_node_error)
+        route = route_to(url)
+        self._node = f"{self._node}{route.via}"
+        # solana-py's own session picks a proxy by other rules than ours, so it is replaced before it is ever used.
+        # Naming any proxy keeps it from reading the environment meanwhile, where a SOCKS proxy would make it raise.
+        self._rpc = AsyncClient(url, Commitment.CONFIRMED, proxy="http://localhost")
+        self._rpc._provider.session = httpx2.AsyncClient(
+            transport=httpx2.AsyncHTTPTransport(proxy=str(route.proxy) if route.proxy else None, http2=True),
+            timeout=30,
+            event_hooks={"response": [self._raise_node_error]},
+        )
         self._poll_s = poll_s
 
     async def __aenter__(self) -> Self:
@@ -183,11 +190,14 @@ class Chain:
         try:
             return await request
         except SolanaRpcException as error:
-            raise ChainUnavailable(f"the RPC node {self._node} failed: {type(error.__cause__).__name__}.") from None
+            # Only a proxy's refusal is quoted, because other errors may have the whole URL in them.
+            cause = error.__cause__
+            reason = cause if isinstance(cause, httpx2.ProxyError) else type(cause).__name__
+            raise ChainUnavailable(f"the RPC node {self._node} failed: {reason}.") from None
         except (RPCException, SerdeJSONError, msgspec.DecodeError):
             raise ChainUnavailable(f"{self._node} does not answer as a Solana RPC node does.") from None
 
-    async def _raise_node_error(self, response: "Response") -> None:
+    async def _raise_node_error(self, response: httpx2.Response) -> None:
         """Raise the node's errors before solders reads them: it panics on some, and takes others for results."""
         if not response.is_success:
             raise ChainUnavailable(f"the RPC node {self._node} answered with HTTP status {response.status_code}.")

@@ -98,7 +98,8 @@ class Holder:
             try:
                 await vault.deposit(self._key, note.amount, after=note.after)
             except PieceworkError as error:
-                if (await vault.receipt(owner, final=False)).deposited != note.after:
+                saw_it_land = isinstance(error, VaultRefused) and error.reason == Reason.STALE_DEPOSIT
+                if saw_it_land or (await vault.receipt(owner, final=False)).deposited != note.after:
                     # It has landed, but is not final yet. If its fork is lost, the next round sends it again.
                     await asyncio.sleep(self._poll_s)
                     continue

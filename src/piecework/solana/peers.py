@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import cache
 from typing import Annotated, Final, Self, TypeVar
 
 import aiohttp
 import msgspec
 from msgspec import Meta, Struct
 
+from piecework.client.proxies import cause_of, route_to
+from piecework.protocol.errors import PieceworkError
 from piecework.protocol.fields import Address, Count
 from piecework.protocol.keys import Key, is_signed
 from piecework.protocol.replies import Problem
@@ -73,10 +76,11 @@ class Relayed(Struct):
 
 
 class Peers:
-    """Use it with `async with`."""
+    """The HTTP client of witnesses, and of a server's routes for its vault. Use it with `async with`."""
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+        self._route_to = cache(route_to)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -114,8 +118,17 @@ class Peers:
         timeout = aiohttp.ClientTimeout(total=most_s, connect=_ANSWER_S, sock_read=_ANSWER_S)
         method, answer = "GET" if body is None else "POST", bytearray()
         try:
+            route = self._route_to(url)
+        except PieceworkError as error:
+            raise PeerError(str(error)) from None
+        try:
             request = self._session.request(
-                method, url.rstrip("/") + path, data=body, timeout=timeout, allow_redirects=False
+                method,
+                url.rstrip("/") + path,
+                data=body,
+                timeout=timeout,
+                allow_redirects=False,
+                proxy=route.for_aiohttp,
             )
             async with request as response:
                 async for chunk in response.content.iter_any():
@@ -123,7 +136,9 @@ class Peers:
                     if len(answer) > most_bytes:
                         raise PeerError(f"{url} answered with over {most_bytes:,} bytes.")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise PeerError(f"{url} does not answer ({type(error).__name__}).") from None
+            raise PeerError(f"{url} does not answer{route.via} ({cause_of(error)}).") from None
+        if response.status != 200 and response.content_type != "application/json":
+            raise PeerError(f"{url} answered with HTTP status {response.status}{route.via}.")
         if response.status != 200:
             raise PeerError(f"{url} says: {_decode(url, answer, Problem).message}")
         return bytes(answer)
