@@ -32,6 +32,11 @@ same text as this page, which `python docs/cli_reference.py` writes.
 Every command that talks to a market takes `--url` and `--key`. When no key is named, what only the operator may do
 (`invite`, `mint`, and creating, pausing and giving access to queues) uses the key `operator`, if this home has it.
 
+Every client, in the SDK, a worker, a command, a witness or a vault's server, uses the proxy in `https_proxy` or
+`http_proxy`, and failing that `all_proxy`, in lower or upper case. It is an HTTP proxy, written
+`http://user:password@host:port`. Loopback is always reached directly, and so is whatever `no_proxy` lists: hosts or
+domains, with or without a port, networks such as `10.0.0.0/8`, or `*`. `~/.netrc` is never read.
+
 | Value | Is written |
 |---|---|
 | Amount | In tokens: `0.25`. Too many decimals is an error, never a rounding. |
@@ -48,7 +53,9 @@ Every command that talks to a market takes `--url` and `--key`. When no key is n
 | 130, 141 | Ended by Ctrl-C, or by a closed pipe |
 
 Data goes to stdout, and progress and errors to stderr. A payload or result of text or bytes is written exactly as it is,
-except to a terminal, where control characters are spelled out.
+except to a terminal, where control characters are spelled out. Data that cannot be written, because stdout is closed or
+its disk is full, is an error with exit code 1, and what the command had done by then stays done. A message that cannot
+be written to stderr is dropped.
 
 With `--json`, amounts are decimal strings of tokens, and `due_ms` is the deadline in Unix milliseconds, or null. A
 `payload` or `result` has its type beside it, as in `result_type`: `text`, `json`, or `bytes` in base64.

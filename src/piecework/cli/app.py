@@ -1,12 +1,12 @@
 """The table of commands, each imported only when it is run, and how every command ends."""
 
-import os
 import sys
 from typing import Final
 
 from cyclopts import App, CycloptsError, Parameter
 
 from piecework.cli.output import UsageError, complain
+from piecework.cli.streams import STDOUT, explain
 from piecework.protocol.errors import PieceworkError
 
 DONE: Final = 0
@@ -84,13 +84,19 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
+    except SystemExit as exit:
+        # rich, which prints the help, exits with 1 on a closed pipe.
+        if isinstance(exit.__context__, BrokenPipeError):
+            return PIPE_CLOSED
+        raise
     except UnicodeEncodeError as error:
         complain(f"{error.object[:80]!r} cannot be written as {error.encoding}. Check the text, and the locale.")
         return FAILED
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        if error.filename == STDOUT:
+            complain(f"cannot write to stdout: {explain(error)}. Whatever the command did before that stays done.")
+        else:
+            complain(f"{error.filename}: {error.strerror}." if error.filename else error)
         return FAILED
     return code
