@@ -14,7 +14,8 @@ from piecework.cli.output import UsageError, print_fields, print_json, print_tab
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import LIVE, Queue
-from piecework.protocol.units import Token, show_duration, to_ms
+from piecework.protocol.units import Token, to_ms
+from piecework.protocol.wording import describe_terms, describe_vault, queue_status
 
 app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who may work.")
 
@@ -33,14 +34,10 @@ def list_queues(*, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
         return
     numbers = (*LIVE, "min stake", "vault")
     rows = [
-        (queue.name, _status(queue), *map(queue.jobs.get, LIVE), text(queue.terms.min_stake), text(queue.vault))
+        (queue.name, queue_status(queue), *map(queue.jobs.get, LIVE), text(queue.terms.min_stake), text(queue.vault))
         for queue in queues
     ]
     print_table(("name", "status", *numbers), rows, right=numbers)
-
-
-def _status(queue: Queue) -> str:
-    return "paused" if queue.paused else "invite-only" if queue.terms.invite_only else "running"
 
 
 @app.command
@@ -55,42 +52,20 @@ async def show(name: QueueName = "default", /, *, json: Json = False, client: Cl
         print_fields(_fields(queue, market.token))
 
 
-def _percent(bps: int) -> str:
-    return f"{Token(decimals=2).to_text(bps)}%"
-
-
 def _counts(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or "none"
 
 
 def _fields(queue: Queue, token: Token) -> dict[str, object]:
-    terms, names, show = queue.terms, Names(), token.show
-    cap = "" if terms.slash_cap_bps is None else f", and at most {_percent(terms.slash_cap_bps)} of the reward"
-    held = {"stakes": queue.stakes, "rents": queue.rents, "bonds": queue.bonds, "bidding": queue.bidding}
-    held["rewards"] = queue.vault - sum(held.values())
-    reasons = ", ".join(f"{name} {token.to_text(amount)}" for name, amount in held.items() if amount)
     return {
         "queue": queue.name,
-        "status": _status(queue),
+        "status": queue_status(queue),
         "jobs": _counts(queue.jobs),
         "tasks": _counts(queue.tasks),
-        "vault": show(queue.vault) + f" ({reasons})" * bool(reasons),
-        "paid so far": show(queue.paid),
-        "slashed so far": show(queue.slashed),
-        **{f"arbiter {number}": names.full(arbiter) for number, arbiter in enumerate(terms.arbiters, 1)},
-        "votes needed": terms.arbiter_threshold,
-        "min stake": show(terms.min_stake),
-        "slash": f"{_percent(terms.slash_rate_bps)} of the stake{cap}",
-        "crank reward": f"{_percent(terms.crank_reward_bps)} of a slash",
-        "giving back": f"costs {_percent(terms.fail_slash_bps)} of the slash",
-        "dispute bond": f"{_percent(terms.dispute_bond_bps)} of the reward",
-        "fee": f"{_percent(terms.fee_bps)} of each payment",
-        "rent": show(terms.job_rent),
-        "min timeout": show_duration(terms.min_timeout_ms),
-        "review": show_duration(terms.review_ms),
-        "arbitration": show_duration(terms.arbitration_ms),
-        "retry back-off": show_duration(terms.retry_backoff_ms),
-        "invite only": "yes" if terms.invite_only else "no",
+        "vault": describe_vault(queue, token),
+        "paid so far": token.show(queue.paid),
+        "slashed so far": token.show(queue.slashed),
+        **describe_terms(queue.terms, token, Names().full),
     }
 
 

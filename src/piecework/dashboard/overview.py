@@ -11,8 +11,9 @@ from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import HOUR, MINUTE
 from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
-from piecework.protocol.records import JobState, Queue
+from piecework.protocol.records import JobState
 from piecework.protocol.replies import Balance, Ledger
+from piecework.protocol.wording import VAULT_PARTS, vault_parts
 from piecework.rules.workers import has_access
 
 
@@ -22,11 +23,6 @@ class Notice(NamedTuple):
     kind: str
     number: int = 0
     queue: str = ""
-
-
-def _vault_parts(queue: Queue) -> dict[str, int]:
-    others = {"stakes": queue.stakes, "bidding": queue.bidding, "bonds": queue.bonds, "rents": queue.rents}
-    return {"rewards": queue.vault - sum(others.values()), **others}
 
 
 async def overview(request: PageRequest) -> Context:
@@ -57,7 +53,8 @@ async def overview(request: PageRequest) -> Context:
         "balance": balance,
         "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
         "queue_names": sorted(queue.name for queue in ledger.queues),
-        "vaults": [(queue, _vault_parts(queue), staffed[queue.name]) for queue in queues],
+        "vaults": [(queue, vault_parts(queue), staffed[queue.name]) for queue in queues],
+        "vault_labels": VAULT_PARTS,
         "supply": ledger.totals.supply,
         "in_wallets": sum(account.wallet for account in ledger.accounts),
         "in_vaults": sum(queue.vault for queue in ledger.queues),

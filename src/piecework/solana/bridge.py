@@ -14,6 +14,7 @@ from piecework.local.home import KeySource, load_key
 from piecework.protocol.instructions import CreditDeposit, Instruction, MarkRoot
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MINUTE
 from piecework.protocol.transactions import Envelope, sign, transaction_id
+from piecework.protocol.wording import FROZEN
 from piecework.solana import backing
 from piecework.solana.accounts import VaultState
 from piecework.solana.chain import Chain
@@ -26,7 +27,7 @@ from piecework.solana.routes import get_route, leaves_route
 from piecework.solana.tree import Balance, Root, Tree
 from piecework.solana.vault import Vault
 
-FROZEN: Final = "this market has ended: its vault is frozen for good. Get your tokens out: piecework vault escape"
+_ENDED: Final = f"this market has ended: its vault is {FROZEN}"
 # Witnesses take a moment to reach a new mark, which is no cause for a warning.
 _ROUNDS_TO_CATCH_UP: Final = 5
 
@@ -87,8 +88,8 @@ class Bridge:
         vault = await self._open(engine)
         state = await vault.state()
         if state.frozen and engine.ended is None:
-            engine.ended = FROZEN
-            log.error(FROZEN)
+            engine.ended = _ENDED
+            log.error(_ENDED)
         if engine is not self._compared or state.deposited != self._deposited:
             receipts = (await vault.receipts()).values()
             accounts = engine.market.accounts

@@ -18,6 +18,7 @@ from piecework.protocol.queries import GetBalance
 from piecework.protocol.records import Account
 from piecework.protocol.transactions import Envelope, sign
 from piecework.protocol.units import Token
+from piecework.protocol.wording import FROZEN
 from piecework.solana.errors import BadLeaves, ChainUnavailable, Reason, TransactionFailed, VaultError, VaultRefused
 from piecework.solana.files import locked, read_record, vault_folder, write_record
 from piecework.solana.peers import Peers
@@ -204,7 +205,7 @@ class Holder:
 
     async def _require_open(self) -> None:
         if (await self._vault.state()).frozen:
-            raise VaultError("the vault is frozen for good. Take all that it owes you: piecework vault escape")
+            raise VaultError(f"the vault is {FROZEN}")
 
     async def _pause_unless_frozen(self) -> None:
         await self._require_open()

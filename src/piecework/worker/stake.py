@@ -10,7 +10,8 @@ from piecework.protocol.limits import MAX_ACTIVE
 from piecework.protocol.queries import ListWorkers
 from piecework.protocol.records import Job, Terms, Worker
 from piecework.protocol.transactions import Outcome
-from piecework.protocol.units import Token, show_duration
+from piecework.protocol.units import Token
+from piecework.protocol.wording import describe_terms
 from piecework.worker.plan import Plan
 from piecework.worker.voice import log
 
@@ -20,17 +21,8 @@ _LONGEST_WAIT_S: Final = 3.0
 
 
 def describe(queue: str, terms: Terms, token: Token) -> str:
-    cap = "" if terms.slash_cap_bps is None else f", at most {terms.slash_cap_bps / 10_000:g} times the reward"
-    rows = {
-        "minimum stake": token.show(terms.min_stake),
-        "slash": f"{terms.slash_rate_bps / 100:g}% of the stake{cap}, for a missed deadline or a lost dispute",
-        "giving a job back": f"{terms.fail_slash_bps / 100:g}% of its slash" if terms.fail_slash_bps else "free",
-        "fee": f"{terms.fee_bps / 100:g}% of each payment",
-        "payment": f"on approval, or after {show_duration(terms.review_ms)} without a dispute",
-        "arbiters": f"{terms.arbiter_threshold} of {', '.join(terms.arbiters)}, "
-        f"within {show_duration(terms.arbitration_ms)}",
-    }
-    return "\n".join([f"Terms of queue {queue}:", *(f"  {name:<19}{value}" for name, value in rows.items())])
+    rows = describe_terms(terms, token)
+    return "\n".join([f"Terms of queue {queue}:", *(f"  {name:<16}{value}" for name, value in rows.items())])
 
 
 class Stake:

@@ -1,0 +1,56 @@
+"""The words for a queue's terms and for vaults, which the command line, the worker and the dashboard share."""
+
+from collections.abc import Callable
+from typing import Final
+
+from piecework.protocol.records import Queue, Terms
+from piecework.protocol.units import Token, show_duration
+
+VAULT_PARTS: Final = {
+    "rewards": "rewards",
+    "stakes": "stakes",
+    "bidding": "bidding escrow",
+    "bonds": "dispute bonds",
+    "rents": "rents",
+}
+FROZEN: Final = "frozen for good. Get your tokens out: piecework vault escape"
+
+
+def queue_status(queue: Queue) -> str:
+    return "paused" if queue.paused else "invite-only" if queue.terms.invite_only else "running"
+
+
+def vault_parts(queue: Queue) -> dict[str, int]:
+    """What a queue's vault holds, under the keys of `VAULT_PARTS`."""
+    others = {"stakes": queue.stakes, "bidding": queue.bidding, "bonds": queue.bonds, "rents": queue.rents}
+    return {"rewards": queue.vault - sum(others.values()), **others}
+
+
+def describe_vault(queue: Queue, token: Token) -> str:
+    parts = [f"{VAULT_PARTS[part]} {token.to_text(units)}" for part, units in vault_parts(queue).items() if units]
+    return token.show(queue.vault) + (f" ({', '.join(parts)})" if parts else "")
+
+
+def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], object] = str) -> dict[str, str]:
+    """Every term, by its label."""
+    cap = "" if terms.slash_cap_bps is None else f", and at most {_percent(terms.slash_cap_bps)} of the reward"
+    return {
+        **{f"arbiter {number}": str(show_address(arbiter)) for number, arbiter in enumerate(terms.arbiters, 1)},
+        "votes needed": str(terms.arbiter_threshold),
+        "min stake": token.show(terms.min_stake),
+        "slash": f"{_percent(terms.slash_rate_bps)} of the stake{cap}, for a missed deadline or a lost dispute",
+        "crank reward": f"{_percent(terms.crank_reward_bps)} of a slash",
+        "giving back": f"costs {_percent(terms.fail_slash_bps)} of the slash" if terms.fail_slash_bps else "free",
+        "dispute bond": f"{_percent(terms.dispute_bond_bps)} of the reward",
+        "fee": f"{_percent(terms.fee_bps)} of each payment",
+        "rent": token.show(terms.job_rent),
+        "min timeout": show_duration(terms.min_timeout_ms),
+        "review": f"{show_duration(terms.review_ms)}, after which an undisputed result is paid",
+        "arbitration": show_duration(terms.arbitration_ms),
+        "retry back-off": show_duration(terms.retry_backoff_ms),
+        "invite only": "yes" if terms.invite_only else "no",
+    }
+
+
+def _percent(bps: int) -> str:
+    return f"{Token(decimals=2).to_text(bps)}%"
