@@ -5,7 +5,7 @@ import json
 import pytest
 
 from piecework.cli.app import run
-from piecework.cli.crank import turn
+from piecework.client.crank import send_due
 from piecework.local.home import private_folder
 from piecework.protocol.instructions import ApproveResult, ReclaimExpired
 from piecework.protocol.limits import DAY, MINUTE
@@ -34,7 +34,7 @@ def claimed(box, *, submit=False):
     return job
 
 
-def test_one_turn_sends_all_that_is_due_and_nothing_else(box, capsys):
+def test_a_crank_sends_all_that_is_due_and_nothing_else(box, capsys):
     claimed(box)
     claimed(box, submit=True)
     claimed(box, submit=True).dispute()
@@ -59,7 +59,7 @@ def test_one_turn_sends_all_that_is_due_and_nothing_else(box, capsys):
 def test_following_sees_what_happens_later(box):
     first = claimed(box)
     box.advance(ms=DAY)
-    following = turn(box.client("default"), follow=True)
+    following = send_due(box.client("default"), follow=True)
     assert next(following) == ReclaimExpired(first.id)
     second = claimed(box, submit=True)
     box.advance(ms=2 * DAY)
@@ -72,4 +72,4 @@ def test_a_deadline_includes_the_markets_outages(box, capsys):
     box.client("node").send("resume", down_ms=2 * MINUTE)
     assert run(["job", "show", str(job.id), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["due_ms"] == claimed_ms + 7 * MINUTE
-    assert list(turn(box.client("default"), follow=False)) == []
+    assert list(send_due(box.client("default"), follow=False)) == []

@@ -12,6 +12,12 @@ from tests.support.processes import PIECEWORK, eventually, free_port
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="this needs /dev/full and /proc")
 
 
+@pytest.fixture(autouse=True)
+def _buffered(monkeypatch):
+    """As by default, so that a write fails only when it is flushed, which may be at exit."""
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+
+
 def redirected(redirections, *arguments):
     return ["sh", "-c", f'exec "$@" {redirections}', "sh", *PIECEWORK, *map(str, arguments)]
 

@@ -1,22 +1,21 @@
-"""One instruction for each of many jobs or tasks."""
+"""Commands that send one instruction for each of many jobs or tasks."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
-from cyclopts import Parameter
-from msgspec.structs import replace
+from cyclopts import App, Parameter
 
+from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Id, Name
 from piecework.cli.output import JsonArray, UsageError, complain, counted, say
-from piecework.protocol.instructions import Instruction
-from piecework.protocol.limits import MAX_PAGE
-from piecework.protocol.queries import ListJobs, ListTasks
+from piecework.client import bulk
 
 if TYPE_CHECKING:
     from piecework.client.market import AsyncMarket
 
 Ids = Annotated[list[Id], Parameter(help="One or more ids.")]
+BY_THE_SERVER: Final = "The server does this by itself."
 
 
 @Parameter(name="*")
@@ -35,73 +34,62 @@ class Selection:
 BY_ID: Final = Selection()
 
 
-@dataclass(frozen=True)
-class Batch:
-    """`done` finishes the sentence "3 jobs …"."""
+def add_command(app: App, name: str, op: str, done: str, summary: str, *, with_all: bool = False) -> None:
+    """For an instruction that has no field but the id."""
 
-    market: "AsyncMarket"
-    noun: str
-    done: str
-    instruction: Callable[[int], Instruction]
-    json: bool
-    attachment: bytes | None = None
-
-    async def send(self, ids: Sequence[int]) -> int:
-        """Returns the exit code. A refusal is reported, and stops none of the others."""
-        return await self._send(_in_pages(list(dict.fromkeys(ids))))
-
-    async def send_selected(
-        self,
-        ids: Sequence[int] | None,
-        selection: Selection,
-        query: ListJobs | ListTasks,
-        fits: Callable[[Any], bool] = lambda _: True,
+    async def on_selection(
+        ids: Ids | None = None, /, *, selection: Selection = BY_ID, json: Json = False, client: Client = DEFAULT_CLIENT
     ) -> int:
-        """To `ids`, or with --all to whatever `query` finds that `fits`."""
-        if bool(ids) == selection.all:
-            raise UsageError(f"give either the ids of {self.noun}s or --all.")
-        if ids and (selection.queue or selection.kind):
-            raise UsageError("--queue and --kind go with --all, not with ids.")
-        if ids:
-            return await self.send(ids)
-        if selection.queue:
-            await self.market.session.terms(selection.queue)
-        return await self._send(self._found(replace(query, queue=selection.queue, kind=selection.kind), fits))
+        async with client.connect_async() as market:
+            return await send(market, op, done, ids, selection, json)
 
-    async def _found(self, query: ListJobs | ListTasks, fits: Callable[[Any], bool]) -> AsyncIterator[list[int]]:
-        while True:
-            page = await self.market.read(replace(query, limit=MAX_PAGE))
-            if ids := [record.id for record in page.jobs or page.tasks if fits(record)]:
-                yield ids
-            if page.next is None:
-                return
-            query = replace(query, before=page.next)
+    async def on_ids(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> int:
+        return await on_selection(ids, json=json, client=client)
 
-    async def _send(self, pages: AsyncIterator[list[int]]) -> int:
-        done = refused = 0
-        array = JsonArray()
-        try:
-            async for ids in pages:
-                instructions = [self.instruction(id) for id in ids]
-                sent = await self.market.session.outbox.send(instructions, [self.attachment] if self.attachment else [])
-                for id, outcome in zip(ids, sent.outcomes, strict=True):
-                    done, refused = done + (outcome.code is None), refused + (outcome.code is not None)
-                    if self.json:
-                        array.add({self.noun: id, "code": outcome.code, "message": outcome.message})
-                    elif outcome.message:
-                        subject = f"{self.noun} {id}"
-                        complain(outcome.message if subject in outcome.message else f"{subject}: {outcome.message}")
-        except BaseException:
-            if done:
-                say(f"{counted(done, self.noun)} {self.done} so far.")
-            raise
-        if self.json:
-            array.close()
-        if done or not refused:
-            say(f"{counted(done, self.noun)} {self.done}{f', {refused:,} refused' if refused else ''}.")
-        return 1 if refused else 0
+    app.command(on_selection if with_all else on_ids, name=name, help=summary)
 
 
-async def _in_pages(ids: list[int]) -> AsyncIterator[list[int]]:
-    for start in range(0, len(ids), MAX_PAGE):
-        yield ids[start : start + MAX_PAGE]
+async def send(
+    market: "AsyncMarket",
+    op: str,
+    done: str,
+    ids: Sequence[int] | None,
+    selection: Selection,
+    json: bool,
+    attachment: bytes | None = None,
+    **fields: Any,
+) -> int:
+    """Send `op` for `ids`, or for what --all finds, and `report` on it."""
+    noun = bulk.subject_of(op)
+    if bool(ids) == selection.all:
+        raise UsageError(f"give either the ids of {noun}s or --all.")
+    if ids and (selection.queue or selection.kind):
+        raise UsageError("--queue and --kind go with --all, not with ids.")
+    ready = bulk.ReadyIds(market, op, selection.queue, selection.kind)
+    outcomes = bulk.send_for_each(market, op, bulk.in_pages(ids) if ids else ready, attachment, **fields)
+    code = await report(outcomes, noun, done, json)
+    if ready.in_tasks:
+        say(f"Passed over {ready.in_tasks:,} that belong to tasks. See: piecework task list --mine")
+    return code
+
+
+async def report(outcomes: bulk.Outcomes, noun: str, done: str, json: bool) -> int:
+    """Returns the exit code. `done` finishes the sentence "3 jobs …"."""
+    accepted = refused = 0
+    array = JsonArray()
+    try:
+        async for id, outcome in outcomes:
+            accepted, refused = accepted + (outcome.code is None), refused + (outcome.code is not None)
+            if json:
+                array.add({noun: id, "code": outcome.code, "message": outcome.message})
+            elif outcome.message:
+                complain(outcome.message if f"{noun} {id}" in outcome.message else f"{noun} {id}: {outcome.message}")
+    except BaseException:
+        if accepted:
+            say(f"{counted(accepted, noun)} {done} so far.")
+        raise
+    if json:
+        array.close()
+    if accepted or not refused:
+        say(f"{counted(accepted, noun)} {done}{f', {refused:,} refused' if refused else ''}.")
+    return 1 if refused else 0

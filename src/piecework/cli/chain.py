@@ -1,6 +1,7 @@
 """What the commands of a market on a chain share. Nothing here loads the optional extra until it is needed."""
 
 import asyncio
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 
 from cyclopts import Group, Parameter
 
-from piecework.cli.common import Duration
+from piecework.cli.common import Client, Duration
 from piecework.cli.output import UsageError
-from piecework.local.home import ensure_key, load_key
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.keys import public_key
 from piecework.protocol.records import Genesis
 
@@ -37,6 +38,14 @@ def require_urls(option: str, *urls: str) -> None:
     for url in urls:
         if not re.fullmatch(r"https?://[!-~]{1,200}", url):
             raise UsageError(f"{option} takes a URL such as https://witness.example.com, not {url!r}.")
+
+
+def server_urls(client: Client) -> list[str]:
+    urls = [
+        url.strip().rstrip("/") for url in (client.url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL).split(",")
+    ]
+    require_urls("--url", *urls)
+    return urls
 
 
 @Parameter(name="*", group=_GROUP)
@@ -66,18 +75,10 @@ class Cluster:
 
     def reserves(self, market: "Market") -> "Reserves":
         """What the market's vault holds now, against `market`."""
+        chain = self.connect()
+        from piecework.solana.backing import read_reserves
 
-        async def read() -> "Reserves":
-            async with self.connect() as chain:
-                from piecework.solana import backing
-                from piecework.solana.vault import Vault
-
-                vault = await Vault.open(chain, str(market.genesis.vault))
-                await backing.require_backs(vault, market.genesis)
-                state = await vault.state()
-                return backing.reserves(market, state, state.now_s * 1000)
-
-        return asyncio.run(read())
+        return asyncio.run(read_reserves(chain, market))
 
 
 @Parameter(name="*", group=_GROUP)
@@ -104,16 +105,10 @@ class Backing(Cluster):
 
     def found(self, node_key: str | None) -> "Founding":
         """Blocks, and so runs on a thread."""
-        from piecework.solana import backing
-        from piecework.solana.vault import Vault
+        chain = self.connect()
+        from piecework.solana.backing import read_founding
 
-        async def read() -> "Founding":
-            async with self.connect() as chain:
-                vault = await Vault.open(chain, str(self.vault))
-                node = load_key(node_key) if node_key else ensure_key("node")
-                return await backing.founding(vault, ensure_key("operator"), node, self.symbol)
-
-        return asyncio.run(read())
+        return asyncio.run(read_founding(chain, str(self.vault), node_key, self.symbol))
 
     def attach(self, node: "Node", node_key: str | None) -> tuple[list[Any], Callable[[], object]]:
         """The routes that the server gains, and what to call on its loop once it is ready."""

@@ -1,38 +1,35 @@
-"""`piecework job …`: the table of its commands, and those that only read."""
+"""`piecework job …`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from piecework.cli import job_actions
-from piecework.cli.bulk import Ids
+from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Ids, Selection, add_command, send
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.names import Names, address_of
-from piecework.cli.options import Id, Who
-from piecework.cli.output import Table, print_fields, print_json
-from piecework.cli.values import write_value
+from piecework.cli.options import Amount, JobId, Name, Text, Who
+from piecework.cli.output import Table, UsageError, print_json, say
+from piecework.cli.values import File, read_value, write_value
 from piecework.cli.views import (
     NO_FILTERS,
+    OF_STATE,
+    Details,
     Filters,
     print_listing,
-    print_timeline,
-    read_parts,
-    record_json,
     show_deadline,
     show_time,
     time_left,
-    timeline_json,
-    timeline_of,
 )
+from piecework.client.bulk import judged_queues
+from piecework.protocol.attachments import digest, pack, pack_reason
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply
-from piecework.protocol.units import Token, show_duration
-
-if TYPE_CHECKING:
-    from piecework.client.blocking import Market
+from piecework.protocol.units import Token, show_duration, to_ms
 
 app = App(name="job", help="List, show, review and settle jobs. `piecework post` creates one.")
+
+Attempt = Annotated[int, Parameter(help="Refuse if the job has been claimed anew since this attempt.")]
 
 _DEADLINES = {"claimed": "deadline", "submitted": "review ends", "disputed": "ruling due"}
 
@@ -40,7 +37,7 @@ _DEADLINES = {"claimed": "deadline", "submitted": "review ends", "disputed": "ru
 @app.command(name="list")
 def list_jobs(
     *,
-    state: Annotated[tuple[JobState, ...], Parameter(metavar="STATE")] = (),
+    state: Annotated[tuple[JobState, ...], OF_STATE] = (),
     worker: Who | None = None,
     filters: Filters = NO_FILTERS,
     json: Json = False,
@@ -48,12 +45,8 @@ def list_jobs(
 ) -> None:
     """List jobs, newest first.
 
-    Parameters
-    ----------
-    state
-        Only in this state. Give it again for several.
-    worker
-        Only those that this address or local key holds or has done.
+    Args:
+        worker: Only those that this address or local key holds or has done.
     """
     with client.connect() as market:
         names, text = Names(), market.token.to_text
@@ -73,33 +66,19 @@ def show(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) ->
     """Show jobs with their timelines, and their payloads, results, errors and reasons as far as this key may see."""
     with client.connect() as market:
         for number, id in enumerate(ids):
-            if number and not json:
+            details = Details(market, "job", id, "payload", "result", "error", "reason")
+            if json:
+                details.print_json()
+                continue
+            if number:
                 print(f"\n{'-' * 60}\n")
-            _show(market, id, json=json)
-
-
-def _show(market: "Market", id: int, *, json: bool) -> None:
-    page, token = market.read(ListJobs(ids=(id,))), market.token
-    job = next(iter(page.jobs), None)
-    parts = read_parts(market, job, "payload", "result", "error", "reason") if job else []
-    timeline = timeline_of(market, "job", id)
-    if json:
-        fields = record_json(job, page, token) if job else {"id": id, "state": "gone"}
-        for part in parts:
-            fields |= part.json()
-        print_json(fields | {"timeline": timeline_json(timeline, token)})
-        return
-    names = Names()
-    print_fields(_fields(job, page, token, names) if job else {"job": id, "state": "gone"})
-    for part in parts:
-        part.print()
-    print_timeline(timeline, token, names)
+            details.print_record(_fields)
+            details.print_timeline()
 
 
 def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, object]:
     votes = (f"{names.brief(vote.arbiter)} for the {'worker' if vote.worker_wins else 'creator'}" for vote in job.votes)
     return {
-        "job": job.id,
         "state": job.state,
         _DEADLINES.get(job.state, "due"): show_deadline(job, reply),
         "kind": job.kind,
@@ -119,32 +98,200 @@ def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, obj
 
 
 @app.command
-def payload(id: Id, /, *, client: Client = DEFAULT_CLIENT) -> None:
-    """Print a job's whole payload.
-
-    Parameters
-    ----------
-    id
-        The job.
-    """
+def payload(id: JobId, /, *, client: Client = DEFAULT_CLIENT) -> None:
+    """Print a job's whole payload."""
     with client.connect() as market:
         write_value(market.job(id).payload, f"piecework job payload {id}")
 
 
 @app.command
-def result(id: Id, /, *, timeout: Duration | None = None, client: Client = DEFAULT_CLIENT) -> None:
+def result(id: JobId, /, *, timeout: Duration | None = None, client: Client = DEFAULT_CLIENT) -> None:
     """Wait for a job's result and print it. This approves nothing.
 
-    Parameters
-    ----------
-    id
-        The job.
-    timeout
-        Stop waiting after this long. The job goes on.
+    Args:
+        timeout: Stop waiting after this long. The job goes on.
     """
     with client.connect() as market:
         write_value(market.job(id).result(timeout), f"piecework job result {id}")
 
 
-for action in job_actions.ACTIONS:
-    app.command(action)
+def _reason(reason: str | None) -> tuple[bytes | None, str | None]:
+    attachment = None if reason is None else pack_reason(reason)
+    return attachment, digest(attachment).hex() if attachment else None
+
+
+# The creator
+
+add_command(app, "approve", "approve_result", "approved", "Accept results, which pays their workers.", with_all=True)
+
+
+@app.command
+async def dispute(
+    ids: Ids | None = None,
+    /,
+    *,
+    reason: Text | None = None,
+    selection: Selection = BY_ID,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """Send results to the queue's arbiters, who then see the payload and the result.
+
+    Args:
+        reason: What is wrong, for the arbiters and the worker.
+    """
+    attachment, hash = _reason(reason)
+    async with client.connect_async() as market:
+        return await send(market, "dispute_result", "disputed", ids, selection, json, attachment, reason_hash=hash)
+
+
+add_command(
+    app, "cancel", "cancel_job", "cancelled", "Take back the rewards of jobs that no worker holds.", with_all=True
+)
+
+
+@app.command
+async def extend(
+    ids: Ids | None = None,
+    /,
+    *,
+    by: Duration,
+    selection: Selection = BY_ID,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """Give the workers of claimed jobs more time.
+
+    Args:
+        by: How much to add to each deadline.
+    """
+    async with client.connect_async() as market:
+        return await send(market, "extend_deadline", "extended", ids, selection, json, by_ms=to_ms(by))
+
+
+_CLOSE = "Take back the rent of finished jobs. Their payloads and results are deleted."
+add_command(app, "close", "close_job", "closed", _CLOSE, with_all=True)
+
+# An arbiter
+
+
+@app.command
+async def resolve(
+    ids: Ids | None = None,
+    /,
+    *,
+    winner: Literal["worker", "creator"],
+    selection: Selection = BY_ID,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """For an arbiter: vote on disputes. A vote is final.
+
+    Args:
+        winner: Who is right. A winning worker is paid; a winning creator gets the reward back, and the worker's slash.
+    """
+    async with client.connect_async() as market:
+        await judged_queues(market)
+        done = f"voted on, for the {winner}"
+        return await send(market, "resolve_dispute", done, ids, selection, json, worker_wins=winner == "worker")
+
+
+# A worker, by hand
+
+
+@app.command
+async def claim(
+    ids: Ids | None = None,
+    /,
+    *,
+    queue: Name | None = None,
+    kind: tuple[Name, ...] = (),
+    min_reward: Amount | None = None,
+    limit: int | None = None,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """Take jobs to do by hand. Without ids, it takes the best that fit and prints their ids.
+
+    A job that is neither submitted nor failed by its deadline costs part of the stake.
+
+    Args:
+        queue: Where to look. Default: the queue `default`.
+        kind: Only this kind. Give it again for several.
+        min_reward: Only jobs that pay at least this.
+        limit: The most to take. Default: one.
+    """
+    if ids and (queue or kind or min_reward or limit is not None):
+        raise UsageError("give either ids, or --queue, --kind, --min-reward and --limit to choose by.")
+    async with client.connect_async() as market:
+        if ids:
+            return await send(market, "claim_job", "claimed", ids, BY_ID, json)
+        fit = {"kinds": kind or None, "min_reward": market.token.to_units(min_reward or 0)}
+        outcome = await market.send("claim_job", queue=queue or "default", limit=1 if limit is None else limit, **fit)
+    if json:
+        print_json([{"job": id, "code": None, "message": None} for id in outcome["jobs"]])
+    elif outcome["jobs"]:
+        print(*outcome["jobs"], sep="\n")
+    if not outcome["jobs"]:
+        say("No open job fits.")
+    return 0 if outcome["jobs"] else 1
+
+
+@app.command
+async def submit(
+    id: JobId,
+    result: str | None = None,
+    /,
+    *,
+    file: File | None = None,
+    result_json: bool = False,
+    attempt: Attempt | None = None,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """Deliver the result of a job that this key holds.
+
+    Args:
+        result: The result, as text.
+        file: Send this file's bytes as the result. `-` reads stdin.
+        result_json: Read the result, or the file, as JSON.
+    """
+    if result is None and file is None:
+        raise UsageError("give the result, as an argument or with --file.")
+    attachment = pack(read_value(result, file, is_json=result_json))
+    async with client.connect_async() as market:
+        hash = digest(attachment).hex()
+        return await send(
+            market, "submit_result", "submitted", [id], BY_ID, json, attachment, hash=hash, attempt=attempt
+        )
+
+
+@app.command
+async def fail(
+    ids: Ids | None = None,
+    /,
+    *,
+    reason: Text | None = None,
+    attempt: Attempt | None = None,
+    selection: Selection = BY_ID,
+    json: Json = False,
+    client: Client = DEFAULT_CLIENT,
+) -> int:
+    """Give back jobs that this key holds, before their deadlines.
+
+    Args:
+        reason: Why, for the creator.
+    """
+    attachment, hash = _reason(reason)
+    async with client.connect_async() as market:
+        return await send(
+            market, "fail_job", "given back", ids, selection, json, attachment, reason_hash=hash, attempt=attempt
+        )
+
+
+# Anyone
+
+_RECLAIM = f"Slash workers that missed their deadlines, for a share of the slash. {BY_THE_SERVER}"
+_EXPIRE = f"Split the rewards of disputes that were not ruled on in time. {BY_THE_SERVER}"
+add_command(app, "reclaim", "reclaim_expired", "reclaimed", _RECLAIM)
+add_command(app, "expire-dispute", "expire_dispute", "split", _EXPIRE)

@@ -14,10 +14,8 @@ def keygen(name: str = "default", /, *, json: Json = False) -> None:
 
     The file is in Solana's `id.json` format, only you can read it, and an existing one is never overwritten.
 
-    Parameters
-    ----------
-    name
-        What to call it. Commands use the key named `default` unless --key says otherwise.
+    Args:
+        name: What to call it. Commands use the key named `default` unless --key says otherwise.
     """
     address = create_key(name).address
     if json:
@@ -31,10 +29,8 @@ def keygen(name: str = "default", /, *, json: Json = False) -> None:
 def keys(name: str | None = None, /, *, json: Json = False) -> int:
     """List the keys in PIECEWORK_HOME.
 
-    Parameters
-    ----------
-    name
-        Print only this key's address.
+    Args:
+        name: Print only this key's address.
     """
     found, damaged = [], False
     for each in key_names() if name is None else [name]:

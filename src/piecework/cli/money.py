@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names, address_of
-from piecework.cli.options import Amount, Name, Text, Who, as_operator
+from piecework.cli.options import Amount, Member, Name, Quantity, Text, Who, as_operator
 from piecework.cli.output import counted, print_fields, print_json, say
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import GetBalance
@@ -13,14 +13,8 @@ if TYPE_CHECKING:
     from piecework.client.market import AsyncMarket
 
 
-async def balance(address: Who | None = None, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
-    """Show a key's wallet, stakes and escrow, and what waits for its review or ruling.
-
-    Parameters
-    ----------
-    address
-        Another member's address, or a local key's name.
-    """
+async def balance(address: Member | None = None, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """Show a key's wallet, stakes and escrow, and what waits for its review or ruling."""
     async with client.connect_async() as market:
         found = await market.read(GetBalance(address_of(address) if address else market.address))
     account, token = found.account, market.token
@@ -54,14 +48,10 @@ async def invite(
 ) -> None:
     """For the operator: make a key a member, with access to a queue.
 
-    Parameters
-    ----------
-    address
-        The address that `piecework keygen` printed, or a local key's name.
-    credit
-        Mint this much for it too. A worker needs enough for its stake.
-    queue
-        The queue that it may work in, even if that is invite-only.
+    Args:
+        address: The address that `piecework keygen` printed, or a local key's name.
+        credit: Mint this much for it too. A worker needs enough for its stake.
+        queue: The queue that it may work in, even if that is invite-only.
     """
     guest = address_of(address)
     async with as_operator(client).connect_async() as market:
@@ -72,15 +62,11 @@ async def invite(
             await _mint(market, guest, units)
 
 
-async def mint(to: Who, amount: Amount, /, *, client: Client = DEFAULT_CLIENT) -> None:
+async def mint(to: Who, amount: Quantity, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """For the operator: make new credit, which also makes its holder a member.
 
-    Parameters
-    ----------
-    to
-        An address, or a local key's name.
-    amount
-        How many tokens.
+    Args:
+        to: An address, or a local key's name.
     """
     holder = address_of(to)
     async with as_operator(client).connect_async() as market:
@@ -92,15 +78,11 @@ async def _mint(market: "AsyncMarket", holder: str, units: int) -> None:
     say(f"Minted {market.token.show(units)} for {Names().full(holder)}.")
 
 
-async def transfer(to: Who, amount: Amount, /, *, client: Client = DEFAULT_CLIENT) -> None:
+async def transfer(to: Who, amount: Quantity, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """Pay another member from this key's wallet.
 
-    Parameters
-    ----------
-    to
-        A member's address, or a local key's name.
-    amount
-        How many tokens.
+    Args:
+        to: A member's address, or a local key's name.
     """
     payee = address_of(to)
     async with client.connect_async() as market:
@@ -108,15 +90,11 @@ async def transfer(to: Who, amount: Amount, /, *, client: Client = DEFAULT_CLIEN
         say(f"Sent {market.token.show(market.token.to_units(amount))} to {Names().full(payee)}.")
 
 
-async def burn(amount: Amount, /, *, memo: Text | None = None, client: Client = DEFAULT_CLIENT) -> None:
+async def burn(amount: Quantity, /, *, memo: Text | None = None, client: Client = DEFAULT_CLIENT) -> None:
     """Destroy this key's own credit, for a cash-out that the operator pays elsewhere.
 
-    Parameters
-    ----------
-    amount
-        How many tokens.
-    memo
-        A note for the statement, such as an invoice's number. Every member can read it.
+    Args:
+        memo: A note for the statement, such as an invoice's number. Every member can read it.
     """
     async with client.connect_async() as market:
         await market.burn(amount, memo)

@@ -14,8 +14,12 @@ from piecework.local.home import key_path
 from piecework.protocol import fields
 
 Id = Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63), metavar="ID")]
+JobId = Annotated[Id, Parameter(help="The job.")]
+TaskId = Annotated[Id, Parameter(help="The task.")]
 Amount = Annotated[str, Parameter(metavar="AMOUNT")]
 Who = Annotated[str, Parameter(metavar="ADDRESS")]
+Member = Annotated[Who, Parameter(help="Another member's address, or a local key's name.")]
+Quantity = Annotated[Amount, Parameter(help="How many tokens.")]
 Text = Annotated[str, Parameter(metavar="TEXT")]
 
 

@@ -21,6 +21,7 @@ app = App(name="queue", help="List and show queues. The operator creates and pau
 
 Rate = Annotated[int, Parameter(metavar="BPS")]
 QueueName = Annotated[Name, Parameter(help="The queue's name.")]
+InQueue = Annotated[Name, Parameter(help="The queue that this is about.")]
 WorkerAddress = Annotated[str, Parameter(help="The worker's address, or a local key's name.")]
 
 
@@ -141,12 +142,10 @@ def create(
 ) -> None:
     """For the operator: open a queue. Its terms can never change.
 
-    Parameters
-    ----------
-    arbiter
-        An address or local key that rules on disputes. Give it again for a panel of up to 11. Default: the operator.
-    no_slash_cap
-        Let a slash be any multiple of the reward.
+    Args:
+        arbiter: An address or local key that rules on disputes. Give it again for a panel of up to 11. Default: the
+            operator.
+        no_slash_cap: Let a slash be any multiple of the reward.
     """
     if no_slash_cap and terms.slash_cap_bps is not None:
         raise UsageError("give either --slash-cap-bps or --no-slash-cap, not both.")
@@ -157,7 +156,7 @@ def create(
     say(f"Created queue {name}. See its terms with: piecework queue show {name}")
 
 
-def _order(client: Client, op: str, done: str, **fields: Any) -> None:
+def _send(client: Client, op: str, done: str, **fields: Any) -> None:
     with as_operator(client).connect() as market:
         market.send(op, **fields)
     say(done)
@@ -166,36 +165,24 @@ def _order(client: Client, op: str, done: str, **fields: Any) -> None:
 @app.command
 def pause(name: QueueName, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """For the operator: stop new jobs, claims, tasks and bids. Work under way can finish."""
-    _order(client, "pause_queue", f"Queue {name} is paused.", queue=name, paused=True)
+    _send(client, "pause_queue", f"Queue {name} is paused.", queue=name, paused=True)
 
 
 @app.command
 def unpause(name: QueueName, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """For the operator: end a pause."""
-    _order(client, "pause_queue", f"Queue {name} is running.", queue=name, paused=False)
+    _send(client, "pause_queue", f"Queue {name} is running.", queue=name, paused=False)
 
 
 @app.command
-def allow(worker: WorkerAddress, /, *, queue: Name = "default", client: Client = DEFAULT_CLIENT) -> None:
-    """For the operator: let a worker register, claim and bid.
-
-    Parameters
-    ----------
-    queue
-        The queue that this is about.
-    """
+def allow(worker: WorkerAddress, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: let a worker register, claim and bid."""
     done = f"{worker} has access to queue {queue}."
-    _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=True)
+    _send(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=True)
 
 
 @app.command
-def deny(worker: WorkerAddress, /, *, queue: Name = "default", client: Client = DEFAULT_CLIENT) -> None:
-    """For the operator: stop a worker from registering, claiming and bidding. It can still finish, be paid and leave.
-
-    Parameters
-    ----------
-    queue
-        The queue that this is about.
-    """
+def deny(worker: WorkerAddress, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: stop a worker from registering, claiming or bidding. It can still finish, be paid and leave."""
     done = f"{worker} has no access to queue {queue}."
-    _order(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=False)
+    _send(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=False)

@@ -1,14 +1,12 @@
 """`piecework stake …`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
-from msgspec.structs import replace
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names, address_of
-from piecework.cli.options import Amount, Name, Who
+from piecework.cli.options import Name, Quantity, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, say
 from piecework.protocol.errors import Refused
 from piecework.protocol.json_form import to_json
@@ -16,23 +14,10 @@ from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListWorkers
 from piecework.protocol.records import Worker
 
-if TYPE_CHECKING:
-    from piecework.client.blocking import Market
-
 app = App(name="stake", help="List workers, and manage this key's stake. `piecework worker` registers by itself.")
 
 InQueue = Annotated[Name, Parameter(help="The queue that the stake is in.")]
-Tokens = Annotated[Amount, Parameter(help="How many tokens.")]
 Slots = Annotated[int, Parameter(help="The most jobs and bids that this key may hold at once.")]
-
-
-def _pages(market: "Market", query: ListWorkers) -> Iterator[list[Worker]]:
-    while True:
-        page = market.read(query)
-        yield page.workers
-        if page.next is None:
-            return
-        query = replace(query, after=page.next)
 
 
 def _status(worker: Worker) -> str:
@@ -45,18 +30,15 @@ def list_workers(
 ) -> None:
     """List workers with their stakes, loads and records.
 
-    Parameters
-    ----------
-    queue
-        Only in this queue.
-    mine
-        Only this key's.
+    Args:
+        queue: Only in this queue.
+        mine: Only this key's.
     """
     with client.connect() as market:
-        pages = _pages(market, ListWorkers(queue=queue, address=market.address if mine else None, limit=MAX_PAGE))
+        pages = market.pages(ListWorkers(queue=queue, address=market.address if mine else None, limit=MAX_PAGE))
         text = market.token.to_text
         if json:
-            print_json_array(to_json(worker, text) for page in pages for worker in page)
+            print_json_array(to_json(worker, text) for page in pages for worker in page.workers)
             return
         numbers = ("stake", "load", "done", "gave back", "expired", "lost", "earned")
         table = Table(("queue", "worker", "status", *numbers), right=numbers)
@@ -67,7 +49,7 @@ def list_workers(
                     f"{worker.active}/{worker.max_active}",
                     *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost, text(worker.earned)),
                 )
-                for worker in page
+                for worker in page.workers
             )
     if not table.rows:
         say("No workers match.")
@@ -79,10 +61,8 @@ def show(
 ) -> None:
     """Show one worker's stake, what can be withdrawn, and its record.
 
-    Parameters
-    ----------
-    address
-        Another worker's address, or a local key's name.
+    Args:
+        address: Another worker's address, or a local key's name.
     """
     with client.connect() as market:
         owner, token = address_of(address) if address else market.address, market.token
@@ -131,7 +111,7 @@ def _send(client: Client, op: str, queue: str, **fields: Any) -> None:
 
 @app.command
 def register(
-    amount: Tokens, /, *, max_active: Slots = 1, queue: InQueue = "default", client: Client = DEFAULT_CLIENT
+    amount: Quantity, /, *, max_active: Slots = 1, queue: InQueue = "default", client: Client = DEFAULT_CLIENT
 ) -> None:
     """Stake in a queue, to work there."""
     _send(client, "register_worker", queue, stake=amount, max_active=max_active)
@@ -144,13 +124,13 @@ def update(*, max_active: Slots, queue: InQueue = "default", client: Client = DE
 
 
 @app.command
-def add(amount: Tokens, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+def add(amount: Quantity, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
     """Move money from the wallet to the stake."""
     _send(client, "add_stake", queue, amount=amount)
 
 
 @app.command
-def withdraw(amount: Tokens, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+def withdraw(amount: Quantity, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
     """Take back stake that no unsettled job needs."""
     _send(client, "withdraw_stake", queue, amount=amount)
 

@@ -1,38 +1,34 @@
 """`piecework task …`."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App
 from msgspec.structs import replace
 
 from piecework.cli.auction import Offer, print_answer
-from piecework.cli.bulk import BY_ID, Batch, Ids, Selection
+from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Ids, add_command, report, send
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
-from piecework.cli.options import Amount, Id, Name
-from piecework.cli.output import Table, print_fields, print_json, print_table, say
+from piecework.cli.options import Amount, Name, TaskId
+from piecework.cli.output import Table, print_table, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, preview
 from piecework.cli.views import (
     NO_FILTERS,
+    OF_STATE,
+    Details,
     Filters,
-    Part,
+    part_json,
     print_listing,
-    print_timeline,
-    read_parts,
     record_json,
     show_deadline,
     time_left,
-    timeline_json,
-    timeline_of,
 )
-from piecework.protocol import instructions as do
+from piecework.client.bulk import reset_tasks
+from piecework.client.inspection import Part, read_parts
 from piecework.protocol.attachments import digest
-from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks
-from piecework.protocol.records import CLOSABLE, Job, Task, TaskState
+from piecework.protocol.records import Job, Task, TaskState
 from piecework.protocol.replies import Reply
-from piecework.protocol.transactions import build
 from piecework.protocol.units import Token, show_duration
 
 if TYPE_CHECKING:
@@ -44,18 +40,12 @@ app = App(name="task", help="List, show and steer bidding tasks. `piecework auct
 @app.command(name="list")
 def list_tasks(
     *,
-    state: Annotated[tuple[TaskState, ...], Parameter(metavar="STATE")] = (),
+    state: Annotated[tuple[TaskState, ...], OF_STATE] = (),
     filters: Filters = NO_FILTERS,
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """List tasks, newest first.
-
-    Parameters
-    ----------
-    state
-        Only in this state. Give it again for several.
-    """
+    """List tasks, newest first."""
     with client.connect() as market:
         names, text = Names(), market.token.to_text
 
@@ -70,37 +60,25 @@ def list_tasks(
 
 
 @app.command
-def show(id: Id, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
-    """Show a task with its bids and timeline, and its payload and results as far as this key may see.
-
-    Parameters
-    ----------
-    id
-        The task.
-    """
+def show(id: TaskId, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """Show a task with its bids and timeline, and its payload and results as far as this key may see."""
     with client.connect() as market:
-        page, token, names = market.read(ListTasks(ids=(id,))), market.token, Names()
-        task = next(iter(page.tasks), None)
-        parts = read_parts(market, task, "payload") if task else []
-        jobs = _jobs_of(market, task) if task else []
-        timeline = timeline_of(market, "task", id)
+        details, token = Details(market, "task", id, "payload"), market.token
+        jobs = _jobs_of(market, details.record) if details.record else []
     if json:
-        fields = record_json(task, page, token) if task else {"id": id, "state": "gone"}
-        fields |= parts[0].json() if parts else {}
-        fields["jobs"] = [record_json(job, page, token) | (said.json() if said else {}) for job, said in jobs]
-        print_json(fields | {"timeline": timeline_json(timeline, token)})
+        details.print_json(
+            jobs=[record_json(job, details.reply, token) | (part_json(part) if part else {}) for job, part in jobs]
+        )
         return
-    print_fields(_fields(task, page, token, names) if task else {"task": id, "state": "gone"})
-    for part in parts:
-        part.print()
+    details.print_record(_fields)
     if jobs:
         print()
     rows = [
-        (job.id, job.state, names.brief(job.worker), token.to_text(job.reward), said and _summary(said))
-        for job, said in jobs
+        (job.id, job.state, details.names.brief(job.worker), token.to_text(job.reward), part and _summary(part))
+        for job, part in jobs
     ]
     print_table(("job", "state", "worker", "bid", "result"), rows, right=("job", "bid"))
-    print_timeline(timeline, token, names, with_jobs=True)
+    details.print_timeline()
 
 
 def _jobs_of(market: "Market", task: Task) -> list[tuple[Job, Part | None]]:
@@ -115,7 +93,6 @@ def _summary(part: Part) -> str:
 
 def _fields(task: Task, reply: Reply, token: Token, names: Names) -> dict[str, object]:
     return {
-        "task": task.id,
         "state": task.state,
         "bidding ends": show_deadline(task, reply),
         "kind": task.kind,
@@ -131,14 +108,8 @@ def _fields(task: Task, reply: Reply, token: Token, names: Names) -> dict[str, o
 
 
 @app.command
-async def result(id: Id, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
-    """Wait for every seat, print the answer that they agree on, approve those results and dispute the others.
-
-    Parameters
-    ----------
-    id
-        The task.
-    """
+async def result(id: TaskId, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """Wait for every seat, print the answer that they agree on, approve those results and dispute the others."""
     async with client.connect_async() as market:
         await print_answer(market, await market.task(id), json=json)
 
@@ -186,29 +157,21 @@ async def open_bidding(
 ) -> int:
     """Escrow the price of every seat, and start a round of bidding.
 
-    Parameters
-    ----------
-    price
-        The most that one seat may cost. Default: as before.
-    seats
-        How many workers. Default: as before.
+    Args:
+        price: The most that one seat may cost. Default: as before.
+        seats: How many workers. Default: as before.
     """
     async with client.connect_async() as market:
-        fields = {"price": None if price is None else market.token.to_units(price), "seats": seats}
-        batch = Batch(market, "task", "opened", lambda id: build("open_bidding", {"task": id, **fields}), json)
-        return await batch.send(ids)
+        units = None if price is None else market.token.to_units(price)
+        return await send(market, "open_bidding", "opened", ids, BY_ID, json, price=units, seats=seats)
 
 
 @app.command
-async def bid(id: Id, price: Amount, /, *, client: Client = DEFAULT_CLIENT) -> None:
+async def bid(id: TaskId, price: Amount, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """Take a seat by hand, or lower this key's bid, and print the id of the seat's job.
 
-    Parameters
-    ----------
-    id
-        The task.
-    price
-        What to be paid, in tokens.
+    Args:
+        price: What to be paid, in tokens.
     """
     async with client.connect_async() as market:
         print((await market.send("place_bid", task=id, price=market.token.to_units(price)))["job"])
@@ -218,49 +181,20 @@ async def bid(id: Id, price: Amount, /, *, client: Client = DEFAULT_CLIENT) -> N
 async def reset(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> int:
     """Ready tasks for another round: ones that are taking bids, have failed or were cancelled."""
     async with client.connect_async() as market:
-        bidding: set[int] = set()
-        for start in range(0, len(ids), MAX_PAGE // 2):
-            query = ListTasks(ids=tuple(ids[start : start + MAX_PAGE // 2]), states=("accepting_bids",))
-            bidding.update(task.id for task in (await market.read(query)).tasks)
-
-        def instruction(id: int) -> do.Instruction:
-            return do.ResetAcceptingBidsToCreated(id) if id in bidding else do.ResetFailedBidsToCreated(id)
-
-        return await Batch(market, "task", "reset", instruction, json).send(ids)
+        return await report(reset_tasks(market, ids), "task", "reset", json)
 
 
-def _add_step(name: str, instruction: Callable[[int], do.Instruction], done: str, summary: str) -> None:
-    @app.command(name=name, help=summary)
-    async def step(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> int:
-        async with client.connect_async() as market:
-            return await Batch(market, "task", done, instruction, json).send(ids)
+for command in (
+    ("withdraw-bid", "withdraw_bid", "left", "Free this key's seats."),
+    ("close-bidding", "close_bidding", "started", "Start the work now, with the bids that there are."),
+    ("complete", "complete_task", "completed", "Approve every result of these tasks, without comparing them."),
+    ("fail-bids", "failed_bids", "cancelled", f"Cancel tasks that drew too few bids in time. {BY_THE_SERVER}"),
+    ("mark-submitted", "mark_as_submitted", "moved on", f"Move on tasks with enough results. {BY_THE_SERVER}"),
+    ("mark-failed", "mark_as_failed", "failed", f"Fail tasks that ended with too few results. {BY_THE_SERVER}"),
+):
+    add_command(app, *command)
 
-
-_BY_THE_SERVER = "The server does this by itself."
-_add_step("withdraw-bid", do.WithdrawBid, "left", "Free this key's seats.")
-_add_step("close-bidding", do.CloseBidding, "started", "Start the work now, with the bids that there are.")
-_add_step("complete", do.CompleteTask, "completed", "Approve every result of these tasks, without comparing them.")
-_add_step("fail-bids", do.FailedBids, "cancelled", f"Cancel tasks that drew too few bids in time. {_BY_THE_SERVER}")
-_add_step("mark-submitted", do.MarkAsSubmitted, "moved on", f"Move on tasks with enough results. {_BY_THE_SERVER}")
-_add_step("mark-failed", do.MarkAsFailed, "failed", f"Fail tasks that ended with too few results. {_BY_THE_SERVER}")
-
-
-@app.command
-async def cancel(
-    ids: Ids | None = None, /, *, selection: Selection = BY_ID, json: Json = False, client: Client = DEFAULT_CLIENT
-) -> int:
-    """Call off tasks that are taking bids. The escrow comes back."""
-    async with client.connect_async() as market:
-        query = ListTasks(creator=market.address, states=("accepting_bids",))
-        return await Batch(market, "task", "called off", do.CancelBid, json).send_selected(ids, selection, query)
-
-
-@app.command
-async def close(
-    ids: Ids | None = None, /, *, selection: Selection = BY_ID, json: Json = False, client: Client = DEFAULT_CLIENT
-) -> int:
-    """Take back the rent of finished tasks and their jobs. Their payloads and results are deleted."""
-    async with client.connect_async() as market:
-        batch = Batch(market, "task", "closed", do.CloseTask, json)
-        query = ListTasks(creator=market.address, states=CLOSABLE)
-        return await batch.send_selected(ids, selection, query, lambda task: task.at_rest)
+_CANCEL = "Call off tasks that are taking bids. The escrow comes back."
+_CLOSE = "Take back the rent of finished tasks and their jobs. Their payloads and results are deleted."
+add_command(app, "cancel", "cancel_bid", "called off", _CANCEL, with_all=True)
+add_command(app, "close", "close_task", "closed", _CLOSE, with_all=True)

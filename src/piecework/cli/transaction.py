@@ -22,12 +22,9 @@ def transaction(
 ) -> None:
     """Find out whether a transaction whose reply was lost is `committed`, `pending` or `never` will be.
 
-    Parameters
-    ----------
-    id
-        The id in the error message.
-    expires
-        Its expiry, from the same message. Without it the answer cannot be `never`.
+    Args:
+        id: The id in the error message.
+        expires: Its expiry, from the same message. Without it the answer cannot be `never`.
     """
     if not re.fullmatch("[0-9a-f]{64}", id):
         raise UsageError(f"a transaction's id is 64 lower-case hex digits, not {id!r}.")

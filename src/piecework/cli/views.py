@@ -1,5 +1,6 @@
-"""How jobs and tasks are found and shown."""
+"""How jobs and tasks are shown."""
 
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +12,14 @@ from msgspec.structs import replace
 
 from piecework.cli.names import Names, address_of
 from piecework.cli.options import Id, Name, Who
-from piecework.cli.output import Table, print_json_array, print_table, safe, say
+from piecework.cli.output import Table, print_fields, print_json, print_json_array, print_table, safe, say
 from piecework.cli.values import preview, value_json
-from piecework.protocol.attachments import BadAttachment, WrongHash, unpack
-from piecework.protocol.errors import Refused
-from piecework.protocol.events import Moment
+from piecework.client.inspection import Part, read_parts, timeline_of
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
-from piecework.protocol.queries import GetHistory, ListJobs, ListTasks
+from piecework.protocol.queries import ListJobs, ListTasks
 from piecework.protocol.records import Job, Task
-from piecework.protocol.replies import Records, Reply
+from piecework.protocol.replies import Reply
 from piecework.protocol.units import Token, show_duration
 
 if TYPE_CHECKING:
@@ -51,6 +50,8 @@ def record_json(record: Job | Task, reply: Reply, token: Token) -> dict[str, Any
 
 
 # Lists
+
+OF_STATE: Final = Parameter(metavar="STATE", help="Only in this state. Give it again for several.")
 
 
 @Parameter(name="*")
@@ -85,21 +86,6 @@ class Filters:
 NO_FILTERS: Final = Filters()
 
 
-def pages(market: "Market", query: ListJobs | ListTasks, limit: int | None = None) -> Iterator[Records]:
-    """Newest first, until there are no more or `limit` have been asked for."""
-    left = float("inf") if limit is None else limit
-    while left > 0:
-        query = replace(query, limit=int(min(left, MAX_PAGE)))
-        page = market.read(query)
-        yield page
-        if page.next is None:
-            return
-        left -= query.limit
-        query = replace(query, before=page.next)
-    if market.read(replace(query, limit=1)).next is not None:
-        say(f"There are more: add --before {query.before}, or --all.")
-
-
 def print_listing(
     market: "Market",
     query: ListJobs | ListTasks,
@@ -108,7 +94,7 @@ def print_listing(
     row: Callable[[Any, Reply], Sequence[object]],
 ) -> None:
     """As `table`, or as JSON without one."""
-    found = ((page.jobs or page.tasks, page) for page in pages(market, query, None if filters.all else filters.limit))
+    found = _first(market, query, sys.maxsize if filters.all else filters.limit)
     if table is None:
         print_json_array(record_json(record, page, market.token) for records, page in found for record in records)
         return
@@ -118,86 +104,63 @@ def print_listing(
         say(f"No {'jobs' if isinstance(query, ListJobs) else 'tasks'} match.")
 
 
+def _first(market: "Market", query: ListJobs | ListTasks, limit: int) -> Iterator[tuple[Sequence[Job | Task], Reply]]:
+    last_id = None
+    # One more than the limit is asked for, to learn whether there are more.
+    for page in market.pages(replace(query, limit=min(limit + 1, MAX_PAGE))):
+        records: Sequence[Job | Task] = page.jobs or page.tasks
+        if shown := records[:limit]:
+            last_id = shown[-1].id
+            yield shown, page
+        if (limit := limit - len(records)) < 0:
+            say(f"There are more: add --before {last_id}, or --all.")
+            return
+
+
 # One job or task
 
 
-def moments(market: "Market", query: GetHistory) -> Iterator[Moment]:
-    while True:
-        page = market.read(query)
-        yield from page.moments
-        if page.next is None:
-            return
-        query = replace(query, after=page.next)
+def part_json(part: Part) -> dict[str, Any]:
+    return {f"{part.name}_missing": part.missing} if part.missing else value_json(part.name, part.value)
 
 
-def timeline_of(market: "Market", noun: str, id: int) -> list[Moment]:
-    """It outlives the record, so an empty one means that there never was one."""
-    subject: dict[str, Any] = {noun: id}
-    if not (timeline := list(moments(market, GetHistory(**subject)))):
-        raise Refused("not_found", f"{noun} {id} does not exist. See: piecework {noun} list")
-    return timeline
+class Details:
+    """What `job show` and `task show` have in common. `record` is None once it has been closed."""
 
+    def __init__(self, market: "Market", noun: str, id: int, *parts: str) -> None:
+        self._noun, self._id, self.token, self.names = noun, id, market.token, Names()
+        self.reply = market.read(ListJobs(ids=(id,)) if noun == "job" else ListTasks(ids=(id,)))
+        found: list[Any] = self.reply.jobs or self.reply.tasks
+        self.record = found[0] if found else None
+        self._parts = read_parts(market, self.record, *parts) if self.record else []
+        self._events = [(moment.time_ms, event) for moment in timeline_of(market, noun, id) for event in moment.events]
 
-def timeline_json(timeline: list[Moment], token: Token) -> list[dict[str, Any]]:
-    return [
-        {"time_ms": moment.time_ms, **to_json(event, token.to_text)} for moment in timeline for event in moment.events
-    ]
+    def print_json(self, **more: object) -> None:
+        fields = record_json(self.record, self.reply, self.token) if self.record else {"id": self._id, "state": "gone"}
+        for part in self._parts:
+            fields |= part_json(part)
+        timeline = [{"time_ms": time_ms, **to_json(event, self.token.to_text)} for time_ms, event in self._events]
+        print_json(fields | more | {"timeline": timeline})
 
+    def print_record(self, fields: Callable[[Any, Reply, Token, Names], dict[str, object]]) -> None:
+        found = fields(self.record, self.reply, self.token, self.names) if self.record else {"state": "gone"}
+        print_fields({self._noun: self._id, **found})
+        for part in self._parts:
+            # The bar keeps a user's lines from passing as the command's own.
+            text = textwrap.indent(safe(preview(part.value), lines=True).removesuffix("\n"), "  | ", lambda _: True)
+            print(f"\n{part.name}: {part.missing}" if part.missing else f"\n{part.name}:\n{text}")
 
-def print_timeline(timeline: list[Moment], token: Token, names: Names, *, with_jobs: bool = False) -> None:
-    rows = [
-        (
-            show_time(moment.time_ms),
-            (event.detail or "" if event.what == "task_moved" else event.what).replace("_", " "),
-            names.brief(event.address),
-            token.to_text(event.amount) if event.amount else None,
-            *([event.job or None] if with_jobs else []),
-        )
-        for moment in timeline
-        for event in moment.events
-    ]
-    print()
-    print_table(("time", "what", "who", "amount", *["job"] * with_jobs), rows, right=("amount", "job"))
-
-
-@dataclass(frozen=True)
-class Part:
-    """A payload, result, error or reason. `missing` says why there is no `value`."""
-
-    name: str
-    value: Any = None
-    missing: str | None = None
-
-    def json(self) -> dict[str, Any]:
-        return {f"{self.name}_missing": self.missing} if self.missing else value_json(self.name, self.value)
-
-    def print(self) -> None:
-        # The bar keeps a user's lines from passing as the command's own.
-        text = textwrap.indent(safe(preview(self.value), lines=True).removesuffix("\n"), "  | ", lambda _: True)
-        print(f"\n{self.name}: {self.missing}" if self.missing else f"\n{self.name}:\n{text}")
-
-
-def read_parts(market: "Market", record: Job | Task, *wanted: str) -> list[Part]:
-    """Those of the named parts that it has. Each is read alone, because one can fill a reply."""
-    task = record.id if isinstance(record, Task) else record.task
-    listing = ListTasks if isinstance(record, Task) else ListJobs
-    parts = []
-    for name in wanted:
-        if (hash := getattr(record, f"{name}_hash")) is None:
-            continue
-        role: Any = "task_payloads" if name == "payload" and task else f"{name}s"
-        page = market.read(listing(ids=(record.id,), include=(role,)))
-        attachment = getattr(page, role).get(task if role == "task_payloads" else record.id)
-        if attachment is None:
-            parts.append(Part(name, missing="not for this key to see"))
-            continue
-        try:
-            parts.append(Part(name, unpack(attachment, hash)))
-        except WrongHash:
-            # A job that was given back again in between has a newer error, which is no fault of the market's.
-            if not page.jobs or getattr(page.jobs[0], f"{name}_hash") == hash:
-                raise
-            parts += read_parts(market, page.jobs[0], name)
-        except BadAttachment as error:
-            parts.append(Part(name, missing=f"unreadable: {error}"))
-    return parts
+    def print_timeline(self) -> None:
+        with_jobs = self._noun == "task"
+        rows = [
+            (
+                show_time(time_ms),
+                (event.detail or "" if event.what == "task_moved" else event.what).replace("_", " "),
+                self.names.brief(event.address),
+                self.token.to_text(event.amount) if event.amount else None,
+                *([event.job or None] if with_jobs else []),
+            )
+            for time_ms, event in self._events
+        ]
+        print()
+        print_table(("time", "what", "who", "amount", *["job"] * with_jobs), rows, right=("amount", "job"))

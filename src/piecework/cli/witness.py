@@ -10,10 +10,9 @@ import uvicorn
 from cyclopts import Parameter
 from litestar import Litestar
 
-from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, require_urls
+from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client
 from piecework.cli.output import say
-from piecework.cli.vault.opening import server_urls
 from piecework.local.home import load_key
 from piecework.protocol.http import DEFAULT_HOST
 from piecework.server import serving
@@ -37,45 +36,26 @@ def witness(
 
     The key must be one of the vault's witnesses, and needs a little SOL for vetoes.
 
-    Parameters
-    ----------
-    vault
-        The vault's address.
-    host
-        The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.
-    port
-        The port to listen on. 0 takes a free one.
-    tls_cert
-        A certificate chain in PEM, to serve HTTPS.
-    tls_key
-        The certificate's private key, unless it is in the same file.
-    behind_proxy
-        Allow plain HTTP off loopback, because something in front does the TLS.
+    Args:
+        vault: The vault's address.
+        host: The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.
+        port: The port to listen on. 0 takes a free one.
+        tls_cert: A certificate chain in PEM, to serve HTTPS.
+        tls_key: The certificate's private key, unless it is in the same file.
+        behind_proxy: Allow plain HTTP off loopback, because something in front does the TLS.
     """
     chain, key, urls = cluster.connect(), load_key(client.key), server_urls(client)
-    require_urls("--url", *urls)
-    from piecework.solana.files import locked, vault_folder
-    from piecework.solana.vault import Vault
-    from piecework.solana.witness import Witness
+    from piecework.solana.witness import witnessing
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
 
-    async def run() -> None:
-        async with chain:
-            opened = await Vault.open(chain, vault)
-            folder = vault_folder(vault, f"witness-{key.address}")
-            with locked(folder / "witness", "a witness"):
-                witness = Witness(opened, key, ",".join(urls), folder)
-                app = Litestar(witness.routes(), openapi_config=None, logging_config=None)
-                server = uvicorn.Server(serving.configure(app, listener))
-                pollers = asyncio.create_task(witness.run(cluster.poll_s))
-                say(f"Witnessing {vault} as {key.address}, at {listener.url}")
-                try:
-                    await server.serve([listener.socket])
-                finally:
-                    pollers.cancel()
-                    await asyncio.wait([pollers])
+    async def serve() -> None:
+        async with chain, witnessing(chain, vault, key, ",".join(urls), cluster.poll_s) as witness:
+            app = Litestar(witness.routes(), openapi_config=None, logging_config=None)
+            server = uvicorn.Server(serving.configure(app, listener))
+            say(f"Witnessing {vault} as {key.address}, at {listener.url}")
+            await server.serve([listener.socket])
 
     with listener.socket, suppress(KeyboardInterrupt):
-        asyncio.run(run())
+        asyncio.run(serve())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from piecework.engine.founding import Founding
 from piecework.engine.reserves import Reserves
+from piecework.local.home import ensure_key, load_key
 from piecework.protocol.instructions import CreateQueue, SetAccess
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
@@ -11,6 +12,7 @@ from piecework.protocol.units import Token
 from piecework.rules.exits import exit_values
 from piecework.rules.market import Market
 from piecework.solana.accounts import Terms, VaultState
+from piecework.solana.chain import Chain
 from piecework.solana.errors import UnsafeVault, VaultError
 from piecework.solana.tree import Balance
 from piecework.solana.vault import Vault
@@ -34,6 +36,14 @@ async def founding(vault: Vault, operator: Key, node: Key, symbol: str) -> Found
     return Founding(operator, node, instructions, token, vault.address, vault.terms.market.hex())
 
 
+async def read_founding(chain: Chain, address: str, node_key: str | None, symbol: str) -> Founding:
+    """`founding` with this home's keys, which are made if need be. It closes `chain`."""
+    async with chain:
+        vault = await Vault.open(chain, address)
+        node = load_key(node_key) if node_key else ensure_key("node")
+        return await founding(vault, ensure_key("operator"), node, symbol)
+
+
 async def require_backs(vault: Vault, genesis: Genesis) -> None:
     """Raise unless the vault and the market name each other, and count in the same units."""
     if genesis.vault != vault.address or genesis.id != vault.terms.market.hex():
@@ -53,6 +63,15 @@ def balances(market: Market) -> Iterator[Balance]:
 def reserves(market: Market, state: VaultState, read_ms: int) -> Reserves:
     totals = {"tokens": state.reserves, "deposited": state.deposited, "paid": state.paid}
     return Reserves.of(market, frozen=state.frozen, read_ms=read_ms, **totals)
+
+
+async def read_reserves(chain: Chain, market: Market) -> Reserves:
+    """What the market's vault holds now. It closes `chain`."""
+    async with chain:
+        vault = await Vault.open(chain, str(market.genesis.vault))
+        await require_backs(vault, market.genesis)
+        state = await vault.state()
+        return reserves(market, state, state.now_s * 1000)
 
 
 # Marks expire, because otherwise a server could post the same root for ever and pay nobody. The limits to offer, sign

@@ -1,5 +1,5 @@
 """A witness: it works out the balances for itself, signs a root that has them, and vetoes any other."""
 
-from piecework.solana.witness.witness import Witness
+from piecework.solana.witness.witness import Witness, witnessing
 
-__all__ = ["Witness"]
+__all__ = ["Witness", "witnessing"]

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -13,7 +15,9 @@ from piecework.protocol.keys import Key
 from piecework.protocol.transactions import Envelope
 from piecework.solana import backing, peers
 from piecework.solana.accounts import Terms, VaultState, pubkey
+from piecework.solana.chain import Chain
 from piecework.solana.errors import VaultError
+from piecework.solana.files import locked, vault_folder
 from piecework.solana.peers import Relayed, Report, Verdict
 from piecework.solana.polling import Poller, log
 from piecework.solana.routes import get_route, leaves_route, post_route
@@ -74,13 +78,6 @@ class Witness:
             post_route(peers.ENDORSEMENT_PATH, Proposal, self.endorse),
             post_route(peers.RELAY_PATH, Envelope, self.take_relay),
         ]
-
-    async def run(self, poll_s: float) -> None:
-        """Go on until cancelled."""
-        try:
-            await asyncio.gather(*(poller.run(poll_s) for poller in (*self.checks, self.relaying)))
-        finally:
-            await self.close()
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -183,3 +180,20 @@ class Witness:
         for outcome in await asyncio.gather(*sends, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
+
+
+@asynccontextmanager
+async def witnessing(chain: Chain, address: str, key: Key, url: str, poll_s: float) -> AsyncIterator[Witness]:
+    """A witness of the vault at `address`, whose pollers go on until the block ends."""
+    vault = await Vault.open(chain, address)
+    folder = vault_folder(address, f"witness-{key.address}")
+    with locked(folder / "witness", "a witness"):
+        witness = Witness(vault, key, url, folder)
+        pollers = [asyncio.create_task(poller.run(poll_s)) for poller in (*witness.checks, witness.relaying)]
+        try:
+            yield witness
+        finally:
+            for poller in pollers:
+                poller.cancel()
+            await asyncio.wait(pollers)
+            await witness.close()

@@ -1,0 +1,59 @@
+"""What there is to know about one job or task, beyond its record."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from piecework.protocol.attachments import BadAttachment, WrongHash, unpack
+from piecework.protocol.errors import Refused
+from piecework.protocol.events import Moment
+from piecework.protocol.queries import GetHistory, ListJobs, ListTasks
+from piecework.protocol.records import Job, Task
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Market
+
+
+class Part(NamedTuple):
+    """A payload, result, error or reason. `missing` says why there is no `value`."""
+
+    name: str
+    value: Any = None
+    missing: str | None = None
+
+
+def moments(market: "Market", query: GetHistory) -> Iterator[Moment]:
+    return (moment for page in market.pages(query) for moment in page.moments)
+
+
+def timeline_of(market: "Market", noun: str, id: int) -> list[Moment]:
+    """A timeline outlives its job or task, so an empty one means that the id was never used."""
+    subject: dict[str, Any] = {noun: id}
+    if not (timeline := list(moments(market, GetHistory(**subject)))):
+        raise Refused("not_found", f"{noun} {id} does not exist. See: piecework {noun} list")
+    return timeline
+
+
+def read_parts(market: "Market", record: Job | Task, *wanted: str) -> list[Part]:
+    """Those of the named parts that it has. Each is read alone, because one can fill a reply."""
+    task = record.id if isinstance(record, Task) else record.task
+    listing = ListTasks if isinstance(record, Task) else ListJobs
+    parts = []
+    for name in wanted:
+        if (hash := getattr(record, f"{name}_hash")) is None:
+            continue
+        role: Any = "task_payloads" if name == "payload" and task else f"{name}s"
+        page = market.read(listing(ids=(record.id,), include=(role,)))
+        attachment = getattr(page, role).get(task if role == "task_payloads" else record.id)
+        if attachment is None:
+            parts.append(Part(name, missing="not for this key to see"))
+            continue
+        try:
+            parts.append(Part(name, unpack(attachment, hash)))
+        except WrongHash:
+            # A job that was given back again in between has a newer error, which is no fault of the market's.
+            if not page.jobs or getattr(page.jobs[0], f"{name}_hash") == hash:
+                raise
+            parts += read_parts(market, page.jobs[0], name)
+        except BadAttachment as error:
+            parts.append(Part(name, missing=f"unreadable: {error}"))
+    return parts
