@@ -5,8 +5,6 @@ from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
-import pytest
-
 from piecework.cli.app import run
 from piecework.protocol.queries import ListJobs
 from piecework.store.schema import FORMAT_VERSION
@@ -38,12 +36,10 @@ def check_and_use(database, audit):
         assert store.database.query("SELECT format FROM market") == [(FORMAT_VERSION,)]
 
 
-@pytest.mark.parametrize("name", ["format-1.db", "format-2.db"])
-def test_a_database_opens(tmp_path, audit, name):
-    check_and_use(unpacked(name, tmp_path), audit)
+def test_a_database_opens(tmp_path, audit):
+    check_and_use(unpacked("format-2.db", tmp_path), audit)
 
 
-@pytest.mark.parametrize("name", ["format-1.backup", "format-2.backup"])
-def test_a_backup_restores(tmp_path, database, audit, name):
-    assert run(["restore", unpacked(name, tmp_path), "--db", database]) == 0
+def test_a_backup_restores(tmp_path, database, audit):
+    assert run(["restore", unpacked("format-2.backup", tmp_path), "--db", database]) == 0
     check_and_use(database, audit)

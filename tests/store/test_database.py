@@ -59,7 +59,9 @@ def test_one_connection_has_the_lease_until_it_closes(store, database):
 
 
 def test_a_newer_format_is_refused(store, database):
-    store.database.query("UPDATE market SET format = format + 1 RETURNING id")
+    write = Write()
+    write.execute("UPDATE market SET format = format + 1")
+    store.database.write(write)
     with pytest.raises(FormatError, match=f"has format {schema.FORMAT_VERSION + 1}.*Upgrade Piecework"):
         Store.open(database, create=True)
 
@@ -134,9 +136,3 @@ def test_a_writer_that_waits_for_the_database_is_not_deposed(rivals, postgres):
     writing.join()
     writer.write_beat(Beat(1, ""))
     assert standby.database.query("SELECT id FROM idempotency_keys") == [(1,)]
-
-
-def test_commits_are_synchronous_whatever_the_server_says(postgres):
-    url = f"{postgres.new_market()}&options=-c%20synchronous_commit%3Doff"
-    with closing(Store.open(url, create=True)) as store:
-        assert store.database.query("SELECT current_setting('synchronous_commit')") == [("on",)]

@@ -3,11 +3,13 @@
 import itertools
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.processes import free_port
+from tests.support.processes import Process, eventually, free_port
 
 # PostgreSQL refuses to run as root.
 _USER = "nobody" if os.geteuid() == 0 else None
@@ -18,6 +20,15 @@ def find_binaries():
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     initdb = debian[-1] if debian else shutil.which("initdb")
     return Path(initdb).resolve().parent if initdb else None
+
+
+def find_pooler():
+    return shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Cluster:
@@ -53,6 +64,22 @@ class Cluster:
 
     def new_market(self):
         return f"{self.url}?market=m{next(self._markets)}"
+
+    @contextmanager
+    def pooler(self, *settings):
+        """The URL of a PgBouncer in front of the cluster. `settings` are lines of its configuration."""
+        port, name = free_port(), self.folder / f"pgbouncer-{next(self._markets)}"
+        name.with_suffix(".users").write_text('"piecework" ""\n')
+        own = ("listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir =", "auth_type = trust")
+        lines = ("[databases]", f"* = host=127.0.0.1 port={self.port}", "[pgbouncer]", f"auth_file = {name}.users")
+        name.write_text("\n".join((*lines, *own, *settings, "")))
+        process = Process([find_pooler(), name], name.with_suffix(".log"), user=_USER)
+        try:
+            eventually(lambda: process.poll() is not None or _listens(port))
+            assert process.poll() is None, process.output
+            yield self.url.replace(str(self.port), str(port))
+        finally:
+            process.destroy()
 
     def close(self):
         self.stop(check=False)

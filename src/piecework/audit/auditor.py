@@ -49,7 +49,7 @@ def _whole(market: Market) -> Delta:
 
 
 class Auditor:
-    """Give it every entry in order. After an `AuditFailure` it is of no more use."""
+    """Rebuilds a market from its log, checking each entry. Give it them in order, and stop at an `AuditFailure`."""
 
     # Every account, queue and worker, and every job and task that has not been closed.
     market: Market

@@ -1,4 +1,4 @@
-"""That no money has appeared or vanished."""
+"""Checking that no money has appeared or vanished."""
 
 from collections import Counter
 

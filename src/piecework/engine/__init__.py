@@ -1,1 +1,1 @@
-"""Orders transactions, applies the rules, commits the log, and answers reads."""
+"""Puts transactions in order, applies the rules, commits the log, and answers reads."""

@@ -1,8 +1,8 @@
 """Writing the tables, a little behind the log.
 
-A job is written, as it is by then, when the checkpoint reaches its first change that the tables lack. So one that lives
-for less than the lag is written once, when it has finished, and its later progress always has a record to go on. A task
-or a key is written at its last change. Until then recovery finds its value beside a later entry.
+When the checkpoint reaches a job's first change, it writes the job's current value. So a job that lives for less than
+the lag is written only once, and a later transition in `pending` always has a stored job to apply to. A task or an
+idempotency key is written when the checkpoint reaches its last change. Until then, recovery finds it in `pending`.
 """
 
 import time
@@ -26,17 +26,19 @@ V = TypeVar("V")
 LAG_S: Final = 1.0
 # Commits wait while a slice is written, so it is kept short.
 _SLICE_RECORDS: Final = 1000
-# While records share rows they cost the database little, and this many times as many make a slice.
+# Records that share packed rows are cheap to write, so a slice takes this many times as many of them.
 _PACKED_FACTOR: Final = 3
 
 
 class Checkpointer:
+    """Brings the tables up to date, a slice of the commits at a time, and drops finished records from memory."""
+
     def __init__(self, store: Store, market: Market) -> None:
         self._store = store
         self._market = market
         self._unwritten: deque[Commit] = deque()
         self._is_packed = False
-        # The records that the tables lack: tasks and keys with the position of their last change.
+        # The records that are not written yet. Tasks and keys map to the position of their last change.
         self.jobs: set[int] = set()
         self.tasks: dict[int, int] = {}
         self.keys: dict[str, int] = {}
@@ -45,7 +47,7 @@ class Checkpointer:
         self._unwritten.append(commit)
         self.jobs.update(commit.delta.jobs)
         self.tasks.update(dict.fromkeys(commit.delta.tasks, commit.position))
-        # A key that is freed before it is written has no row to delete. What rides along still has it.
+        # A key that is freed before it was written has no row to delete. Recovery repeats this from `pending`.
         commit.delta.freed_keys = list(filterfalse(self.keys.__contains__, commit.delta.freed_keys))
         self.keys.update(dict.fromkeys(commit.delta.keys, commit.position))
 
@@ -86,7 +88,7 @@ class Checkpointer:
                 break
         if not position:
             return
-        # A delta from recovery holds its own copies of these, which later entries have replaced.
+        # A delta that was read during recovery has old copies of these, so take the current ones.
         delta.accounts = {name: market.accounts[name] for name in delta.accounts}
         delta.queues = {name: market.queues[name] for name in delta.queues}
         delta.workers = {name: market.workers[name] for name in delta.workers}
@@ -114,6 +116,6 @@ def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: i
 
 
 def _subjects(commit: Commit) -> list[str]:
-    """Money moves only where an account is looked up, so these cover every event that a history can show."""
+    """What to index the entry under. Every account whose money moved is in the delta, so no history misses it."""
     delta = commit.delta
     return [*delta.accounts, *map(job_subject, blocks(delta.jobs)), *map(task_subject, blocks(delta.tasks))]

@@ -18,7 +18,11 @@ _SWEEP_SLACK: Final = 10_000
 
 
 class Crank:
-    """Heaps of (due_ms, id). An entry whose record has moved on is dropped when it surfaces, or in a sweep."""
+    """Finds the instructions that the server has to send because a deadline has passed.
+
+    It keeps heaps of (due_ms, id). A pair whose record has changed since stays in its heap until it comes to the top,
+    or until there are so many that the heap is rebuilt.
+    """
 
     def __init__(self, market: Market) -> None:
         self._market = market

@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Self
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
 from piecework.local.loop_thread import LoopThread
+from piecework.protocol.errors import Unavailable
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
 from piecework.store.encoding import encode
 
 
 class Embedded:
-    """A market has one writer, so every client of one location in a process shares one of these."""
+    """A node and its thread. A market has one writer, so the clients of one database in a process share one."""
 
     _open: ClassVar[dict[str, Any]] = {}
     _guard: ClassVar = threading.Lock()
@@ -52,6 +53,9 @@ class Embedded:
         return await self.thread.visit(self._exchange(request, token))
 
     async def _exchange(self, request: Envelope | Query[Any], token: str | None) -> bytes:
+        if self.node.fault is not None:
+            # This process has no operator who reads a log, so the caller is told what is wrong.
+            raise Unavailable(str(self.node.fault))
         service = self.node.service()
         reader = service.authenticate(token)
         if isinstance(request, Envelope):

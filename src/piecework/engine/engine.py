@@ -38,7 +38,8 @@ OUTAGE_MS: Final = 5 * SECOND
 COMEBACK_MS: Final = 10 * SECOND
 _ENTRY_INSTRUCTIONS: Final = 2000
 _ENTRY_MESSAGE_BYTES: Final = MIB
-# Between slices of the checkpoint. A request takes several passes of the loop to arrive, and must not meet one in each.
+# The pause between slices of the checkpoint. Reading a request takes several passes of the event loop, and without a
+# pause it would wait for a slice in each.
 _SLICE_GAP_S: Final = 0.002
 
 Observer = Callable[[Commit], None]
@@ -56,6 +57,8 @@ class Settings:
 
 
 class Engine:
+    """Serves a loaded market until something fails. It is never reused: the node then loads a new one."""
+
     def __init__(self, store: Store, genesis: Genesis, node: Key, clock: Clock, settings: Settings) -> None:
         """Load the market. This blocks, needs the lease, and may run on any thread."""
         self.store = store
@@ -103,10 +106,10 @@ class Engine:
 
     @contextmanager
     def serving(self) -> Iterator[int]:
-        """For all use of memory or the database outside a step. Gives the time."""
+        """Wrap all use of memory or the database outside a step in this. Gives the time, or raises `Unavailable`."""
         now_ms = self.clock.now_ms()
         if not self.stopped.done() and now_ms >= self._heartbeat.next_ms + SECOND:
-            # This node has stalled, and another may have taken over. A step finds out.
+            # This node has stalled, and another may have taken over. If so, the step's heartbeat fails and stops it.
             self._step()
         if self.stopped.done():
             raise Unavailable("the market's writer has stopped, and is starting again.")
@@ -117,7 +120,7 @@ class Engine:
             raise Unavailable("the market's database failed, and its writer is starting again.") from error
 
     def party(self, address: str | None) -> str:
-        """Whose share of the server a request uses."""
+        """Whose fair share of the server a request counts against: a member's own, or that of all strangers."""
         return address if address is not None and self.market.is_member(address) else STRANGERS
 
     async def submit(self, envelope: Envelope) -> tuple[bytes, Decision]:
@@ -126,7 +129,7 @@ class Engine:
         request = Request(envelope, message, self.party(message.signer))
         await request.check_attachments()
         with self.serving() as now_ms:
-            # Any member can replay what is in the log, so a replay must take no room in its signer's line.
+            # Any member can send again what is in the log, so that must not use up its signer's room in the backlog.
             expired = message.expires_ms < self.clock.now_ms()
             if decision := self.writer.committed.find(request.id, may_have_expired=expired):
                 return request.id, decision
@@ -205,7 +208,7 @@ class Engine:
         if commit is None and any(isinstance(answer, Refused) and answer.code == "expired" for _, answer in answers):
             # "Expired" promises that it will never commit, even under a writer whose clock is behind.
             self._heartbeat.beat()
-        # Waiting workers come last in the entry, and should hear first.
+        # The waiting claims come last in the entry, and their workers are idle, so they are answered first.
         for request, answer in reversed(answers):
             self._answer(request, answer)
         if commit is not None:
@@ -311,7 +314,8 @@ class Engine:
         """Beat, write a slice of the checkpoint, and arrange the next step."""
         checkpointer = self.writer.checkpointer
         self._heartbeat.beat_if_due()
-        # Answers leave once the step is over, so a slice makes way for them, but not twice.
+        # Replies are sent only after this step returns, so put off the checkpoint to let them out. Only once in a row,
+        # or steady load would starve it.
         self._slice_put_off = has_answers and not self._slice_put_off and checkpointer.seconds_until_due() <= 0
         if not self._slice_put_off:
             self.writer.write_due_slice()

@@ -9,7 +9,7 @@ _TURN_S: Final = 0.005
 
 
 class FairScheduler:
-    """However many requests a party has under way, they hold up the others by one slice and one request at a time."""
+    """Keeps one party's many requests from delaying the others by more than 5 ms and one request at a time."""
 
     def __init__(self) -> None:
         # When each party first ran in this pass of the loop.
@@ -17,7 +17,7 @@ class FairScheduler:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def wait_for_turn(self, party: str) -> None:
-        """Await this before work that does not yield."""
+        """Await this before work that does not yield. A party that has had its 5 ms waits for the loop's next pass."""
         while True:
             if not self._running_since:
                 asyncio.get_running_loop().call_soon(self._running_since.clear)
@@ -27,5 +27,5 @@ class FairScheduler:
             await asyncio.sleep(0)
 
     def lock(self, party: str) -> asyncio.Lock:
-        """Hold this for work that others queue behind."""
+        """Hold this while using the reading thread, so that a party has only one read in its queue."""
         return self._locks.setdefault(party, asyncio.Lock())

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from itertools import islice
-from typing import Final, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any, Final, NamedTuple
 
 from piecework.engine.commit import Commit
 from piecework.engine.record_loader import RecordLoader
@@ -19,18 +21,22 @@ _PAGE_RECORDS: Final = 4000
 _OLD_PAGE_ENTRIES: Final = 1000
 _OLD_PAGE_EVENTS: Final = 20_000
 
-# The group of the records that are gone. Their queue is not known, so every queue's readers are told.
-_GONE: Final = ""
 _ANSWERS: Final = frozenset(("submitted", "expired", "cancelled", "bid_cancelled", "closed"))
 _BIDS: Final = frozenset(("bid", "bid_withdrawn", "bidding_opened"))
 _ROUND_ENDS: Final = frozenset(("bidding_closed", "cancelled", "created"))
 
 
 class _Index(NamedTuple):
-    """Which changes count, and by which field of their records they are grouped."""
+    """A way to group an entry's changes: of jobs or of tasks, which of them count, and by which of their fields."""
 
+    tasks: bool
     about: str | None
-    field: str
+    fields: tuple[str, ...]
+
+    @property
+    def key(self) -> Callable[[Any], Hashable]:
+        """Gives the group of a record, or the group that a query asks for, since their fields have the same names."""
+        return attrgetter(*self.fields) if self.fields else lambda _: None
 
 
 class Page(NamedTuple):
@@ -41,11 +47,10 @@ class Page(NamedTuple):
     gone_tasks: list[int]
 
 
-def _topic(query: GetChanges) -> tuple[_Index, str]:
-    """The one filter that waiters and recent changes are indexed by. A job's worker can change, so that is not one."""
-    if query.creator is not None:
-        return _Index(query.about, "creator"), query.creator
-    return _Index(query.about, "" if query.queue is None else "queue"), query.queue or _GONE
+def _indexes(query: GetChanges) -> Iterator[_Index]:
+    for tasks, filters in ((False, ("creator", "queue", "worker")), (True, ("creator", "queue"))):
+        if query.only != ("jobs" if tasks else "tasks"):
+            yield _Index(tasks, query.about, tuple(name for name in filters if getattr(query, name) is not None))
 
 
 def _changed_ids(events: list[Event], about: str | None, *, tasks: bool) -> dict[int, None]:
@@ -64,73 +69,85 @@ class _Recent:
 
     def __init__(self, commit: Commit) -> None:
         self.position = commit.position
-        self.jobs = commit.delta.jobs
-        self.tasks = commit.delta.tasks
-        self._events = commit.events
-        self._groups: dict[tuple[_Index, bool], dict[str, list[int]]] = {}
+        self.size = len(commit.delta.jobs) + len(commit.delta.tasks)
+        self._commit = commit
+        self._groups: dict[_Index, dict[Hashable, list[int]]] = {}
 
-    def ids(self, index: _Index, value: str, *, tasks: bool) -> Iterable[int]:
-        groups = self.grouped(index, tasks=tasks)
-        return [*groups.get(value, ()), *(groups.get(_GONE, ()) if index.field == "queue" else ())]
+    def _records(self, index: _Index) -> Mapping[int, Job | Task | None]:
+        return self._commit.delta.tasks if index.tasks else self._commit.delta.jobs
 
-    def grouped(self, index: _Index, *, tasks: bool) -> dict[str, list[int]]:
-        """Ids by their record's value of a field. Of one that is gone, only its creator is still known."""
-        if (index, tasks) not in self._groups:
-            groups = self._groups[index, tasks] = defaultdict(list)
-            field, records = index.field, self.tasks if tasks else self.jobs
-            wanted = _changed_ids(self._events, index.about, tasks=tasks) if index.about and records else records
-            # A vote names its job's task, and leaves it as it is.
+    def grouped(self, index: _Index) -> dict[Hashable, list[int]]:
+        """The ids in each group. A job whose worker changes later is in the right group of that later entry."""
+        if index not in self._groups:
+            groups = self._groups[index] = defaultdict(list)
+            commit, records, key = self._commit, self._records(index), index.key
+            removed = {record.id: record for record in commit.removed if isinstance(record, Task) == index.tasks}
+            wanted = _changed_ids(commit.events, index.about, tasks=index.tasks) if index.about and records else records
+            # A vote's event names its job's task, though the task has not changed.
             for id in filter(records.__contains__, wanted):
-                groups[getattr(records[id], field, _GONE) if field else _GONE].append(id)
-            for event in self._events if field == "creator" and _GONE in groups else ():
-                if event.what == ("task_closed" if tasks else "closed"):
-                    groups[event.address].append(event.task if tasks else event.job)
-        return self._groups[index, tasks]
+                groups[key(records[id] or removed[id])].append(id)
+        return self._groups[index]
+
+    def has_state(self, index: _Index, ids: list[int], states: Collection[str]) -> bool:
+        """Whether any of these records is in one of `states`, or is gone."""
+        return any(record is None or record.state in states for record in map(self._records(index).get, ids))
 
 
 class Feed:
+    """Answers `GetChanges`. A commit wakes only the waiting readers whose filters it matches."""
+
     def __init__(self, log: Log, loader: RecordLoader, position: int) -> None:
         self._log = log
         self._loader = loader
         self._position = position
         self._recent: deque[_Recent] = deque()
         self._recent_records = 0
-        self._waiters: dict[_Index, dict[str, set[asyncio.Future[int]]]] = {}
+        # By index, then group, then the states that they ask for.
+        self._waiters: dict[_Index, dict[Hashable, dict[frozenset[str], set[asyncio.Future[int]]]]] = {}
 
     def publish(self, commit: Commit) -> None:
         entry = _Recent(commit)
         self._position = commit.position
         self._recent.append(entry)
-        self._recent_records += len(entry.jobs) + len(entry.tasks)
+        self._recent_records += entry.size
         while len(self._recent) > _RECENT_ENTRIES or (self._recent_records > _RECENT_RECORDS and len(self._recent) > 1):
-            oldest = self._recent.popleft()
-            self._recent_records -= len(oldest.jobs) + len(oldest.tasks)
-        for index, by_value in self._waiters.items():
-            if by_value:
-                values = entry.grouped(index, tasks=False).keys() | entry.grouped(index, tasks=True).keys()
-                for value in set(by_value) if index.field == "queue" and _GONE in values else values:
-                    _wake(by_value.pop(value, ()), commit.position - 1)
+            self._recent_records -= self._recent.popleft().size
+        for index, by_group in self._waiters.items():
+            for group, ids in entry.grouped(index).items() if by_group else ():
+                for states, waiters in by_group.get(group, {}).items():
+                    if not states or entry.has_state(index, ids, states):
+                        _wake(waiters, commit.position - 1)
 
     def close(self) -> None:
-        for by_value in self._waiters.values():
-            while by_value:
-                _wake(by_value.popitem()[1], self._position)
+        for by_group in self._waiters.values():
+            for by_states in by_group.values():
+                _wake(chain.from_iterable(by_states.values()), self._position)
 
     async def wait(self, query: GetChanges, timeout_s: float) -> int:
-        """Wait for a change that may match. Returns the position up to which there was none."""
-        index, value = _topic(query)
+        """Wait for a change that matches. Returns the position up to which there was none."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[int] = loop.create_future()
-        by_value = self._waiters.setdefault(index, {})
-        by_value.setdefault(value, set()).add(waiter)
-        timer = loop.call_later(timeout_s, lambda: _wake([waiter], self._position))
-        try:
+        with ExitStack() as waiting:
+            for index in _indexes(query):
+                states = frozenset(query.task_states if index.tasks else query.states)
+                waiting.enter_context(self._listed(waiter, index, index.key(query), states))
+            waiting.callback(loop.call_later(timeout_s, lambda: _wake([waiter], self._position)).cancel)
             return await waiter
+
+    @contextmanager
+    def _listed(
+        self, waiter: asyncio.Future[int], index: _Index, group: Hashable, states: frozenset[str]
+    ) -> Iterator[None]:
+        by_states = self._waiters.setdefault(index, {}).setdefault(group, {})
+        by_states.setdefault(states, set()).add(waiter)
+        try:
+            yield
         finally:
-            timer.cancel()
-            by_value.get(value, set()).discard(waiter)
-            if not by_value.get(value, True):
-                del by_value[value]
+            by_states[states].remove(waiter)
+            if not by_states[states]:
+                del by_states[states]
+            if not by_states:
+                del self._waiters[index][group]
 
     def page(self, query: GetChanges, after: int) -> Page:
         behind = self._position - after
@@ -157,14 +174,12 @@ class Feed:
         return Page(through, jobs, tasks, gone_jobs, gone_tasks)
 
     def _recent_ids(self, query: GetChanges, behind: int) -> tuple[int, dict[int, None], dict[int, None]]:
-        topic, through = _topic(query), self._position
+        groups, through = [(index, index.key(query)) for index in _indexes(query)], self._position
         jobs: dict[int, None] = {}
         tasks: dict[int, None] = {}
         for entry in reversed(list(islice(reversed(self._recent), behind))):
-            if query.only != "tasks":
-                jobs |= dict.fromkeys(entry.ids(*topic, tasks=False))
-            if query.only != "jobs":
-                tasks |= dict.fromkeys(entry.ids(*topic, tasks=True))
+            for index, group in groups:
+                (tasks if index.tasks else jobs).update(dict.fromkeys(entry.grouped(index).get(group, ())))
             if len(jobs) + len(tasks) >= _PAGE_RECORDS:
                 through = entry.position
                 break

@@ -14,13 +14,15 @@ BEAT_MS: Final = SECOND
 
 
 class Heartbeat:
+    """Shows standbys that the writer is alive, and tells the next writer how long the outage was."""
+
     def __init__(self, store: Store, clock: Clock, url: str) -> None:
         self._store = store
         self._clock = clock
         self._url = url
         last = store.log.last()
         entry = store.log.entry(last[0]) if last else None
-        # When the market was last known to be serving. A snapshot is logged before that, while the outage lasts.
+        # When the market was last known to be serving. A snapshot does not count: it is logged before serving resumes.
         self.alive_ms = max(store.last_beat().clock_ms, entry.time_ms if entry and entry.snapshot is None else 0)
         clock.catch_up(max(self.alive_ms, entry.time_ms if entry else 0))
         self._beaten_ms = 0
@@ -30,7 +32,7 @@ class Heartbeat:
         return self._beaten_ms + BEAT_MS
 
     def beat_if_due(self) -> None:
-        """Beat if it is time to. The stored time stays at `alive_ms`, so an outage counts until its `resume`."""
+        """A beat stores `alive_ms` and not the present time, so that an outage is not forgotten before its `resume`."""
         if self._clock.now_ms() >= self.next_ms:
             self.beat()
 
@@ -44,7 +46,7 @@ class Heartbeat:
         done = threading.Event()
 
         def beat_until_done() -> None:
-            # The engine meets the same failure at its first beat.
+            # The engine's own first beat will fail in the same way, and report it.
             with suppress(StoreError):
                 while not done.wait(BEAT_MS / SECOND):
                     self.beat()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Final
 
 from piecework.engine.clock import Clock
+from piecework.engine.continuity import Continuity
 from piecework.engine.engine import Engine, Observer, Settings
 from piecework.engine.founding import Founding, default_founding
 from piecework.engine.reserves import Reserves
@@ -15,8 +16,9 @@ from piecework.local.home import KeyFileError, KeySource, load_key
 from piecework.protocol.errors import PieceworkError, Unavailable
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
-from piecework.store.database import StoreError
-from piecework.store.store import Store
+from piecework.store.database import FormatError, NoMarket, StoreError
+from piecework.store.sqlite import IN_MEMORY
+from piecework.store.store import Store, database_name
 
 log = logging.getLogger("piecework.node")
 
@@ -28,6 +30,8 @@ class MarketHeld(PieceworkError):
 
 
 class Node:
+    """Owns the connection to the database and, while it holds the lease, the engine."""
+
     def __init__(
         self,
         location: str,
@@ -39,15 +43,20 @@ class Node:
         standby: bool = True,
     ) -> None:
         """`found` is called only if the database has no market yet. Without `standby`, a held market is an error."""
-        self.location = location
+        name = database_name(location)
+        # A full path, since the process may change its folder before it next opens the database.
+        self.location = location if "://" in location else name
         self.settings = settings
         self.clock = clock or Clock()
         self.observers: list[Observer] = []
         # Each raises if this process must not serve the market that it finds.
         self.requirements: list[Callable[[Genesis], None]] = []
         self.founded = False
-        # In a market on a chain, the bridge keeps this up while the node is the writer.
+        # In a market on a chain, the bridge updates this while the node is the writer.
         self.reserves: Reserves | None = None
+        # Why the node cannot serve, while that is something that only a person can mend.
+        self.fault: FormatError | None = None
+        self._continuity = Continuity(name, persistent=name != IN_MEMORY and not settings.sandbox)
         self._node_key = node_key
         self._has_the_key = False
         self._found = found
@@ -63,7 +72,7 @@ class Node:
         return self._service is not None and not self._service.engine.stopped.done()
 
     def service(self, seen_position: int = 0) -> Service:
-        """The engine's front, if this node is the writer and has all that the client has seen."""
+        """The service, if this node is the writer and its log reaches the position that the client has seen."""
         if self._service is None or not self.is_writer:
             raise Unavailable("this node is not the market's writer just now.", self._writer_url)
         position = self._service.engine.writer.position
@@ -117,15 +126,16 @@ class Node:
             await asyncio.sleep(_POLL_S)
             try:
                 await self._try_to_serve(first=False)
-                complaint = None
+                complaint = self.fault = None
             except Exception as error:
+                self.fault = error if isinstance(error, FormatError) else None
                 if complaint != (complaint := str(error)):
                     log.error("cannot serve yet: %s", error, exc_info=not isinstance(error, PieceworkError))
                 await self._release()
 
     async def _try_to_serve(self, *, first: bool) -> None:
         if self._store is None:
-            opening = asyncio.ensure_future(asyncio.to_thread(Store.open, self.location, create=True))
+            opening = asyncio.ensure_future(asyncio.to_thread(self._open))
             try:
                 self._store = await asyncio.shield(opening)
             except asyncio.CancelledError:
@@ -149,30 +159,46 @@ class Node:
         if first:
             log.info("standing by: the writer is %s", writer or "starting")
 
+    def _open(self) -> Store:
+        try:
+            return Store.open(self.location, create=not self._continuity.expects_market)
+        except NoMarket:
+            raise self._continuity.missing() from None
+
     async def _serve(self) -> None:
         engine, founding = await asyncio.to_thread(self._load)
         engine.start(self.observers, founding)
+        if not engine.stopped.done():
+            self._continuity.note(engine.market.genesis)
         self.founded |= founding is not None
         self._service = Service(engine)
 
     def _load(self) -> tuple[Engine, Founding | None]:
         store = self._store
         assert store is not None
-        store.prepare()
-        # A newer release may have written the market while this node stood by.
-        store.require_format()
-        store.upgrade()
-        if genesis := store.log.genesis():
+        if genesis := self._stored_genesis(store):
             return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
+        store.prepare()
         founding = self._found()
         genesis = founding.genesis(self.clock.now_ms())
         self._node_key = founding.node
         return Engine(store, genesis, founding.node, self.clock, self.settings), founding
 
+    def _stored_genesis(self, store: Store) -> Genesis | None:
+        """None only where a new market may be founded."""
+        genesis = last = None
+        if store.database.has_schema():
+            # A newer release may have written the market while this node stood by.
+            store.require_format()
+            genesis, last = store.log.genesis(), store.log.last()
+        self._continuity.check(genesis, last[0] if last else 0)
+        return genesis
+
     def _require_key(self, store: Store) -> None:
-        """A node that could not serve must not compete for the lease. The market may be founded while it stands by."""
-        if store.database.has_schema() and (genesis := store.log.genesis()):
+        """A node without the key must not take the lease. While no market exists yet, this is checked at every poll."""
+        if genesis := self._stored_genesis(store):
             self._key_for(genesis)
+            self._continuity.note(genesis)
             self._has_the_key = True
 
     def _key_for(self, genesis: Genesis) -> Key:
@@ -192,6 +218,9 @@ class Node:
         self._service = self._store = None
         if service is not None:
             service.engine.stop()
+            # After a failover to an asynchronous standby, PostgreSQL lacks commits and still has to be served.
+            if not service.engine.store.database.allows_standby:
+                self._continuity.position = service.engine.writer.position
 
         def close() -> None:
             # The lease goes first, so that no successor waits for a slow read.
@@ -203,5 +232,5 @@ class Node:
         if store is not None:
             self._closing = asyncio.ensure_future(asyncio.to_thread(close))
         if self._closing is not None and not self._closing.done():
-            # It may be an earlier call's, which was cancelled.
+            # An earlier call may have been cancelled while its thread was still closing the store.
             await asyncio.shield(self._closing)

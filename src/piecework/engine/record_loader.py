@@ -1,4 +1,4 @@
-"""Finding records and attachments, whether they are in memory or only in the tables."""
+"""Loading records and attachments."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -24,6 +24,8 @@ _CACHE_OVERHEAD_BYTES: Final = 150
 
 
 class RecordLoader:
+    """Finds jobs, tasks, idempotency keys and attachments, whether they are in memory or only in the tables."""
+
     def __init__(self, store: Store, market: Market, unwritten: Checkpointer) -> None:
         self._store = store
         self._market = market
@@ -53,7 +55,10 @@ class RecordLoader:
 
     @contextmanager
     def preload(self, requests: list[Request]) -> Iterator[None]:
-        """Put in memory, for one commit, the finished records and the idempotency keys that `requests` name."""
+        """Load the finished records and the idempotency keys that `requests` name, since a rule cannot read the tables.
+
+        Afterwards, those that the commit did not change leave memory again.
+        """
         market = self._market
         job_ids, task_ids, closing, job_keys, task_keys = _needs(requests)
         keys = self._stored_keys([*job_keys, *task_keys])
@@ -75,7 +80,7 @@ class RecordLoader:
                 market.jobs.pop(id, None)
 
     def cache_attachments(self, attached: Attached) -> None:
-        """Keep the newest attachments at hand, since most are read once, soon after they arrive."""
+        """Keep the newest attachments in memory, since most are read once, soon after they arrive."""
         for role, changes in attached.items():
             size = sum(map(len, filter(None, changes.values()))) + _CACHE_OVERHEAD_BYTES * len(changes)
             self._cache[role].update(changes)
@@ -114,7 +119,7 @@ def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Itera
 def _stored(
     table: PackedTable[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Collection[int], last: int
 ) -> dict[int, T]:
-    # A record that is unwritten and not in memory is gone, whatever the tables still say.
+    # A record that awaits the checkpoint and is not in memory has been deleted, though the tables still have it.
     wanted = [id for id in filterfalse(live.__contains__, ids) if id not in unwritten and id <= last]
     return table.read(wanted) if wanted else {}
 

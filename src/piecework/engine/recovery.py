@@ -1,4 +1,4 @@
-"""Loading a market from its tables and from what rides along with the log. No rule is run."""
+"""Loading a market from its checkpoint and the `pending` table. No rule is run."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ from piecework.protocol.instructions import INSTRUCTIONS, ClaimJob, Instruction
 from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
 from piecework.protocol.transactions import Envelope, Message, Outcome, read_instructions, transaction_id
 
-# Keys cost nothing, so all that are not members have one key's share between them.
+# Anyone can make any number of keys, so all keys that are not members count as one party.
 STRANGERS: Final = ""
 MOST_PER_SIGNER: Final = 64
 MOST_BYTES_PER_SIGNER: Final = 64 * MIB
@@ -39,7 +39,7 @@ class Request:
         self.message = message
         self.size = len(envelope.message) + sum(map(len, envelope.attachments))
         self.orders: list[Instruction | Outcome] = []
-        # The same, with like neighbours together.
+        # The same, with consecutive instructions of one type grouped.
         self.groups: list[tuple[type, list[Any]]] = []
         self.may_wait = bool(envelope.wait_ms) and not message.lasts
         self.senders: set[asyncio.Future[Decision]] = set()
@@ -85,7 +85,7 @@ class Request:
 
 
 class Backlog:
-    """A bounded line per signer. They are served in turn, so that one key's flood delays no other key."""
+    """A bounded queue of transactions for each signer. They take turns, so one key's flood delays no other."""
 
     def __init__(self) -> None:
         self._by_signer: dict[str, deque[Request]] = {}

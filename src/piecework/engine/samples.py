@@ -74,6 +74,8 @@ def _last_slot(queue: str) -> str:
 
 
 class Samples:
+    """Records each queue's totals as commits arrive, and gives them back as a series."""
+
     def __init__(self, store: Store, market: Market) -> None:
         self._database = store.database
         last = store.log.last()

@@ -28,7 +28,7 @@ R = TypeVar("R", bound=r.Reply)
 
 
 class Service:
-    """`reader` is the address that a request has proved it holds, or None."""
+    """Answers transactions and queries. `reader` is the address whose token a request carries, or None."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -52,7 +52,8 @@ class Service:
             await self.wait_for_turn(reader)
         with self.engine.serving():
             receipt = r.Receipt(id=id, outcomes=outcomes, committed_at=position, head=self._writer.head())
-            # The log is open to every member, so having a transaction proves nothing. Only the token does.
+            # Any member can copy a claim from the log, so it is the token and not the signer that decides who sees
+            # the payloads.
             if claimed and self.engine.party(reader) != STRANGERS:
                 receipt.jobs = self._loader.jobs(claimed)
                 self._attach(receipt, reader, ("payloads",))
@@ -110,7 +111,8 @@ class Service:
                 return self._fate(query)
             case q.GetHead(position=position):
                 if position is not None and position > self._writer.position:
-                    # To sign for a shorter log is to admit a roll-back, so make sure of being the writer first.
+                    # Signing a head below one that the client has seen would look like a roll-back. A deposed writer
+                    # fails here instead.
                     self.engine.persist_time()
                 if position is None or position >= self._writer.position:
                     return r.SignedHead(head=self._writer.head())
@@ -169,7 +171,7 @@ class Service:
         return r.Workers(workers=[self._market.workers[key] for key in page], next=page[-1] if more else None)
 
     async def _search(self, reader: str | None, read: Callable[[Store], T], *, in_tables: bool = True) -> T:
-        """One at a time for each key, so that one with many searches to do holds up another's by one."""
+        """Each key searches one at a time, so a key with many searches delays another's by one at most."""
         async with self._scheduler.lock(self.engine.party(reader)):
             if in_tables:
                 await self.catch_up()
@@ -183,7 +185,7 @@ class Service:
         while True:
             with self.engine.serving():
                 if (checkpointer.first_unwritten or target + 1) > target:
-                    # Records that changed again meanwhile were passed over, and are among the few that are left.
+                    # A record that changed again meanwhile is written only with its later commit, so write those too.
                     checkpointer.write_all()
                     return
                 checkpointer.write_slice(lag_s=0)
@@ -214,7 +216,7 @@ class Service:
     async def _changes(self, query: q.GetChanges, reader: str | None) -> r.Changes:
         after, until = query.after, time.monotonic() + query.wait_ms / SECOND
         if after > self._writer.position:
-            # The position may be a successor's, which this node has not heard of yet.
+            # Another node may have taken over and written that entry. If so, this fails and the client looks for it.
             self.engine.persist_time()
             raise Refused("invalid", f"the log ends at {self._writer.position}, before position {after}.")
         while True:

@@ -21,6 +21,8 @@ _HISTORY_PAGE_ENTRIES: Final = 1000
 
 
 class SlowReader:
+    """The reading thread, and its connection, which is made at the first read."""
+
     def __init__(self, writer_store: Store) -> None:
         self._writer_database = writer_store.database
         self._thread = ThreadPoolExecutor(1, "piecework-reader")

@@ -12,11 +12,11 @@ from piecework.store.store import Store
 
 
 def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer, clock: Clock) -> None:
-    """One that a crash cut short is begun again."""
+    """A snapshot that a crash cut short is logged again from its start."""
     last = store.log.entry(writer.position)
     if last is None or (last.rules == rules.VERSION and (last.snapshot is None or last.snapshot.is_last)):
         return
-    # With the time of the entry before it, witnesses would take it for backdated.
+    # If it kept the time of the entry before it, witnesses would reject it as backdated.
     market.advance(clock.now_ms())
     writer.checkpointer.write_all()
     part = 0

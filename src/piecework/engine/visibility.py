@@ -11,7 +11,7 @@ from piecework.rules.workers import has_access
 
 
 class Viewer:
-    """One key's view. The operator's key has no more of one than any other."""
+    """Decides which attachments one key may read. The operator's key has no special access."""
 
     def __init__(self, market: Market, loader: RecordLoader, address: str) -> None:
         self._market = market

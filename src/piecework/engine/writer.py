@@ -11,7 +11,6 @@ from piecework.engine.commit import Commit
 from piecework.engine.feed import Feed
 from piecework.engine.record_loader import RecordLoader
 from piecework.engine.transaction_index import TransactionIndex
-from piecework.protocol.delta import progress_of
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MINUTE
@@ -19,12 +18,12 @@ from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, Stor
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
 from piecework.store.encoding import encode
-from piecework.store.pending import CommittedTransaction, Pending
+from piecework.store.pending import CommittedTransaction, Pending, transition_of
 from piecework.store.store import Attached, Store
 
 
 class Writer:
-    """Memory is ahead of the disk only between the first `include` of an entry and its `commit`."""
+    """Collects applied transactions and commits them as one entry. Only in between is memory ahead of the disk."""
 
     def __init__(self, store: Store, market: Market, unwritten: list[Commit], node: Key) -> None:
         self._store = store
@@ -82,8 +81,9 @@ class Writer:
             role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
             for role, hashes in effects.attachments.items()
         }
-        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, progress_of(effects.progressed))
-        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen)
+        transitions = list(map(transition_of, effects.transitioned))
+        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions)
+        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, effects.removed)
         with self._store.appending(entry, pending, attached) as is_under_way:
             # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.
             self.position, self._hash = position, entry.hash
@@ -93,7 +93,7 @@ class Writer:
             self.feed.publish(commit)
             if is_under_way:
                 self.head()
-                # The records that were lent for this entry have to stay unwritten until they are handed back.
+                # Writing this entry's records would drop them from memory while `preload` still expects them there.
                 self.write_due_slice(skip_newest=True)
         commit.write_s = time.monotonic() - commit.made_at
         return commit

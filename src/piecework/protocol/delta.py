@@ -1,18 +1,8 @@
 """The records that a commit changed."""
 
-from typing import Final
-
 from msgspec import Struct
 
-from piecework.protocol.records import Account, Job, JobState, Queue, Task, Totals, Worker
-
-# All that changes in a job as it is claimed, submitted and approved.
-PROGRESS: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
-Progress = tuple[int, JobState, int, str | None, str | None, int, bytes | None]
-
-
-def progress_of(jobs: list[Job]) -> list[Progress]:
-    return [(job.id, job.state, job.due_ms, job.worker, job.holder, job.slash, job.result_hash) for job in jobs]
+from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
 
 
 class Delta(Struct):

@@ -1,6 +1,6 @@
 """What each instruction does. There is no I/O, clock or randomness here, so an auditor can run it all again.
 
-A rule is a run of guards and then its effect: nothing is changed until nothing can be refused.
+A rule is a list of guards and then its effect: nothing is changed until nothing can be refused.
 """
 
 from itertools import groupby
@@ -30,7 +30,7 @@ _RULES[Outcome] = OneByOne(lambda market, signer, refusal: refusal)
 
 
 def apply(market: Market, signer: str, orders: list[Instruction | Outcome]) -> list[Outcome]:
-    """Carry out a transaction's instructions. One that was malformed stands as its refusal."""
+    """Carry out a transaction's instructions. A malformed one is passed in as its refusal."""
     outcomes: list[Outcome] = []
     for declared, group in groupby(orders, type):
         _RULES[declared].apply(market, signer, group, outcomes)

@@ -1,4 +1,4 @@
-"""The order book: open jobs, best first. It is an index, and is rebuilt from the jobs."""
+"""The book: the open jobs, best first. It is only an index, and is rebuilt from the jobs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,11 @@ _SWEEP_SLACK: Final = 10_000
 
 
 class Book:
-    """A heap of ranks per queue and kind. A job that stops being open leaves its rank behind until that surfaces."""
+    """Finds the best open job for a claim.
+
+    Each queue and kind has a heap of ranks: integers that sort jobs from best to worst. The rank of a job that is no
+    longer open stays in its heap until it comes to the top.
+    """
 
     def __init__(self, jobs: dict[int, Job]) -> None:
         self._jobs = jobs
@@ -49,7 +53,7 @@ class Book:
             self._tops[queue] = _tops_of(by_kind, by_kind)
 
     def abandon(self, now_ms: int) -> None:
-        """Note that an offered job was taken or cancelled by its id, and sweep once such leftovers are many."""
+        """Note that an offered job was taken or cancelled by its id, which leaves its rank. Many cause a rebuild."""
         self._abandoned += 1
         if self._abandoned > len(self._jobs) + _SWEEP_SLACK:
             self.rebuild(now_ms)
@@ -73,7 +77,7 @@ class Book:
                 self.offer([job], now_ms)
 
     def best_first(self, queue: str, kinds: Iterable[str] | None, min_reward: int, now_ms: int) -> Iterator[Job]:
-        """The jobs that fit. To ask for the next is to take the last, which the caller has to claim."""
+        """The jobs that fit. Asking for the next removes the one before from the book, so claim that one first."""
         by_kind, jobs = self._heaps[queue], self._jobs
         taken = None
         tops = self._tops[queue] if kinds is None else _tops_of(by_kind, by_kind.keys() & kinds)

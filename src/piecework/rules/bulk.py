@@ -1,4 +1,4 @@
-"""Carrying out a run of like instructions, one by one or in bulk."""
+"""Carrying out a group, which is consecutive instructions of one type, one by one or in bulk."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -18,6 +18,8 @@ _queue_of = attrgetter("queue")
 
 
 class OneByOne:
+    """A rule that is a plain function of one instruction."""
+
     def __init__(self, rule: Callable[[Market, str, Any], Outcome | None]) -> None:
         self._rule = rule
 
@@ -31,9 +33,10 @@ class OneByOne:
 
 
 class ByQueue:
-    """A rule whose instructions share a queue's guards and look-ups, and the part of their effect that can wait.
+    """A rule that checks and updates a queue once for all the consecutive instructions that name it.
 
-    `begin` runs those guards for a queue's name, and gives the rule for each instruction. Its exit refuses nothing.
+    `begin` is a context manager. It runs the queue's guards, gives the function that carries out each instruction, and
+    on exit applies the shared part of their effect, which must refuse nothing.
     """
 
     def __init__(self, begin: Callable[[Market, str, str], AbstractContextManager[Callable[[Any], Outcome]]]) -> None:

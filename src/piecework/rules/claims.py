@@ -72,7 +72,7 @@ def _start_reviews(market: Market, jobs: Iterable[Job]) -> None:
     for queue, worker, lot in lots(market, jobs):
         deactivate(worker, lot)
         market.account(lot[0].creator).unreviewed += len(lot)
-        market.progress(queue, lot, "submitted")
+        market.transition(queue, lot, "submitted")
         results = market.attachments["results"]
         for job in lot:
             job.due_ms = running_ms + job.review_ms

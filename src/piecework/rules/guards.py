@@ -23,7 +23,7 @@ def require_node(market: Market, signer: str) -> None:
 
 
 def require_accounts(market: Market, *addresses: str) -> None:
-    """That each address has an account or can be given one."""
+    """Refuse unless each address has an account or can be given one."""
     if market.genesis.vault and len(market.accounts) + sum(a not in market.accounts for a in addresses) > MAX_ACCOUNTS:
         raise Refused("at_capacity", f"this market has its {MAX_ACCOUNTS:,} accounts. Use a key that has one.")
 

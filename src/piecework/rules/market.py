@@ -16,9 +16,11 @@ class Effects:
 
     def __init__(self, totals: Totals) -> None:
         self.delta = Delta(totals)
-        # The changed jobs again, by whether only their `PROGRESS` changed. One can be in both.
-        self.progressed: list[Job] = []
+        # The changed jobs again, by whether `Market.transition` or `Market.rewrite` noted them. One can be in both.
+        self.transitioned: list[Job] = []
         self.rewritten: dict[int, Job | None] = {}
+        # The last values of the jobs and tasks that `delta` gives as gone.
+        self.removed: list[Job | Task] = []
         self.events: list[Event] = []
         # The hash that each job or task now has in a role, or None where its attachment is deleted.
         self.attachments: defaultdict[Role, dict[int, bytes | None]] = defaultdict(dict)
@@ -57,7 +59,7 @@ class Market:
         return effects
 
     def install(self, delta: Delta) -> None:
-        """Take over stored records. Rebuild the book afterwards."""
+        """Load stored records. Rebuild the book afterwards."""
         self.totals = self.changed.totals = delta.totals
         self.accounts.update(delta.accounts)
         self.queues.update(delta.queues)
@@ -152,24 +154,24 @@ class Market:
         self.record(Event(what, account.address, job, amount, wallet, task, detail))
 
     def escrow(self, what: Debit, queue: Queue, creator: Account, amount: int, job: int, task: int = 0) -> None:
-        """From a creator's wallet to the vault."""
+        """Move money from a creator's wallet to the vault."""
         self.debit(what, creator, amount, job, task)
         self.hold(queue, creator, amount)
 
     def hold(self, queue: Queue, creator: Account, amount: int) -> None:
-        """Into the vault, what has been debited."""
+        """Put in the vault what `debit` has taken from a creator's wallet."""
         creator.escrowed += amount
         queue.vault += amount
 
     def release(self, what: Credit, queue: Queue, to: str, amount: int, job: int, task: int) -> None:
-        """From the vault to a wallet."""
+        """Move money from the vault to a wallet."""
         if amount:
             queue.vault -= amount
             assert queue.vault >= 0, "a vault is never overdrawn"
             self.credit(what, self.account(to), amount, job, task)
 
     def refund(self, what: Credit, queue: Queue, creator: str, amount: int, job: int, task: int) -> None:
-        """A creator's own escrow, back to its wallet."""
+        """Return a creator's own escrow to its wallet."""
         self.account(creator).escrowed -= amount
         self.release(what, queue, creator, amount, job, task)
 
@@ -202,10 +204,13 @@ class Market:
         """Note that any of its fields may have changed."""
         self.changed.jobs[job.id] = self._rewritten[job.id] = job
 
-    def progress(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
-        """Move jobs that are all in one state. The caller may change their other `PROGRESS` fields, and no more."""
+    def transition(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
+        """Move jobs that are all in one state, the cheap way: only the fields of a transition are stored for recovery.
+
+        Those are listed in store/pending.py, and include every new field. To change any other, call `rewrite` too.
+        """
         self._move(queue, jobs, state)
-        self._effects.progressed += jobs
+        self._effects.transitioned += jobs
 
     def _move(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
         before, changed = jobs[0].state, self.changed.jobs
@@ -225,6 +230,13 @@ class Market:
             self._count_in_task(job, job.state, -1)
         del self.jobs[job.id]
         self.changed.jobs[job.id] = self._rewritten[job.id] = None
+        self._effects.removed.append(job)
+
+    def remove_task(self, queue: Queue, task: Task) -> None:
+        queue.tasks[task.state] -= 1
+        del self.tasks[task.id]
+        self.changed.tasks[task.id] = None
+        self._effects.removed.append(task)
 
     def _count_in_task(self, job: Job, state: JobState, step: int) -> None:
         task = self.changed.tasks[job.task] = self.tasks[job.task]

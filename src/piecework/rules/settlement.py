@@ -34,7 +34,7 @@ def worker_of(market: Market, queue: Queue, job: Job) -> Worker:
 
 
 def lots(market: Market, jobs: Iterable[Job]) -> Iterator[tuple[Queue, Worker, list[Job]]]:
-    """`jobs`, which are in one state, in their order."""
+    """Divide `jobs`, which are all in one state, into lots, keeping their order."""
     for (name, _, _), alike in groupby(jobs, _parties):
         queue, lot = market.queue(name), list(alike)
         yield queue, worker_of(market, queue, lot[0]), lot
@@ -70,7 +70,7 @@ def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None
 
 def start(market: Market, queue: Queue, jobs: list[Job]) -> None:
     """Start the clock on jobs that are bound to their workers."""
-    market.progress(queue, jobs, "claimed")
+    market.transition(queue, jobs, "claimed")
     record, running_ms, now_ms, waited_ms = market.record, market.due_in(0), market.now_ms, 0
     for job in jobs:
         job.due_ms = running_ms + job.timeout_ms
@@ -117,7 +117,7 @@ def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> No
     pay(market, queue, worker, lot, [job.reward for job in lot])
     if worker.address != lot[0].creator:
         worker.completed += len(lot)
-    market.progress(queue, lot, "completed")
+    market.transition(queue, lot, "completed")
 
 
 def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: int) -> int:

@@ -119,9 +119,7 @@ def close_task(market: Market, signer: str, order: CloseTask) -> None:
     for id in task.jobs:
         close(market, queue, market.jobs[id])
     market.return_rent("task_closed", queue, signer, 0, task.id)
-    queue.tasks[task.state] -= 1
-    del market.tasks[task.id]
-    market.changed.tasks[task.id] = None
+    market.remove_task(queue, task)
     if task.payload_hash is not None:
         market.attachments["task_payloads"][task.id] = None
     if task.idempotency_key is not None:

@@ -102,7 +102,7 @@ def require_access(queue: Queue, worker: Worker) -> None:
 
 
 def room(queue: Queue, worker: Worker) -> tuple[int, int]:
-    """The worker's free slots, and its free stake beyond the queue's least. A job needs a slot, and no shortfall."""
+    """The worker's free slots, and its free stake less `min_stake`. A job needs a slot, and that to be 0 or more."""
     return worker.max_active - worker.active, worker.free_stake - queue.terms.min_stake
 
 

@@ -1,13 +1,15 @@
-"""The little that the store asks of a database."""
+"""What the store needs from a database, which SQLite and PostgreSQL each provide."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Final, TypeVar
 
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.limits import MIB
 from piecework.store.schema import Table
 
 T = TypeVar("T")
@@ -16,6 +18,8 @@ Row = tuple[Any, ...]
 # Both databases take over 30,000 parameters, but long statements are slow to plan and crowd their caches.
 _MOST_PER_STATEMENT: Final = 512
 _MOST_KEYS: Final = 1024
+_PAGE_ROWS: Final = 2048
+_PAGE_BYTES: Final = 4 * MIB
 
 
 class StoreError(PieceworkError):
@@ -24,6 +28,10 @@ class StoreError(PieceworkError):
 
 class FormatError(PieceworkError):
     """The database holds something that this release cannot open."""
+
+
+class NoMarket(FormatError):
+    """The database does not exist, or is empty."""
 
 
 class Write:
@@ -60,12 +68,35 @@ class Database(ABC):
     name: str
 
     @abstractmethod
+    def __init__(self, location: str, *, create: bool) -> None:
+        """Connect. With `create`, a missing file is made."""
+
+    @staticmethod
+    @abstractmethod
+    def name_of(location: str) -> str:
+        """The `name` that a connection to `location` has."""
+
+    @abstractmethod
     def query(self, sql: str, *params: Any) -> list[Row]: ...
 
     def find(self, table: Table, keys: Sequence[Any]) -> list[Row]:
         """The rows with these keys."""
         select = f"SELECT * FROM {table.name} WHERE {table.key[0]} IN"
         return [row for some in _key_lists(keys) for row in self.query(f"{select} ({marks(len(some))})", *some)]
+
+    def pages(self, table: Table) -> Iterator[list[Row]]:
+        """Every row, in order, about 4 MiB at a time however large the rows are. Use it in a `read_transaction`."""
+        key = ", ".join(table.key)
+        size = " + ".join(["0", *(f"length({name})" for name, kind in table.columns.items() if kind == "bytes")])
+        rest, after = f"FROM {table.name} ORDER BY {key} LIMIT ?", list[Any]()
+        # Neither database reads a value to tell its length.
+        while sizes := self.query(f"SELECT {size} {rest}", *after, _PAGE_ROWS):
+            while sizes:
+                count = min(len(sizes), 1 + bisect_left(list(accumulate(row[0] for row in sizes)), _PAGE_BYTES))
+                rows, sizes = self.query(f"SELECT * {rest}", *after, count), sizes[count:]
+                after = [rows[-1][list(table.columns).index(name)] for name in table.key]
+                rest = f"FROM {table.name} WHERE ({key}) > ({marks(len(after))}) ORDER BY {key} LIMIT ?"
+                yield rows
 
     @abstractmethod
     def write(self, write: Write) -> None:
@@ -83,6 +114,9 @@ class Database(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Wait for `write_behind`, so that other connections see it."""
+
+    def require_durable(self) -> None:  # noqa: B027
+        """Raise if the database is set up so that a power cut can lose a commit."""
 
     @abstractmethod
     def read_transaction(self) -> AbstractContextManager[None]:
@@ -122,7 +156,7 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def _key_lists(keys: Sequence[T]) -> Iterator[list[T]]:
-    """Like `chunks`, but in fewer round trips: a list is filled up by naming a key again."""
+    """Like `chunks`, but in fewer round trips: a list is padded to a power of two by repeating a key."""
     for start in range(0, len(keys), _MOST_KEYS):
         some = list(keys[start : start + _MOST_KEYS])
         yield some + some[:1] * ((1 << (len(some) - 1).bit_length()) - len(some))
@@ -136,7 +170,3 @@ def insert_statement(table: Table, row_count: int) -> str:
         updates = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name not in table.key)
         sql += f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {updates}"
     return sql
-
-
-def is_postgres(location: str) -> bool:
-    return location.startswith(("postgresql://", "postgres://"))

@@ -1,7 +1,7 @@
-"""Numbered items, stored in runs: consecutive ids that agree in every indexed column share one row.
+"""Jobs, tasks and attachments, stored in packed rows: consecutive ids that have the same labels share one row.
 
-Jobs are mostly posted, claimed and finished in order, so this writes a hundredth of the rows. Where they are not, it
-comes down to a row for each.
+An item's labels are its values in the table's indexed columns. Jobs are mostly posted, claimed and finished in order,
+so this writes a hundredth of the rows. At worst, each item has a row of its own.
 """
 
 from bisect import bisect_left, bisect_right
@@ -20,10 +20,9 @@ T = TypeVar("T")
 S = TypeVar("S")
 Labels = tuple[str, ...]
 
-# A members never crosses a multiple of this, which bounds both the search for an id and the cost of changing one item.
+# A row's ids never cross a multiple of this, which bounds both the search for an id and the cost of changing one item.
 BLOCK: Final = 128
 _PAGE_ROWS: Final = 2000
-_LARGE_PAGE_ROWS: Final = 32
 _SAMPLE_ROWS: Final = 300
 _MOST_ROW_BYTES: Final = 128 * 1024
 
@@ -31,6 +30,8 @@ _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 class PackedTable(Generic[T]):
+    """A table of packed rows, read and written as a mapping from id to item."""
+
     def __init__(
         self, database: Database, table: Table, item_type: type[T], labels: Callable[[T], Labels] | None = None
     ) -> None:
@@ -78,17 +79,15 @@ class PackedTable(Generic[T]):
             yield from enumerate(map(summary, self._decode_items(items)), first)
 
     def checked(self, expected: Mapping[int, T]) -> Iterator[list[T]]:
-        """Every members. Encoding is quicker than decoding, so only one that is not as `expected` is decoded."""
+        """Every row's items. Encoding is quicker than decoding, so a row is decoded only if it is not as `expected`."""
         for first, last, items in self._all_rows():
             members: list[Any] = list(map(expected.get, range(first, min(last + 1, first + BLOCK))))
             yield members if encode(members) == items and all(members) else self._decode_items(items)
 
     def _all_rows(self) -> Iterator[tuple[int, int, bytes]]:
-        sql = f"SELECT id, last_id, items FROM {self._table.name} WHERE id > ? ORDER BY id LIMIT {_LARGE_PAGE_ROWS}"
-        after = 0
-        while rows := self._database.query(sql, after):
-            for after, last, items in rows:
-                yield after, last, decompress(items)
+        for rows in self._database.pages(self._table):
+            for first, last, *_, items in rows:
+                yield first, last, decompress(items)
 
     def newest_ids(self, where: Mapping[str, str], before: int, limit: int) -> list[int]:
         """`where` has a state, and any other indexed columns."""
@@ -119,7 +118,7 @@ class PackedTable(Generic[T]):
         return int(rows[0][0]) if rows else None
 
     def replace(self, write: Write, changes: Mapping[int, T | None]) -> None:
-        """Like `save`, for the one writer of a table in which any id may have an older version."""
+        """Like `save`, but works out which ids may be stored already. Nothing else may write to the table."""
         if self._highest_id is None:
             rows = self._database.query(f"SELECT last_id FROM {self._table.name} ORDER BY id DESC LIMIT 1")
             self._highest_id = int(rows[0][0]) if rows else 0
@@ -131,7 +130,7 @@ class PackedTable(Generic[T]):
         """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""
         old_rows = self._covering(maybe_stored, "packed.id, packed.last_id")
         write.delete(self._table, [first for first, _ in old_rows])
-        # Only runs that are partly kept are read: a thousand large attachments would not fit in memory.
+        # Only rows that are partly kept are read: a thousand large attachments would not fit in memory.
         partly_kept = [first for first, last in old_rows if not all(id in changes for id in range(first, last + 1))]
         rows = [
             _row(start, row[3:-1], members)

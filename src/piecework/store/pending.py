@@ -1,45 +1,65 @@
-"""What rides along with a log entry until a checkpoint has it."""
+"""The `pending` table: the records that each recent entry changed, kept until a checkpoint has them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from types import GenericAlias
+from typing import Any, Final
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
-from piecework.protocol.delta import PROGRESS, Delta, Progress
+from piecework.protocol.delta import Delta
 from piecework.protocol.records import Job
 from piecework.store.encoding import decompress
 
+# A job that was only claimed, submitted or approved is stored as a transition, which halves the bytes. A transition has
+# these fields, and then every field that was added to `Job` after format 2, so that recovery cannot lose a new one.
+_FORMAT_2_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
+_FORMAT_2_JOB_FIELDS: Final = 27
+_TRANSITION: Final = (*_FORMAT_2_TRANSITION, *Job.__struct_fields__[_FORMAT_2_JOB_FIELDS:])
+_TYPES: Final = {field.name: field.type for field in fields(Job)}
+
+transition_of: Final = attrgetter(*_TRANSITION)
+
 
 class CommittedTransaction(Struct, array_like=True, gc=False):
-    """A committed transaction."""
-
     id: bytes
     position: int
     expires_ms: int
 
 
 class Pending(Struct, forbid_unknown_fields=True):
-    """A job that has only made `progress` can be left out of `delta`, which saves half of the bytes."""
+    """One entry's changes. A job in `transitions` need not be in `delta`."""
 
     delta: Delta
     transactions: list[CommittedTransaction]
-    progress: list[Progress] = []
+    transitions: list[Any] = msgspec.field(default=[], name="progress")
 
 
 _decode = msgspec.msgpack.Decoder(Pending).decode
 
 
+def _typed(transitions: list[Any]) -> Iterator[dict[str, Any]]:
+    """One entry's transitions, by field. Those that an earlier release wrote lack the newer fields."""
+    names = _TRANSITION[: len(transitions[0])] if transitions else ()
+    row_type = GenericAlias(tuple, tuple(_TYPES[name] for name in names))
+    return (dict(zip(names, row, strict=True)) for row in msgspec.convert(transitions, GenericAlias(list, row_type)))
+
+
 def read_pending(rows: Iterable[bytes], stored: Callable[[list[int]], dict[int, Job]]) -> Iterator[Pending]:
-    """With every changed job in `delta`. The tables may be ahead of a row, so only a job's last value is sure."""
+    """Each row, with the jobs of its transitions put in `delta`.
+
+    A transition is applied to the stored job, which may be newer than the row. So only a job's last value is exact.
+    """
     latest: dict[int, Job | None] = {}
     for row in rows:
         pending = _decode(decompress(row))
         changed = pending.delta.jobs
-        latest |= stored([id for id, *_ in pending.progress if id not in latest and id not in changed])
-        for progress in pending.progress:
-            # One that the tables lack was closed later.
-            job = latest.get(id := progress[0])
-            changed.setdefault(id, job and replace(job, **dict(zip(PROGRESS, progress, strict=True))))
+        latest |= stored([id for id, *_ in pending.transitions if id not in latest and id not in changed])
+        for values in _typed(pending.transitions):
+            # A job that the tables lack was closed later.
+            job = latest.get(id := values["id"])
+            changed.setdefault(id, job and replace(job, **values))
         latest |= changed
         yield pending

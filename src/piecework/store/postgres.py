@@ -13,7 +13,7 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import count
 from typing import Any, Final
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -23,7 +23,7 @@ from psycopg.types.numeric import Int8BinaryDumper
 from piecework.store.database import Database, FormatError, Row, StoreError, Write, insert_statement
 from piecework.store.schema import TABLES, ColumnType, Table, definitions
 
-# The writer beats every second.
+# How long a standby waits before it deposes a writer, which should beat every second.
 SILENCE_S: Final = 3.0
 
 _TYPES: Final[dict[ColumnType, str]] = {"int": "bigint", "text": 'text COLLATE "C"', "bytes": "bytea"}
@@ -36,10 +36,15 @@ _DEFAULTS: Final = {
     "tcp_user_timeout": "10000",
     "target_session_attrs": "read-write",
 }
+# Every query has an index made for it, and tables grow too fast for the planner's statistics to keep up.
+# Below `on`, a commit returns before it is on disk here or on the synchronous standby. It is set even where it is `on`
+# already, so that a change to the server's configuration cannot lower it.
 _SESSION: Final = """
     SELECT set_config('search_path', ?, false), set_config('jit', 'off', false),
            set_config('enable_seqscan', 'off', false), set_config('enable_bitmapscan', 'off', false),
-           CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
+           set_config('synchronous_commit',
+                      CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END,
+                      false)
 """
 _LEASE_HOLDER: Final = """
     SELECT pid, state_change, state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'
@@ -69,43 +74,76 @@ def _statements(write: Write) -> list[tuple[str, Sequence[Any]]]:
     return list(write.each_statement())
 
 
-def _split_market(url: str) -> tuple[str, str]:
-    """The URL as libpq takes it, and the name in its `market` parameter."""
-    base, _, query = url.partition("?")
-    params = dict(parse_qsl(query))
-    market = params.pop("market", "default")
+def _parse(url: str) -> tuple[dict[str, Any], str]:
+    """libpq's reading of the URL, and the name in its `market` parameter. Nothing else in the URL is touched."""
+    # As in libpq, the user and password run to the first @, and may have a ? in them.
+    base, query = re.findall(r"(?s)\A(\w+://(?:[^@/]*@)?[^?]*)\??(.*)", url)[0]
+    params = [param for param in query.split("&") if param and not param.startswith("market=")]
+    market = unquote(["default", *re.findall(r"(?:^|&)market=([^&]*)", query)][-1])
     if not re.fullmatch(r"[a-z0-9_]{1,48}", market):
         raise FormatError(f"{market!r} cannot name a market. Use up to 48 lower-case letters, digits and _.")
-    return f"{base}?{urlencode(params, quote_via=quote)}" if params else base, market
+    with suppress(psycopg.ProgrammingError):
+        given = conninfo_to_dict(f"{base}?{'&'.join(params)}" if params else base)
+        # With a bare @ or / in the password, libpq takes a part of it for the host or the database, and prints it.
+        if "@" not in re.sub(r"\A\w+://[^@/]*@", "", base):
+            return given, market
+    # libpq's own message would repeat the password.
+    raise FormatError(
+        "the PostgreSQL URL is malformed. Write: postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "with %40 for any other @, and in the password %2F for / and %25 for %."
+    )
+
+
+def _backend_pid(connection: psycopg.Connection[Row]) -> int:
+    return int(connection.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
 
 
 class Postgres(Database):
     allows_standby = True
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        conninfo, market = _split_market(url)
-        try:
-            given = conninfo_to_dict(conninfo)
-        except psycopg.ProgrammingError:
-            # libpq's own message would repeat the password.
-            raise FormatError("the PostgreSQL URL is malformed. Write: postgresql://USER@HOST:PORT/DATABASE") from None
-        self.name = f"market {market} in PostgreSQL at {given.get('host', 'localhost')}/{given.get('dbname', '')}"
+    @staticmethod
+    def name_of(location: str) -> str:
+        given, market = _parse(location)
+        server = given.get("host", "localhost") + (f":{given['port']}" if "port" in given else "")
+        return f"market {market} in PostgreSQL at {server}/{given.get('dbname', '')}"
+
+    def __init__(self, location: str, *, create: bool = False, check_pooling: bool = True) -> None:
+        self._url = location
+        self.name = self.name_of(location)
+        given, market = _parse(location)
         self._schema = f"piecework_{market}"
         self._lock_key = int.from_bytes(sha256(self._schema.encode()).digest()[:8]) >> 1
         self._guard = threading.RLock()
         self._unflushed: ExitStack | None = None
         self._last_sign: object = None
         self._silent_since = 0.0
-        options: dict[str, Any] = {**_DEFAULTS, **given}
-        with self._errors():
-            self._connection = psycopg.connect(**options, autocommit=True, prepare_threshold=1)
+        # In a database whose encoding is SQL_ASCII, text would otherwise come back as bytes.
+        options: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "UTF8", "autocommit": True}
+        with self._errors(), ExitStack() as on_failure:
+            self._connection = psycopg.connect(**options, prepare_threshold=1)
+            on_failure.callback(self._connection.close)
+            if check_pooling:
+                self._require_own_session(options)
             self._connection.prepared_max = 512
             # Otherwise an integer's type follows its size, and each mix of sizes is a statement to prepare.
             self._connection.adapters.register_dumper(int, Int8BinaryDumper)
             self._cursor = psycopg.RawCursor(self._connection)
-        # Every query has an index made for it, and tables grow too fast for the planner's statistics to keep up.
-        self.query(_SESSION, self._schema)
+            self.query(_SESSION, self._schema)
+            on_failure.pop_all()
+
+    def _require_own_session(self, options: dict[str, Any]) -> None:
+        """The lease, the schema and `synchronous_commit` belong to a session, so it must not be shared or swapped."""
+        pid = _backend_pid(self._connection)
+        # Only a pooler makes up the process id that it announces.
+        if pid == self._connection.info.backend_pid:
+            return
+        with psycopg.connect(**options) as other:
+            # A pooler hands out its sessions in rotation, which changes ours, or newest first, which shares it.
+            if _backend_pid(self._connection) != pid or _backend_pid(other) == pid:
+                raise FormatError(
+                    f"{self.name} is behind a pooler that shares sessions between clients, which could give the "
+                    "market two writers. Connect to PostgreSQL directly, or set the pooler to session mode."
+                )
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -133,7 +171,7 @@ class Postgres(Database):
 
     @contextmanager
     def writing(self, write: Write) -> Iterator[bool]:
-        # The guard is held throughout, or another thread could be the one to hear of a failure.
+        # The lock is held throughout. Otherwise another thread's query could flush this write, and take its error.
         with self._errors():
             self.write_behind(write)
             sent = self._unflushed
@@ -192,14 +230,22 @@ class Postgres(Database):
                 for column, kind in table.columns.items()
                 if kind == "bytes" and column not in table.key
             ),
-            # Given statistics, the planner expects a common value soon, and walks the whole table where it is not.
+            # With statistics, the planner scans by id for a common value, which reads the whole table if it is far.
             *(
                 f"ALTER TABLE {table.name} " + ", ".join(f"ALTER {name} SET STATISTICS 0" for name in table.columns)
                 for table in TABLES
             ),
         ]
 
+    def require_durable(self) -> None:
+        if self.query("SELECT current_setting('fsync')") != [("on",)]:
+            raise StoreError(
+                f"{self.name}: the server has fsync = off, so a power cut would lose payments. Turn it on: "
+                "ALTER SYSTEM SET fsync = on; SELECT pg_reload_conf();"
+            )
+
     def try_lease(self) -> bool:
+        self.require_durable()
         if self.query("SELECT pg_try_advisory_lock(?::bigint)", self._lock_key)[0][0]:
             # The writer looks up by key alone, and planning a list of 500 keys costs more than finding them.
             self.query("SELECT set_config('plan_cache_mode', 'force_generic_plan', false)")
@@ -216,7 +262,7 @@ class Postgres(Database):
         return False
 
     def another(self) -> "Postgres":
-        return Postgres(self._url)
+        return Postgres(self._url, check_pooling=False)
 
     def close(self) -> None:
         with self._guard:

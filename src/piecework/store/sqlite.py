@@ -1,47 +1,109 @@
-"""SQLite, where the lease is a lock on a file beside the database."""
+"""SQLite, where the lease is a lock on a file beside the database.
 
+Recent commits are in a second file, the WAL, and SQLite opens a database that has lost its WAL as if they had never
+happened. So while a market is served, the main file carries a mark, and the WAL holds the change that clears it. Read
+together they show no mark, and neither does the main file once any program has closed the database properly.
+"""
+
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final
 
 from filelock import FileLock, Timeout
 
-from piecework.store.database import Database, FormatError, Row, StoreError, Write
+from piecework.protocol.limits import MIB
+from piecework.store.database import Database, FormatError, NoMarket, Row, StoreError, Write
 from piecework.store.schema import LOG, MARKET, TABLES, ColumnType, definitions
 
 IN_MEMORY: Final = ":memory:"
+# The first that takes over 999 parameters in a statement.
+LOWEST_VERSION: Final = (3, 32)
 
 _TYPES: Final[dict[ColumnType, str]] = {"int": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
-_SETTINGS: Final = ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "cache_size = -32000")
+_WAL_BYTES: Final = 4 * MIB
+_SETTINGS: Final = (
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "cache_size = -32000",
+    # SQLite's own merging of the WAL would clear the mark, so `_merge_wal` takes its place.
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {_WAL_BYTES}",
+)
+
+
+def _size(path: str) -> int:
+    return Path(path).stat().st_size if Path(path).exists() else 0
 
 
 class SQLite(Database):
     allows_standby = False
 
+    @staticmethod
+    def name_of(location: str) -> str:
+        return location if location == IN_MEMORY else str(Path(location).expanduser().resolve())
+
     def __init__(self, location: str, *, create: bool) -> None:
-        self.name = location if location == IN_MEMORY else str(Path(location).expanduser().resolve())
+        if sqlite3.sqlite_version_info < LOWEST_VERSION:
+            raise FormatError(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and Piecework needs "
+                f"{'.'.join(map(str, LOWEST_VERSION))} or later. Use a Python that has a newer one, or PostgreSQL."
+            )
+        self.name = self.name_of(location)
+        self._wal = f"{self.name}-wal"
         self._guard = threading.RLock()
         self._lease = None if location == IN_MEMORY else FileLock(f"{self.name}.lock", thread_local=False, mode=0o600)
+        self._open_files: dict[str, os.stat_result] = {}
+        self._merge_at_bytes = -1
+        # When this connection last changed the main file.
+        self._merged_ns: int | None = None
         with self._errors():
-            if location != IN_MEMORY and not Path(self.name).exists():
-                if not create:
-                    raise FormatError(f"there is no database at {self.name}.")
-                Path(self.name).parent.mkdir(parents=True, exist_ok=True)
-                # It holds every payload and result. SQLite gives its journal files the same mode.
-                Path(self.name).touch(mode=0o600)
+            if location != IN_MEMORY:
+                self._find_file(create=create)
             self._connection = sqlite3.connect(
                 self.name, isolation_level=None, check_same_thread=False, cached_statements=512
             )
         try:
-            self.has_schema()
+            has_schema = self.has_schema()
             for setting in _SETTINGS:
                 self.query(f"PRAGMA {setting}")
+            self._require_wal(has_schema=has_schema)
         except BaseException:
             self._connection.close()
             raise
+
+    def _find_file(self, *, create: bool) -> None:
+        path = Path(self.name)
+        # SQLite would delete such a WAL.
+        if _size(self._wal) and not _size(self.name):
+            raise FormatError(
+                f"{self._wal} has a market's latest commits, but its database {path.name} is gone. Put that back, "
+                f"or move {path.name}-wal to where it is now. If the database is lost, delete {path.name}-wal."
+            )
+        if not path.exists():
+            if not create:
+                raise NoMarket(f"there is no database at {self.name}.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # It holds every payload and result. SQLite gives its journal files the same mode.
+            path.touch(mode=0o600)
+        self._watch(self.name)
+
+    def _require_wal(self, *, has_schema: bool) -> None:
+        is_marked = has_schema and self.query("PRAGMA user_version") == [(1,)]
+        if _size(self._wal):
+            if is_marked:
+                # The writer was killed during a merge.
+                self.query("PRAGMA user_version = 0")
+        # Version 0.1 set no mark, but a young market of its making has even its tables in the WAL.
+        elif is_marked or (not has_schema and self.query("PRAGMA journal_mode") == [("wal",)]):
+            accept = f"run: sqlite3 {self.name} 'PRAGMA user_version = 0'" if is_marked else "delete it."
+            raise FormatError(
+                f"{self.name} was moved or copied without its -wal file, which has the latest commits. Put that beside "
+                f"it as {Path(self._wal).name}, or restore a backup. To go on without those commits, {accept}"
+            )
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -59,10 +121,41 @@ class SQLite(Database):
 
     def write(self, write: Write) -> None:
         execute = self._connection.execute
-        with self._errors(), self._connection:
-            execute("BEGIN IMMEDIATE")
-            for sql, params in write.each_statement():
-                execute(sql, params)
+        with self._errors():
+            with self._connection:
+                execute("BEGIN IMMEDIATE")
+                for sql, params in write.each_statement():
+                    execute(sql, params)
+            if self.name == IN_MEMORY:
+                return
+            # A commit to a deleted file succeeds. Checking after it, not before, leaves no gap for the deletion.
+            files = self._unmoved_files()
+            if self._merged_ns not in (None, files[self.name].st_mtime_ns):
+                raise StoreError(f"another program wrote to {self.name} while it was in use.")
+            if self._wal not in files or files[self._wal].st_size > self._merge_at_bytes:
+                self._merge_wal()
+
+    def _merge_wal(self) -> None:
+        """Copy the WAL into the main file along with the mark, and begin a new WAL by clearing the mark."""
+        for pragma in ("journal_mode = WAL", "user_version = 1", "wal_checkpoint(PASSIVE)", "user_version = 0"):
+            self.query(f"PRAGMA {pragma}")
+        self._watch(self._wal, f"{self.name}-shm")
+        files = self._unmoved_files()
+        self._merged_ns, wal_bytes = files[self.name].st_mtime_ns, files[self._wal].st_size
+        # A long read, such as a backup, keeps the old WAL going. Trying again at every commit would only slow them.
+        self._merge_at_bytes = _WAL_BYTES + (wal_bytes if wal_bytes > _WAL_BYTES else 0)
+
+    def _watch(self, *paths: str) -> None:
+        self._open_files = {path: Path(path).stat() for path in paths} | self._open_files
+
+    def _unmoved_files(self) -> dict[str, os.stat_result]:
+        """The status of each open file. Raises unless a restart would find these same files."""
+        with suppress(OSError):
+            # `Path.stat` takes twice as long, and this is part of every commit.
+            files = {path: os.stat(path) for path in self._open_files}  # noqa: PTH116
+            if all(map(os.path.samestat, files.values(), self._open_files.values())):
+                return files
+        raise StoreError(f"{self.name}, or a file that goes with it, was deleted, moved or replaced while in use.")
 
     @contextmanager
     def read_transaction(self) -> Iterator[None]:
@@ -92,13 +185,22 @@ class SQLite(Database):
                 self._lease.acquire(blocking=False)
             except Timeout:
                 return False
+            self._watch(self._lease.lock_file)
         return True
 
     def another(self) -> "SQLite":
+        self._unmoved_files()
         return self if self.name == IN_MEMORY else SQLite(self.name, create=False)
 
     def close(self) -> None:
         with self._guard:
+            try:
+                self._unmoved_files()
+            except StoreError:
+                # SQLite would leave the WAL as it is: lost to a main file that was moved, and applied to any other
+                # that takes its place. The open files can still be merged, whatever became of their names.
+                with suppress(StoreError):
+                    self.query("PRAGMA wal_checkpoint(TRUNCATE)")
             self._connection.close()
         if self._lease is not None:
             self._lease.release(force=True)

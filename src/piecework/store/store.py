@@ -13,7 +13,7 @@ from piecework.protocol.delta import Delta
 from piecework.protocol.log import StoredEntry
 from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
 from piecework.store import schema
-from piecework.store.database import Database, FormatError, Write, is_postgres
+from piecework.store.database import Database, FormatError, NoMarket, Write
 from piecework.store.encoding import encode, encode_compressed
 from piecework.store.log import Log, log_row
 from piecework.store.packed_table import Labels, PackedTable
@@ -22,27 +22,36 @@ from piecework.store.sqlite import SQLite
 
 Attached = Mapping[Role, Mapping[int, bytes | None]]
 
-# For less than this, it costs more to arrange to work meanwhile than to wait.
+# A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
 _QUICKLY_WRITTEN_BYTES: Final = 8192
 
 
 class Beat(NamedTuple):
-    """The writer's last known time, and its URL."""
+    """What a heartbeat stores: when the market was last known to be serving, and the writer's URL."""
 
     clock_ms: int
     writer: str
 
 
-def connect(location: str, *, create: bool) -> Database:
-    if not is_postgres(location):
+def _database_type(location: str) -> type[Database]:
+    if not location.startswith(("postgresql://", "postgres://")):
         if "://" in location:
             raise FormatError(f"a database is a file's path or a postgresql:// URL, not {location.split(':')[0]}://.")
-        return SQLite(location, create=create)
+        return SQLite
     try:
         from piecework.store.postgres import Postgres
     except ImportError:
         raise FormatError("PostgreSQL needs its driver. Install Piecework with the extra [postgres].") from None
-    return Postgres(location)
+    return Postgres
+
+
+def database_name(location: str) -> str:
+    """A file's full path, or a description of a URL that has no password in it."""
+    return _database_type(location).name_of(location)
+
+
+def connect(location: str, *, create: bool) -> Database:
+    return _database_type(location)(location, create=create)
 
 
 def _job_labels(job: Job) -> Labels:
@@ -58,6 +67,8 @@ def _key_digest(key: str) -> bytes:
 
 
 class Store:
+    """The market's tables, as typed reads and writes. It holds no rule and no state of the market."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self.log = Log(database)
@@ -73,7 +84,7 @@ class Store:
             if store.database.has_schema():
                 store.require_format()
             elif not create:
-                raise FormatError(f"there is no market in {store.database.name}.")
+                raise NoMarket(f"there is no market in {store.database.name}.")
         except BaseException:
             store.close()
             raise
@@ -103,12 +114,12 @@ class Store:
         write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
         self.database.write(write)
 
-    def upgrade(self) -> None:
-        """Format 2 only adds to what `pending` can hold, so the mark is all that has to change."""
-        self.database.query("UPDATE market SET format = ? WHERE format = 1 RETURNING id", schema.FORMAT_VERSION)
-
-    def write_beat(self, lease: Beat) -> None:
-        self.database.query("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ? RETURNING id", *lease)
+    def write_beat(self, beat: Beat) -> None:
+        # PostgreSQL's settings can change while it runs.
+        self.database.require_durable()
+        write = Write()
+        write.execute("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ?", *beat)
+        self.database.write(write)
 
     @contextmanager
     def appending(self, entry: StoredEntry, pending: Pending, attached: Attached) -> Iterator[bool]:
@@ -130,7 +141,7 @@ class Store:
     def checkpoint(
         self, position: int, delta: Delta, transactions: list[CommittedTransaction], subjects: Mapping[str, list[int]]
     ) -> int:
-        """Write records, and drop what rode along with the entries up to `position`. Returns the number of runs."""
+        """Write records, and delete `pending` up to `position`. Returns the number of packed rows written."""
         write = Write()
         groups: dict[str, Mapping[str, Struct]] = {
             "totals": {"": delta.totals},
@@ -158,7 +169,7 @@ class Store:
             "DELETE FROM pending WHERE position > (SELECT checkpoint FROM market) AND position <= ?", position
         )
         write.execute("UPDATE market SET checkpoint = ?", position)
-        # Nobody waits for a checkpoint, and one that is lost is made again from what rides along with the log.
+        # No reply depends on a checkpoint, and one that is lost is made again from `pending`.
         self.database.write_behind(write)
         return row_count
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Final
@@ -11,14 +11,12 @@ from piecework.local.atomic import sync_folder
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MIB
 from piecework.store import schema
-from piecework.store.database import Database, Row, Write, marks
-from piecework.store.schema import Table
+from piecework.store.database import Database, Write
 from piecework.store.store import Store, connect
 
 Progress = Callable[[int], None]
 
-_WRITE_BYTES: Final = 16 * MIB
-_LARGE_ROWS: Final = (schema.LOG, schema.PENDING, *schema.ATTACHMENTS.values())
+_WRITE_BYTES: Final = 8 * MIB
 
 
 class TransferError(PieceworkError):
@@ -34,8 +32,11 @@ def backup(location: str, file: Path, on_progress: Progress = lambda _: None) ->
         draft = Path(folder) / file.name
         with closing(connect(str(draft), create=True)) as target:
             position = _copy(source, target, on_progress)
+            # This merges the WAL and, unlike closing, reports a full disk. The file then opens in a read-only folder.
+            target.query("PRAGMA journal_mode = DELETE")
         if os.path.lexists(file):
             raise taken
+        # `atomic_file` makes a hard link so as not to overwrite, and the drives that take backups often have none.
         draft.rename(file)
     sync_folder(file.parent)
     return position
@@ -69,7 +70,7 @@ def _copy(source: Store, target: Database, on_progress: Progress) -> int:
         if last is None:
             raise TransferError(f"there is no market in {source.database.name}.")
         for table in tables:
-            for rows in _pages(source.database, table):
+            for rows in source.database.pages(table):
                 write.insert(table, rows)
                 size += sum(len(value) if isinstance(value, bytes | str) else 8 for row in rows for value in row)
                 if size >= _WRITE_BYTES:
@@ -80,13 +81,3 @@ def _copy(source: Store, target: Database, on_progress: Progress) -> int:
     write.execute("UPDATE market SET format = ?, checkpoint = ?, clock_ms = ?", *state)
     target.write(write)
     return last[0]
-
-
-def _pages(database: Database, table: Table) -> Iterator[list[Row]]:
-    key, key_at = ", ".join(table.key), [list(table.columns).index(name) for name in table.key]
-    select, order = f"SELECT * FROM {table.name}", f"ORDER BY {key} LIMIT {32 if table in _LARGE_ROWS else 2048}"
-    rows = database.query(f"{select} {order}")
-    while rows:
-        yield rows
-        after = [rows[-1][at] for at in key_at]
-        rows = database.query(f"{select} WHERE ({key}) > ({marks(len(after))}) {order}", *after)
