@@ -86,7 +86,7 @@ def test_keys(capsys):
     ("arguments", "unwanted"),
     [
         (["--help"], {"asyncio", "msgspec", "nacl", "aiohttp", "markdown_it"}),
-        (["balance"], {"rich", "litestar", "sqlite3", "uvloop", "tenacity", "piecework.engine"}),
+        (["balance"], {"rich", "aiohttp.web", "sqlite3", "uvloop", "tenacity", "piecework.engine"}),
     ],
 )
 def test_start_up_loads_only_what_it_needs(cli, arguments, unwanted):

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from piecework.testing import Sandbox
@@ -6,5 +8,5 @@ from tests.dashboard.bench import Bench
 
 @pytest.fixture
 def bench():
-    with Sandbox() as box:
-        yield Bench(box)
+    with Sandbox() as box, ExitStack() as cleanup:
+        yield Bench(box, cleanup)

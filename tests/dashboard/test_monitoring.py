@@ -1,7 +1,6 @@
 import json
 
 import httpx
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from piecework.engine.reserves import Reserves
@@ -89,6 +88,6 @@ def test_a_standby_is_alive_but_not_ready(site, postgres):
 
 def test_a_fault_in_an_api_route_is_logged_with_its_route(bench, monkeypatch, caplog):
     monkeypatch.setattr(Service, "authenticate", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        bench.guest().request("GET", "/v1/jobs?kind=private")
+    assert bench.guest().request("GET", "/v1/jobs?kind=private").status_code == 500
+    assert caplog.records[0].exc_info[0] is ZeroDivisionError
     assert [(record.event, record.route) for record in caplog.records] == [("request_failed", "/v1/jobs")]

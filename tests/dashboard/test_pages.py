@@ -199,3 +199,15 @@ def test_a_live_page_is_sent_again_only_after_a_change(bench):
 def test_a_strange_url_gets_a_page_that_says_so(bench, status, paths):
     alice = bench.visitor("alice")
     assert {path: alice.get(path).status_code for path in paths} == dict.fromkeys(paths, status)
+
+
+def test_a_path_may_end_in_a_slash(bench):
+    alice = bench.visitor("alice")
+    assert [alice.read(path) for path in ("/", "/jobs/")] == [alice.read(path) for path in ("", "/jobs")]
+
+
+def test_assets_are_cached_for_good_and_no_other_file_is_served(bench):
+    guest = bench.guest()
+    style = guest.get("/static/base.css").headers
+    assert (style["content-type"], style["cache-control"]) == ("text/css; charset=utf-8", "max-age=31536000, immutable")
+    assert [guest.get(f"/static/{name}").status_code for name in ("..%2Froutes.py", "vendor")] == [404, 404]

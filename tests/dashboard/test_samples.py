@@ -1,4 +1,5 @@
 import random
+from contextlib import ExitStack
 
 from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.limits import DAY, HOUR, MINUTE, SECOND
@@ -15,8 +16,8 @@ def series(bench, queue, span):
 
 def test_every_span_matches_the_payments_through_gaps_and_crashes(database):
     chance, payments = random.Random(1), []
-    with Sandbox(database) as box:
-        bench = Bench(box)
+    with Sandbox(database) as box, ExitStack() as cleanup:
+        bench = Bench(box, cleanup)
         bench.operator.send("create_queue", queue="other", arbiters=[bench.address("judge")], min_stake=0)
         bench.client("w1").send("register_worker", queue="other", stake=0)
         for _ in range(30):

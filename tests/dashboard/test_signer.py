@@ -6,10 +6,9 @@ import pytest
 
 from piecework.dashboard.signer import Signer
 from piecework.protocol.attachments import pack
+from piecework.server import serving
 from tests.dashboard.bench import CR, Visitor, words
 from tests.support.answers import answer
-
-ORIGIN = "http://127.0.0.1:1"
 
 
 class SignerClient(Visitor):
@@ -17,9 +16,13 @@ class SignerClient(Visitor):
         async def log_in():
             return "the market's link"
 
-        signer = Signer(bench.client(name)._inner, "http://market.test", 1, log_in, print)
-        super().__init__(signer.app(), bench.thread)
-        self.http.base_url, self.http.headers["origin"] = ORIGIN, ORIGIN
+        listener = serving.listen(port=0)
+        signer = Signer(
+            bench.client(name)._inner, "http://market.test", listener.socket.getsockname()[1], log_in, print
+        )
+        bench.serve(signer.app(), listener)
+        super().__init__(bench, listener.url)
+        self.http.headers["origin"] = listener.url
         self.code = signer.new_link().partition("#")[2]
         self.http.headers["authorization"] = f"Bearer {self.send('/open', code=self.code).json()['secret']}"
 

@@ -1,6 +1,5 @@
 """`piecework serve`."""
 
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +16,7 @@ from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
 from piecework.server import logs, serving
-from piecework.server.dispute_alarm import DisputeAlarm
+from piecework.server.app import run_node
 
 
 def serve(
@@ -74,17 +73,12 @@ def serve(
     found = partial(backing.found if backing.vault else default_founding, node_key)
     node = Node(location, settings, node_key=node_key or "node", found=found)
     vault_routes, start_bridge = backing.attach(node, node_key)
-    alarm = DisputeAlarm(node)
-    node.observers.append(alarm.observe)
 
     def on_ready() -> None:
         if log_format == "json":
             logs.log.info("Serving at %s", listener.url, extra={"event": "serving", "url": listener.url})
         else:
             say(welcome(node, listener.url))
-        alarm.check()
         start_bridge()
 
-    # Ctrl-C is how a server is meant to be stopped, and it has shut down cleanly by the time this is raised.
-    with suppress(KeyboardInterrupt):
-        serving.serve(node, listener, on_ready, [Dashboard(node).router(), *vault_routes])
+    run_node(node, listener, [*Dashboard(node).routes(), *vault_routes], on_ready)

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Final
 
-import uvicorn
 from cyclopts import Parameter
-from litestar import Litestar
 
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client
@@ -52,10 +51,8 @@ def witness(
 
     async def serve() -> None:
         async with chain, witnessing(chain, vault, key, ",".join(urls), cluster.poll_s) as witness:
-            app = Litestar(witness.routes(), openapi_config=None, logging_config=None)
-            server = uvicorn.Server(serving.configure(app, listener))
-            say(f"Witnessing {vault} as {key.address}, at {listener.url}")
-            await server.serve([listener.socket])
+            ready = partial(say, f"Witnessing {vault} as {key.address}, at {listener.url}")
+            await serving.serve(serving.application(witness.routes()), listener, ready)
 
     with listener.socket, suppress(KeyboardInterrupt):
         asyncio.run(serve())

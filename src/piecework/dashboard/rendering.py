@@ -1,16 +1,15 @@
 """Templates, assets and the headers that go with every page, on the server and in the signer alike."""
 
+import mimetypes
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlencode
 
+from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
-from litestar import Response, Router
-from litestar.datastructures import CacheControlHeader
-from litestar.static_files import create_static_files_router
 from markupsafe import Markup
 
 from piecework.dashboard import wording
@@ -20,14 +19,21 @@ from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
 
 _STATIC: Final = Path(__file__).with_name("static")
+_ASSETS: Final = {str(path.relative_to(_STATIC)): path.read_bytes() for path in sorted(_STATIC.rglob("*.*"))}
 # In every asset's URL, so that browsers can keep assets for good and still follow an upgrade.
-_ASSETS_VERSION: Final = sha256(b"".join(path.read_bytes() for path in sorted(_STATIC.rglob("*.*")))).hexdigest()[:12]
+_ASSETS_VERSION: Final = sha256(b"".join(_ASSETS.values())).hexdigest()[:12]
 _LAST_DATE_MS: Final = 253_402_300_799_000
 
 
-def assets() -> Router:
-    cache = CacheControlHeader(max_age=365 * 86_400, immutable=True)
-    return create_static_files_router(f"{ROOT}/static", [_STATIC], cache_control=cache)
+def assets_route() -> web.RouteDef:
+    async def asset(request: web.Request) -> web.Response:
+        if (name := request.match_info["name"]) not in _ASSETS:
+            raise web.HTTPNotFound
+        content_type = mimetypes.guess_type(name)[0] or "text/plain"
+        headers = {"cache-control": "max-age=31536000, immutable"}
+        return web.Response(body=_ASSETS[name], headers=headers, content_type=content_type, charset="utf-8")
+
+    return web.get(ROOT + "/static/{name:.+}", asset)
 
 
 def guard_headers(signer: str | None = None) -> dict[str, str]:
@@ -47,9 +53,11 @@ def guard_headers(signer: str | None = None) -> dict[str, str]:
     }
 
 
-def html(template: str, context: dict[str, Any], status: int = 200) -> Response[Any]:
+def html(template: str, context: dict[str, Any], status: int = 200) -> web.Response:
     body = _templates.get_template(f"{template}.html").render(context)
-    return Response(body, status_code=status, media_type="text/html", headers=guard_headers(context.get("signer")))
+    return web.Response(
+        text=body, status=status, content_type="text/html", headers=guard_headers(context.get("signer"))
+    )
 
 
 @pass_context

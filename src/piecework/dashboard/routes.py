@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, Final
+from functools import partial
+from typing import Final
 from urllib.parse import parse_qs
 
 import msgspec
-from litestar import Request, Response, Router, get, post
-from litestar.handlers import HTTPRouteHandler
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from piecework.dashboard import overview, people, review, search, work
 from piecework.dashboard.page_request import ROOT, Context, PageRequest
-from piecework.dashboard.rendering import assets, guard_headers, html
+from piecework.dashboard.rendering import assets_route, guard_headers, html
 from piecework.dashboard.sessions import LINK_MS, LOGIN_PURPOSE, SESSION_MS, Link, LinkRequest, Login, Passes
 from piecework.engine.node import Node
 from piecework.engine.service import Service
@@ -19,24 +20,23 @@ from piecework.protocol.credentials import token_holder
 from piecework.protocol.errors import Refused, Unavailable
 from piecework.protocol.queries import GetMarket
 from piecework.protocol.replies import Problem
-from piecework.server.wire import STATUS
+from piecework.server.wire import STATUS, json_response, read_body
 
 log = logging.getLogger("piecework.dashboard")
 
-AnyRequest = Request[Any, Any, Any]
-View = Callable[[PageRequest], Awaitable[Context | Response[Any]]]
+View = Callable[[PageRequest], Awaitable[Context | web.Response]]
 
 # A page's template has its view's name.
 _PAGES: Final[dict[str, View]] = {
     "": overview.overview,
     "/jobs": work.jobs,
-    "/jobs/{id:str}": work.job,
+    "/jobs/{id}": work.job,
     "/tasks": work.tasks,
-    "/tasks/{id:str}": work.task,
-    "/files/{noun:str}/{id:str}/{role:str}": work.download,
+    "/tasks/{id}": work.task,
+    "/files/{noun}/{id}/{role}": work.download,
     "/workers": people.workers,
     "/creators": people.creators,
-    "/keys/{address:str}": people.key,
+    "/keys/{address}": people.key,
     "/review": review.review,
     "/search": search.search,
 }
@@ -45,14 +45,29 @@ _SHOWN_HEADER: Final = "piecework-shown"
 _MOST_BODY_BYTES: Final = 4096
 
 
-def _redirect(path: str) -> Response[Any]:
-    return Response(b"", status_code=303, headers={**guard_headers(), "location": path})
+def _redirect(path: str) -> web.Response:
+    return web.Response(status=303, headers={**guard_headers(), "location": path})
 
 
-def _problem(error: Refused | Unavailable) -> Response[Any]:
-    refusal = error if isinstance(error, Refused) else Refused("unavailable", str(error))
-    context = {"code": refusal.code, "message": refusal.message, "writer": getattr(error, "writer", None)}
-    return html("problem", context, STATUS.get(refusal.code, 400))
+def _showing_refusals(handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (Refused, Unavailable) as error:
+            refusal = error if isinstance(error, Refused) else Refused("unavailable", str(error))
+            context = {"code": refusal.code, "message": refusal.message, "writer": getattr(error, "writer", None)}
+            return html("problem", context, STATUS.get(refusal.code, 400))
+
+    return handle
+
+
+async def _home(_: web.Request) -> web.Response:
+    return _redirect(ROOT)
+
+
+async def _login_form(_: web.Request) -> web.Response:
+    # The code is in the URL's fragment, so that no proxy logs it and no chat's link preview uses it up.
+    return html("login", {})
 
 
 def _cookie_name(service: Service) -> str:
@@ -60,53 +75,35 @@ def _cookie_name(service: Service) -> str:
     return f"piecework-{service.engine.market.genesis.id[:12]}"
 
 
-def _require_own_form(request: AnyRequest) -> None:
+def _require_own_form(request: web.Request) -> None:
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
         raise Refused("not_allowed", "another site sent this form.")
 
 
 class Dashboard:
+    """The pages that a node serves, and the sessions of those who read them."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._links = Passes(LINK_MS, node.clock.now_ms)
         self._sessions = Passes(SESSION_MS, node.clock.now_ms)
 
-    def router(self) -> Router:
-        @get("/")
-        async def home() -> Response[Any]:
-            return _redirect(ROOT)
+    def routes(self) -> list[web.RouteDef]:
+        handlers: list[tuple[str, str, Handler]] = [
+            ("GET", "/", _home),
+            ("POST", f"{ROOT}/links", self._link),
+            ("GET", f"{ROOT}/login", _login_form),
+            ("POST", f"{ROOT}/login", self._log_in),
+            ("POST", f"{ROOT}/logout", self._log_out),
+            *(("GET", ROOT + path, partial(self._show, view)) for path, view in _PAGES.items()),
+        ]
+        return [assets_route(), *(web.route(method, path, _showing_refusals(each)) for method, path, each in handlers)]
 
-        @post(f"{ROOT}/links")
-        async def links(request: AnyRequest) -> Response[Any]:
-            try:
-                return Response(Link(self._make_link(await request.body())), status_code=200)
-            except Refused as refusal:
-                return Response(Problem(refusal.code, refusal.message), status_code=STATUS.get(refusal.code, 400))
-
-        @get(f"{ROOT}/login")
-        async def login_form() -> Response[Any]:
-            # The code is in the fragment, where no proxy logs it and no chat's preview spends it.
-            return html("login", {})
-
-        @post(f"{ROOT}/login")
-        async def login(request: AnyRequest) -> Response[Any]:
-            _require_own_form(request)
-            return self._log_in(parse_qs((await request.body()).decode("latin-1")).get("code", [""])[0])
-
-        @post(f"{ROOT}/logout")
-        async def logout(request: AnyRequest) -> Response[Any]:
-            _require_own_form(request)
-            name, response = _cookie_name(self._node.service()), _redirect(ROOT)
-            self._sessions.take(request.cookies.get(name, ""))
-            response.delete_cookie(name, path=ROOT)
-            return response
-
-        return Router(
-            "/",
-            route_handlers=[home, links, login_form, login, logout, assets(), *map(self._route, _PAGES.items())],
-            exception_handlers=dict.fromkeys((Refused, Unavailable), lambda _, error: _problem(error)),
-            request_max_body_size=_MOST_BODY_BYTES,
-        )
+    async def _link(self, request: web.Request) -> web.Response:
+        try:
+            return json_response(Link(self._make_link(await read_body(request, _MOST_BODY_BYTES))))
+        except Refused as refusal:
+            return json_response(Problem(refusal.code, refusal.message), STATUS.get(refusal.code, 400))
 
     def _make_link(self, body: bytes) -> str:
         try:
@@ -123,38 +120,38 @@ class Dashboard:
             )
         return self._links.issue(Login(address, asked.https, asked.signer_port))
 
-    def _log_in(self, code: str) -> Response[Any]:
+    async def _log_in(self, request: web.Request) -> web.Response:
+        _require_own_form(request)
+        code = parse_qs((await read_body(request, _MOST_BODY_BYTES)).decode("latin-1")).get("code", [""])[0]
         name = _cookie_name(self._node.service())
         if (login := self._links.take(code)) is None:
             raise Refused("unauthenticated", "this link has been used, or is more than 5 minutes old.")
         log.info("%s opened the dashboard", login.address, extra={"event": "login", "address": login.address})
         response = _redirect(ROOT)
-        # Lax, since the way back from the signer is from another site. No GET changes anything.
         secret, max_age = self._sessions.issue(login), SESSION_MS // 1000
-        response.set_cookie(name, secret, max_age, path=ROOT, secure=login.https, httponly=True, samesite="lax")
+        # Lax and not Strict, since the signer links back from another site. That is safe, as no GET changes anything.
+        response.set_cookie(name, secret, max_age=max_age, path=ROOT, secure=login.https, httponly=True, samesite="lax")
         return response
 
-    def _route(self, page: tuple[str, View]) -> HTTPRouteHandler:
-        path, view = page
+    async def _log_out(self, request: web.Request) -> web.Response:
+        _require_own_form(request)
+        name, response = _cookie_name(self._node.service()), _redirect(ROOT)
+        self._sessions.take(request.cookies.get(name, ""))
+        response.del_cookie(name, path=ROOT)
+        return response
 
-        @get(ROOT + path)
-        async def show(request: AnyRequest) -> Response[Any]:
-            return await self._show(request, view)
-
-        return show
-
-    async def _show(self, request: AnyRequest, view: View) -> Response[Any]:
+    async def _show(self, view: View, request: web.Request) -> web.Response:
         service = self._node.service()
         login = self._sessions.find(request.cookies.get(_cookie_name(service), ""))
-        params = {name: value.strip() for name, value in request.query_params.items() if value.strip()}
-        page_request = PageRequest(self._node, service, login.address if login else None, params | request.path_params)
+        params = {name: value.strip() for name, value in request.query.items() if value.strip()}
+        page_request = PageRequest(self._node, service, login.address if login else None, params | request.match_info)
         if login is None and not service.engine.settings.public:
             raise Refused("unauthenticated", "this market is for its members.")
         market = await page_request.read(GetMarket())
         if request.headers.get(_SHOWN_HEADER) == str(market.position):
-            return Response(b"", status_code=204, headers=guard_headers())
+            return web.Response(status=204, headers=guard_headers())
         page = await view(page_request)
-        if isinstance(page, Response):
+        if isinstance(page, web.Response):
             return page
         common = {
             "view": view.__name__,

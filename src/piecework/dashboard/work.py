@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Final, get_args
 
-from litestar import Response
-from msgspec.structs import replace
+from aiohttp import web
 
 from piecework.dashboard.evidence import Exhibit, answer, differing_lines, gather, preview
 from piecework.dashboard.page_request import Context, PageRequest, checked
@@ -12,6 +11,7 @@ from piecework.dashboard.rendering import guard_headers
 from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
+from piecework.protocol.paging import pages
 from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
 from piecework.protocol.records import Job, JobState, TaskState
 from piecework.protocol.replies import Records
@@ -65,12 +65,8 @@ async def _timeline(request: PageRequest, noun: str) -> tuple[int, list[tuple[in
     """The id in the path, and its events. They outlive a job or a task that was closed."""
     query = checked(GetHistory, {noun: request.params["id"]})
     id, events = getattr(query, noun), list[tuple[int, Event]]()
-    while True:
-        history = await request.read(query)
+    async for history in pages(request.read, query):
         events += [(moment.time_ms, event) for moment in history.moments for event in moment.events]
-        if history.next is None:
-            break
-        query = replace(query, after=history.next)
     if not events:
         raise Refused("not_found", f"there is no {noun} {id}.")
     return id, events
@@ -135,7 +131,7 @@ def _compare(results: list[tuple[Job, Exhibit]]) -> list[Compared]:
     return [compared(job, exhibit) for job, exhibit in results]
 
 
-async def download(request: PageRequest) -> Response[Any]:
+async def download(request: PageRequest) -> web.Response:
     """The exact bytes, in a form that no browser opens as a page."""
     noun, role = request.params["noun"], request.params["role"]
     if noun not in ("jobs", "tasks"):
@@ -149,4 +145,4 @@ async def download(request: PageRequest) -> Response[Any]:
     what = role.removeprefix("task_").removesuffix("s")
     name = f"{noun.removesuffix('s')}-{query.ids[0]}-{what}.{_EXTENSIONS[attachment[SALT_BYTES]]}"
     headers = {**guard_headers(), "content-disposition": f'attachment; filename="{name}"'}
-    return Response(attachment[HEADER_BYTES:], media_type="application/octet-stream", headers=headers)
+    return web.Response(body=attachment[HEADER_BYTES:], content_type="application/octet-stream", headers=headers)

@@ -1,12 +1,11 @@
 """The API's routes: one for transactions, and one for each declared query."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from litestar.types import ASGIApp, Receive, Scope, Send
+from aiohttp import web
 
 from piecework.engine.node import Node
 from piecework.engine.requests import STRANGERS
@@ -16,92 +15,86 @@ from piecework.protocol.http import SEEN_HEADER, TRANSACTIONS_PATH
 from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
 from piecework.protocol.queries import QUERIES, GetChanges, Query
 from piecework.protocol.replies import Problem, Reply
+from piecework.server import wire
 from piecework.server.allowance import Allowance
-from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES, Exchange, HungUp, too_large
+from piecework.server.connections import Connection
+from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES
 
-Endpoint = Callable[[Exchange, Service, str | None], Awaitable[Reply]]
-
-
-class _Allowances:
-    """A body is held from its first byte to its answer. Small ones count apart, so that uploads never block them."""
-
-    def __init__(self) -> None:
-        self.requests = Allowance(4096, 65_536, "too many requests are under way")
-        self.small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
-        self.large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
-        self.large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
+Endpoint = Callable[[web.Request, Service, str | None], Awaitable[Reply]]
 
 
-def api_routes(node: Node) -> dict[str, ASGIApp]:
-    allowances = _Allowances()
-    return {
-        TRANSACTIONS_PATH: _route(node, allowances, "POST", TRANSACTIONS_PATH, partial(_submit, allowances)),
-        **{query.path: _route(node, allowances, "GET", query.path, partial(_read, query)) for query in QUERIES},
-    }
+class Api:
+    """Turns HTTP requests into calls of the node's service, within bounds on what each key has under way."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._requests = Allowance(4096, 65_536, "too many requests are under way")
+        # A body counts from its first byte to its answer. Small ones count apart, so that uploads never block them.
+        self._small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
+        self._large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
+        self._large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
+
+    def routes(self) -> list[web.RouteDef]:
+        reads = [self._route("GET", query.path, partial(_read, query)) for query in QUERIES]
+        return [self._route("POST", TRANSACTIONS_PATH, self._submit), *reads]
+
+    def _route(self, method: str, path: str, endpoint: Endpoint) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if request.method != method:
+                return await wire.refuse(request, Problem("invalid", f"{path} takes {method}."), 405, allow=method)
+            try:
+                service = self._node.service(wire.number_header(request, SEEN_HEADER))
+                reader = service.authenticate(wire.bearer_token(request))
+                party = service.engine.party(reader)
+                with self._requests.holding(party, 1):
+                    body, headers = wire.encode(request, await endpoint(request, service, reader))
+                    if len(body) <= PIECE_BYTES:
+                        return web.Response(body=body, headers=headers)
+                    with self._large_replies.holding(party, len(body)):
+                        return await wire.send_in_pieces(request, body, headers)
+            except Refused as refusal:
+                problem = Problem(refusal.code, refusal.message)
+            except Unavailable as error:
+                problem = Problem("unavailable", str(error), error.writer)
+            return await wire.refuse(request, problem)
+
+        return web.route("*", path, handle, expect_handler=wire.defer_continue)
+
+    async def _submit(self, request: web.Request, service: Service, reader: str | None) -> Reply:
+        party = service.engine.party(reader)
+        size = request.content_length or SMALL_BODY_BYTES
+        if size > (SMALL_BODY_BYTES if party == STRANGERS else MAX_REQUEST_BYTES):
+            raise _too_large(size)
+        if party != STRANGERS:
+            service.engine.backlog.require_room(party)
+        with (self._large_bodies if size > SMALL_BODY_BYTES else self._small_bodies).holding(party, size):
+            # Only now, so that a client which asks first never sends a body that is refused.
+            wire.send_continue(request)
+            try:
+                body = await wire.read_body(request, size)
+            except web.HTTPRequestEntityTooLarge:
+                raise _too_large(size) from None
+            await service.wait_for_turn(reader)
+            envelope = wire.decode_envelope(request, body)
+            del body
+            with _ending_on_hang_up(request, envelope.wait_ms):
+                return await service.submit(envelope, reader)
 
 
-def _route(node: Node, allowances: _Allowances, method: str, path: str, endpoint: Endpoint) -> ASGIApp:
-    seen_header = SEEN_HEADER.encode()
-
-    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
-        if exchange.method != method:
-            problem = Problem("invalid", f"{path} takes {method}.")
-            await exchange.reply(exchange.encode(problem), 405, (b"allow", method.encode()))
-            return
-        try:
-            service = node.service(exchange.number(seen_header) or 0)
-            reader = service.authenticate(exchange.token)
-            party = service.engine.party(reader)
-            with allowances.requests.holding(party, 1):
-                body = exchange.encode(await endpoint(exchange, service, reader))
-                with allowances.large_replies.holding(party, len(body)) if len(body) > PIECE_BYTES else nullcontext():
-                    await exchange.reply(body)
-        except Refused as refusal:
-            await exchange.refuse(Problem(refusal.code, refusal.message))
-        except Unavailable as error:
-            await exchange.refuse(Problem("unavailable", str(error), error.writer))
-        except HungUp:
-            await exchange.refuse(Problem("invalid", "the connection was closed."))
-
-    return handle
-
-
-async def _submit(allowances: _Allowances, exchange: Exchange, service: Service, reader: str | None) -> Reply:
-    party = service.engine.party(reader)
-    size = exchange.number(b"content-length") or SMALL_BODY_BYTES
-    if size > (SMALL_BODY_BYTES if party == STRANGERS else MAX_REQUEST_BYTES):
-        raise too_large(size)
-    if party != STRANGERS:
-        service.engine.backlog.require_room(party)
-    with (allowances.large_bodies if size > SMALL_BODY_BYTES else allowances.small_bodies).holding(party, size):
-        body = await exchange.body(size)
-        await service.wait_for_turn(reader)
-        envelope = exchange.envelope(body)
-        del body
-        submitting = service.submit(envelope, reader)
-        return await (_unless_hung_up(exchange, submitting) if envelope.wait_ms else submitting)
-
-
-async def _read(declared: type[Query[Any]], exchange: Exchange, service: Service, reader: str | None) -> Reply:
+async def _read(declared: type[Query[Any]], request: web.Request, service: Service, reader: str | None) -> Reply:
     await service.wait_for_turn(reader)
-    query = exchange.query(declared)
-    reading: Coroutine[Any, Any, Reply] = service.read(query, reader)
-    return await (_unless_hung_up(exchange, reading) if isinstance(query, GetChanges) and query.wait_ms else reading)
+    query = wire.read_query(request, declared)
+    with _ending_on_hang_up(request, query.wait_ms if isinstance(query, GetChanges) else 0):
+        reply: Reply = await service.read(query, reader)
+    return reply
 
 
-async def _unless_hung_up(exchange: Exchange, waiting: Coroutine[Any, Any, Reply]) -> Reply:
-    """ASGI does not cancel a handler whose client has gone, and a dead worker's claim must not take a job."""
+def _ending_on_hang_up(request: web.Request, wait_ms: int) -> AbstractContextManager[None]:
+    """A request that waits ends with its connection, since the claim of a dead worker must not take a job."""
+    return Connection.of(request).cancelling_on_hang_up() if wait_ms else nullcontext()
 
-    async def watch() -> None:
-        await exchange.hang_up()
-        limit.reschedule(0)
 
-    watcher = asyncio.create_task(watch())
-    try:
-        async with asyncio.timeout(None) as limit:
-            return await waiting
-    except TimeoutError:
-        raise HungUp from None
-    finally:
-        watcher.cancel()
+def _too_large(size: int) -> Refused:
+    if size > MAX_REQUEST_BYTES:
+        return Refused("too_large", f"a request has at most 32 MiB, not {size:,} bytes. Send it in parts.")
+    return Refused("too_large", "a request of over 256 KiB needs a Content-Length and a member's token.")

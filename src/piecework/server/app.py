@@ -1,59 +1,58 @@
-"""The web application of one node."""
+"""The web application of one node, and running it."""
 
-import logging
-from collections.abc import Sequence
-from typing import Any
+import gc
+import resource
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from litestar import Litestar, Response, get
-from litestar.exceptions import HTTPException
-from litestar.types import ASGIApp, Receive, Scope, Send
+import uvloop
+from aiohttp import web
 
 from piecework.engine.node import Node
-from piecework.protocol.errors import PieceworkError
-from piecework.server.api import api_routes
+from piecework.server import serving
+from piecework.server.api import Api
+from piecework.server.dispute_alarm import DisputeAlarm
 from piecework.server.logs import warn_if_slow
 from piecework.server.metrics import metrics_route
 from piecework.server.openapi import document
-
-log = logging.getLogger("piecework.server")
-
-
-def create_app(node: Node, more_routes: Sequence[Any] = ()) -> ASGIApp:
-    @get("/healthz")
-    async def liveness() -> dict[str, str]:
-        return {"role": "writer" if node.is_writer else "standby"}
-
-    @get("/readyz")
-    async def readiness() -> Response[dict[str, bool]]:
-        return Response({"ready": node.is_writer}, status_code=200 if node.is_writer else 503)
-
-    @get("/openapi.json", sync_to_thread=False)
-    def openapi() -> dict[str, Any]:
-        return document()
-
-    node.observers.append(warn_if_slow)
-    routes: list[Any] = [liveness, readiness, openapi, metrics_route(node), *more_routes]
-    site = Litestar(routes, after_exception=[_log_failure], openapi_config=None, logging_config=None)
-    api = api_routes(node)
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # The API's paths are fixed and it needs no middleware, so it is spared the framework's cost per request.
-        route = api.get(scope["path"])
-        if route is None:
-            await site(scope, receive, send)
-            return
-        try:
-            await route(scope, receive, send)
-        except Exception as error:
-            scope["path_template"] = scope["path"]
-            await _log_failure(error, scope)
-            raise
-
-    return app
+from piecework.server.wire import json_response
 
 
-async def _log_failure(error: Exception, scope: Scope) -> None:
-    if not isinstance(error, HTTPException | PieceworkError):
-        # The route, since a URL can hold what a user searched for.
-        route = scope.get("path_template")
-        log.error("a request for %s failed", route, exc_info=error, extra={"event": "request_failed", "route": route})
+def create_app(node: Node, more_routes: Sequence[web.RouteDef] = ()) -> web.Application:
+    async def liveness(_: web.Request) -> web.Response:
+        return json_response({"role": "writer" if node.is_writer else "standby"})
+
+    async def readiness(_: web.Request) -> web.Response:
+        return json_response({"ready": node.is_writer}, 200 if node.is_writer else 503)
+
+    async def openapi(_: web.Request) -> web.Response:
+        return json_response(document())
+
+    about = [web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/openapi.json", openapi)]
+    return serving.application([*Api(node).routes(), *about, metrics_route(node), *more_routes])
+
+
+def run_node(
+    node: Node, listener: serving.Listener, more_routes: Sequence[web.RouteDef], on_ready: Callable[[], None]
+) -> None:
+    """Serve until SIGINT or SIGTERM. `on_ready` runs on the event loop, once requests are being answered."""
+    # Every waiting worker holds a connection, and the usual soft limit is 1,024 open files.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+    alarm = DisputeAlarm(node)
+    node.observers += [alarm.observe, warn_if_slow]
+    app = create_app(node, more_routes)
+    app.on_startup.append(lambda _: node.start())
+    # Closing the node answers the requests that are waiting, so that the shutdown need not wait for them.
+    app.on_shutdown.append(lambda _: node.close())
+
+    def ready() -> None:
+        # A commit makes thousands of short-lived containers, and each collection would walk the libraries' objects.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        on_ready()
+        alarm.check()
+
+    with listener.socket:
+        uvloop.run(serving.serve(app, listener, ready))

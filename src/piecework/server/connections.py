@@ -1,85 +1,112 @@
-"""What uvicorn's connections lack: bounds on a request's head and on a client that stalls, and one write a reply."""
+"""Limits that aiohttp has no settings for: how long a client may stall, and how much it may send ahead."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Final, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from aiohttp import StreamReader, web
 
 STALL_S: Final = 10
 MOST_HEAD_BYTES: Final = 128 * 1024
 MOST_PIPELINED: Final = 16
+# aiohttp stops reading a body while it holds more than twice this.
+READ_BUFFER_BYTES: Final = 128 * 1024
+# So this is the most that one request can have sent, and still be sending, before its handler starts.
+_MOST_BYTES_AHEAD: Final = MOST_HEAD_BYTES + 2 * READ_BUFFER_BYTES
 
 
-class _OnePacket:
-    """A reply's way out, on which the head of a 200 waits for its body. Two writes would wake the client twice."""
+class Connection(asyncio.Protocol):
+    """Stands between a socket and aiohttp's protocol, passes everything on, and drops a client that breaks a limit.
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self.is_closing = transport.is_closing
-        self._head: bytes | None = None
+    It parses nothing. The application tells it where requests start and end, through `begin` and `end`.
+    """
 
-    def write(self, data: bytes) -> None:
-        if self._head is None and data.startswith(b"HTTP/1.1 200"):
-            self._head = data
-        else:
-            self._transport.writelines((self._head or b"", data))
-            self._head = b""
+    def __init__(self, http: asyncio.Protocol) -> None:
+        self._http = http
+        self._loop = asyncio.get_running_loop()
+        self._handling = False
+        self._body: StreamReader | None = None
+        # What has arrived since the end of the latest request that reached a handler.
+        self._bytes_ahead = 0
+        self._requests_since_read = 0
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._waiting: asyncio.Task[Any] | None = None
+
+    @staticmethod
+    def of(request: web.BaseRequest) -> "Connection":
+        if request.transport is None or request.transport.is_closing():
+            raise ConnectionResetError
+        return cast(Connection, request.transport.get_protocol())
+
+    def begin(self, request: web.BaseRequest) -> None:
+        """The head of `request` is complete. Raises if it breaks a limit."""
+        _cancel(self._head_timer)
+        may_be_long = self._bytes_ahead > MOST_HEAD_BYTES
+        self._handling, self._body, self._head_timer, self._bytes_ahead = True, request.content, None, 0
+        self._requests_since_read += 1
+        if self._requests_since_read > 1 + MOST_PIPELINED:
+            self.close()
+            raise ConnectionResetError
+        if may_be_long and _head_bytes(request) > MOST_HEAD_BYTES:
+            raise web.HTTPBadRequest(text="A request's line and headers have at most 128 KiB.")
+
+    def end(self) -> None:
+        self._handling = False
 
     def close(self) -> None:
         self._transport.close()
 
+    @contextmanager
+    def cancelling_on_hang_up(self) -> Iterator[None]:
+        """Only for long waits. Any other handler runs to its end, and counts against its key until then."""
+        self._waiting = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._waiting = None
 
-class BoundedConnection(HttpToolsProtocol):
-    _head_bytes: int | None = None
-    _head_timer: asyncio.TimerHandle | None = None
-    _write_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
         self._head_timer = self._drop_later()
+        self._http.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_timer is None and self.cycle is not None and self.cycle.response_complete:
-            # The start of the next request, or the rest of a body that was refused. Uvicorn would wait for ever.
-            self._head_timer = self._drop_later()
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MOST_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response("A request's line and headers have at most 128 KiB.")
+        self._requests_since_read = 0
+        if self._body is None or self._body.is_eof():
+            if self._bytes_ahead > _MOST_BYTES_AHEAD:
+                self._transport.abort()
+                return
+            self._bytes_ahead += len(data)
+            if not self._handling and self._head_timer is None:
+                self._head_timer = self._drop_later()
+        self._http.data_received(data)
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        _cancel(self._head_timer)
-        self._head_timer = self._head_bytes = None
-        if len(self.pipeline) >= MOST_PIPELINED:
-            # The parser passes this on as a malformed request, which closes the connection.
-            raise ValueError("too many pipelined requests")
-        super().on_headers_complete()
-        # A reply to HEAD has no body to wait for.
-        if self.scope["method"] != "HEAD":
-            self.cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
 
     def pause_writing(self) -> None:
-        super().pause_writing()
         self._write_timer = self._drop_later()
+        self._http.pause_writing()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
         _cancel(self._write_timer)
+        self._http.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        _cancel(self._head_timer)
-        _cancel(self._write_timer)
+        for pending in (self._head_timer, self._write_timer, self._waiting):
+            _cancel(pending)
+        self._http.connection_lost(exc)
 
     def _drop_later(self) -> asyncio.TimerHandle:
-        return self.loop.call_later(STALL_S, self.transport.abort)
+        return self._loop.call_later(STALL_S, self._transport.abort)
 
 
-def _cancel(timer: asyncio.TimerHandle | None) -> None:
-    if timer is not None:
-        timer.cancel()
+def _head_bytes(request: web.BaseRequest) -> int:
+    return len(request.raw_path) + sum(len(name) + len(value) for name, value in request.raw_headers)
+
+
+def _cancel(pending: asyncio.TimerHandle | asyncio.Task[Any] | None) -> None:
+    if pending is not None:
+        pending.cancel()

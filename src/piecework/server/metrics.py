@@ -1,12 +1,10 @@
 """Prometheus metrics. A commit costs two observations; all else is read from the queues' records at a scrape."""
 
-import hmac
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Final
+from typing import Final
 
-from litestar import Request, Response, get
-from litestar.handlers import HTTPRouteHandler
+from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -19,6 +17,7 @@ from piecework.local.home import KeyFileError
 from piecework.protocol.errors import Unavailable
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Queue
+from piecework.server.wire import bearer_token, is_secret
 
 # What the node key derives the scraper's bearer token for.
 TOKEN_PURPOSE: Final = "metrics token"
@@ -35,7 +34,7 @@ class _Scrape(Collector):
         return self._families
 
 
-def metrics_route(node: Node) -> HTTPRouteHandler:
+def metrics_route(node: Node) -> web.RouteDef:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     commit_time = Histogram(
@@ -52,11 +51,10 @@ def metrics_route(node: Node) -> HTTPRouteHandler:
 
     node.observers.append(observe)
 
-    @get("/metrics")
-    async def metrics(request: Request[Any, Any, Any]) -> Response[bytes]:
-        if not _is_scraper(node, request.headers.get("authorization", "")):
-            refusal = b"/metrics needs a bearer token. The operator gets it with: piecework metrics-token\n"
-            return Response(refusal, status_code=401, media_type="text/plain", headers={"www-authenticate": "Bearer"})
+    async def metrics(request: web.Request) -> web.Response:
+        if not _is_scraper(node, request):
+            refusal = "/metrics needs a bearer token. The operator gets it with: piecework metrics-token\n"
+            return web.Response(text=refusal, status=401, headers={"www-authenticate": "Bearer"})
         families: list[Metric] = []
         with suppress(Unavailable):
             service = node.service()
@@ -64,17 +62,16 @@ def metrics_route(node: Node) -> HTTPRouteHandler:
             families += _market_families(service, oldest_ms, node.reserves)
         families.append(GaugeMetricFamily("piecework_writer", "1 on the market's writer.", int(node.is_writer)))
         body = generate_latest(_Scrape([*families, *registry.collect()]))
-        return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4, headers={"cache-control": "no-store"})
+        return web.Response(body=body, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4, "cache-control": "no-store"})
 
-    return metrics
+    return web.get("/metrics", metrics)
 
 
-def _is_scraper(node: Node, authorization: str) -> bool:
+def _is_scraper(node: Node, request: web.Request) -> bool:
     try:
-        token = node.secret(TOKEN_PURPOSE).hex()
+        return is_secret(bearer_token(request), node.secret(TOKEN_PURPOSE).hex())
     except KeyFileError:
         return False
-    return hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode())
 
 
 async def _oldest_open(service: Service) -> dict[str, int]:

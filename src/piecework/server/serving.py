@@ -1,24 +1,30 @@
-"""Running a node behind uvicorn."""
+"""Serving routes over HTTP: the market's, a witness's and the signer's alike."""
 
-import gc
+import asyncio
 import ipaddress
-import resource
+import logging
+import signal
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Final
 
-import uvicorn
-import uvloop
-from litestar.types import ASGIApp
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
-from piecework.engine.node import Node
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
-from piecework.server.app import create_app
-from piecework.server.connections import BoundedConnection
+from piecework.server.connections import MOST_HEAD_BYTES, READ_BUFFER_BYTES, STALL_S, Connection
+
+log = logging.getLogger("piecework.server")
+
+_BACKLOG: Final = 4096
+_MALFORMED_HTTP: Final = (HttpProcessingError, web.RequestPayloadError)
+_STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM)
 
 
 class ListenError(PieceworkError):
@@ -29,8 +35,8 @@ class ListenError(PieceworkError):
 class Listener:
     socket: socket.socket
     url: str
-    tls_cert: Path | None
-    tls_key: Path | None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
 
 
 def listen(
@@ -49,7 +55,7 @@ def listen(
                 f"{host} is not a loopback address, and payloads would cross the network in the clear. "
                 "Give --tls-cert and --tls-key, or --behind-proxy if something in front does the TLS."
             )
-        bound = socket.create_server(address, family=family, backlog=4096)
+        bound = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
         raise ListenError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
     shown = socket.getfqdn() if ipaddress.ip_address(address[0]).is_unspecified else host
@@ -57,59 +63,106 @@ def listen(
     return Listener(bound, url, tls_cert, tls_key)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, node: Node, on_ready: Callable[[], None]) -> None:
-        super().__init__(config)
-        self._node = node
-        self._on_ready = on_ready
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._node.start()
-        await super().startup(sockets)
-        # A commit makes thousands of short-lived containers, and each collection would walk the libraries' objects.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
-        self._on_ready()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # This answers the requests that are waiting, which uvicorn would otherwise wait for.
-        await self._node.close()
-        await super().shutdown(sockets)
+def application(routes: Iterable[web.RouteDef]) -> web.Application:
+    app = web.Application(middlewares=[_handle])
+    for route in routes:
+        for path in {route.path, route.path.rstrip("/") + "/"}:
+            app.add_routes([web.route(route.method, path, route.handler, **route.kwargs)])
+    app.on_response_prepare.append(_hide_versions)
+    return app
 
 
-def serve(
-    node: Node, listener: Listener, on_ready: Callable[[], None] = lambda: None, more_routes: Sequence[Any] = ()
-) -> None:
-    """Serve until SIGINT or SIGTERM. `on_ready` runs on the event loop, once requests are being answered."""
-    # Every waiting worker holds a connection, and the usual soft limit is 1,024 open files.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
-    with listener.socket:
-        config = configure(create_app(node, more_routes), listener)
-        uvloop.run(_Server(config, node, on_ready).serve([listener.socket]))
-
-
-def configure(app: ASGIApp, listener: Listener) -> uvicorn.Config:
-    config = uvicorn.Config(
+@asynccontextmanager
+async def answering(app: web.Application, listener: Listener) -> AsyncIterator[None]:
+    """Answer requests until the block ends."""
+    tls = _tls_context(listener)
+    runner = web.AppRunner(
         app,
-        http=BoundedConnection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=4096,
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=2,
-        ssl_certfile=listener.tls_cert,
-        ssl_keyfile=listener.tls_key,
+        logger=_aiohttp_log,
+        access_log=None,
+        # A small compressed body could unpack to any size.
+        auto_decompress=False,
+        max_line_size=64 * 1024,
+        max_field_size=MOST_HEAD_BYTES,
+        read_bufsize=READ_BUFFER_BYTES,
+        lingering_time=STALL_S,
+        keepalive_timeout=75,
+        shutdown_timeout=1,
     )
+    await runner.setup()
     try:
-        config.load()
+        http = runner.server
+        assert http is not None
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(http()), sock=listener.socket, ssl=tls, backlog=_BACKLOG
+        )
+        with closing(server):
+            yield
+    finally:
+        await runner.cleanup()
+
+
+async def serve(app: web.Application, listener: Listener, on_ready: Callable[[], None]) -> None:
+    """Answer requests until SIGINT or SIGTERM. A second signal cuts the shutdown short."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    async with answering(app, listener):
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
+        try:
+            on_ready()
+            await stop.wait()
+        finally:
+            for number in _STOP_SIGNALS:
+                loop.remove_signal_handler(number)
+
+
+def _tls_context(listener: Listener) -> ssl.SSLContext | None:
+    if listener.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(listener.tls_cert, listener.tls_key)
     except OSError as error:
         raise ListenError(f"cannot use the TLS certificate {listener.tls_cert} and its key: {error}") from None
-    return config
+    return context
+
+
+@web.middleware
+async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Around every request: the connection's limits, and a line in the log for a fault."""
+    try:
+        connection = Connection.of(request)
+        try:
+            connection.begin(request)
+            if not request.raw_path.isascii():
+                raise web.HTTPBadRequest(text="A URL is ASCII. Percent-encode the rest.")
+            return await handler(request)
+        finally:
+            connection.end()
+    except web.HTTPException:
+        raise
+    except Exception as error:
+        client_is_gone = request.transport is None or request.transport.is_closing()
+        if isinstance(error, _MALFORMED_HTTP) or (client_is_gone and isinstance(error, OSError)):
+            raise web.HTTPBadRequest from None
+        # The route's pattern is logged and not the URL, which can hold what a user searched for.
+        resource = request.match_info.route.resource
+        route = resource and resource.canonical
+        log.exception("a request for %s failed", route, extra={"event": "request_failed", "route": route})
+        raise web.HTTPInternalServerError from None
+
+
+async def _hide_versions(_: web.Request, response: web.StreamResponse) -> None:
+    del response.headers["server"]
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp logs malformed HTTP with a traceback that quotes the request, and so perhaps a token or a cookie."""
+    if record.exc_info and isinstance(record.exc_info[1], _MALFORMED_HTTP):
+        log.warning("a request was not valid HTTP")
+        return False
+    return True
+
+
+_aiohttp_log = log.getChild("http")
+_aiohttp_log.addFilter(_without_request_bytes)

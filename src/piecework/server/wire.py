@@ -1,20 +1,23 @@
-"""Requests and replies over ASGI, as JSON or as MessagePack."""
+"""Requests and replies, as JSON or as MessagePack."""
 
 import asyncio
+import hmac
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Final, get_origin, get_type_hints
 from urllib.parse import parse_qsl
 
 import msgspec
+from aiohttp import HttpVersion11, hdrs, web
 
 from piecework.protocol.errors import Code, Refused, Unavailable
 from piecework.protocol.http import JSON, MSGPACK
 from piecework.protocol.json_form import to_json
-from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE, MAX_REQUEST_BYTES
+from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import Query
 from piecework.protocol.replies import Problem
 from piecework.protocol.transactions import MALFORMED, Envelope
-from piecework.server.connections import STALL_S
+from piecework.server.connections import STALL_S, Connection
 
 STATUS: Final[dict[Code, int]] = {
     "invalid": 400,
@@ -33,118 +36,121 @@ STATUS: Final[dict[Code, int]] = {
 SMALL_BODY_BYTES: Final = 256 * 1024
 PIECE_BYTES: Final = 128 * 1024
 _SLOWEST_BYTES_PER_S: Final = 50_000
+# Two for each string that an envelope can have.
 _MOST_QUOTES: Final = 2 * (MAX_INSTRUCTIONS + 10)
+_HEADERS: Final[dict[str, dict[str, str]]] = {
+    form: {hdrs.CONTENT_TYPE: form, hdrs.CACHE_CONTROL: "no-store"} for form in (JSON, MSGPACK)
+}
 
 _encode_msgpack = msgspec.msgpack.Encoder().encode
 _decode_msgpack_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_json_envelope = msgspec.json.Decoder(Envelope).decode
 
 
-class HungUp(Exception):
-    """The client has gone."""
+def number_header(request: web.Request, name: str) -> int:
+    """0 if the header is missing."""
+    value = request.headers.get(name, "0")
+    if not (value.isascii() and value.isdigit() and len(value) <= 20):
+        raise Refused("invalid", f"the header {name} is a whole number.")
+    return int(value)
 
 
-class Exchange:
-    """One request and its reply."""
+def bearer_token(request: web.Request) -> str | None:
+    authorization = request.headers.get(hdrs.AUTHORIZATION)
+    # aiohttp keeps bytes that are not UTF-8 as lone surrogates, which nothing further on could encode.
+    return authorization and authorization.encode(errors="replace").decode().removeprefix("Bearer ")
 
-    def __init__(self, scope: Any, receive: Any, send: Any) -> None:
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.method: str = scope["method"]
-        self._reply_type = MSGPACK if self.header(b"accept") == MSGPACK else JSON
 
-    def header(self, name: bytes) -> str | None:
-        value = self._headers.get(name)
-        return None if value is None else value.decode("latin-1")
+def is_secret(given: str | None, secret: str) -> bool:
+    """In constant time, so that the time of a refusal says nothing about the secret."""
+    return hmac.compare_digest((given or "").encode(), secret.encode())
 
-    def number(self, name: bytes) -> int | None:
-        value = self._headers.get(name)
-        if value is not None and not (value.isdigit() and len(value) <= 20):
-            raise Refused("invalid", f"the header {name.decode()} is a whole number.")
-        return None if value is None else int(value)
 
-    @property
-    def token(self) -> str | None:
-        authorization = self.header(b"authorization")
-        return authorization and authorization.removeprefix("Bearer ")
+def read_query(request: web.Request, declared: type[Query[Any]]) -> Query[Any]:
+    repeatable, params = _repeatable(declared), dict[str, Any]()
+    try:
+        for name, value in parse_qsl(request.rel_url.raw_query_string, True, max_num_fields=2 * MAX_PAGE):
+            if name in repeatable:
+                params.setdefault(name, []).append(value)
+            elif params.setdefault(name, value) is not value:
+                raise ValueError(f"`{name}` is given twice")
+        query: Query[Any] = msgspec.convert(params, declared, strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Refused("invalid", f"the query is malformed: {error}") from None
+    return query
 
-    def query(self, declared: type[Query[Any]]) -> Query[Any]:
-        repeatable, params = _repeatable(declared), dict[str, Any]()
-        try:
-            for name, value in parse_qsl(self._scope["query_string"].decode(), True, max_num_fields=2 * MAX_PAGE):
-                if name in repeatable:
-                    params.setdefault(name, []).append(value)
-                elif params.setdefault(name, value) is not value:
-                    raise ValueError(f"`{name}` is given twice")
-            query: Query[Any] = msgspec.convert(params, declared, strict=False)
-        except (ValueError, msgspec.ValidationError) as error:
-            raise Refused("invalid", f"the query is malformed: {error}") from None
-        return query
 
-    async def body(self, most_bytes: int) -> bytes:
-        parts, size, more = [], 0, True
-        clock = asyncio.get_running_loop().time
-        started = clock()
-        while more:
+async def defer_continue(_: web.Request) -> None:
+    """As a route's `expect_handler`, this leaves it to the handler to answer `Expect: 100-continue`."""
+
+
+def send_continue(request: web.Request) -> None:
+    if hdrs.EXPECT in request.headers and request.version == HttpVersion11 and request.transport is not None:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+async def read_body(request: web.Request, most_bytes: int) -> bytes:
+    content, parts, size = request.content, list[bytes](), 0
+    clock = asyncio.get_running_loop().time
+    started = clock()
+    while not content.at_eof():
+        if not (part := content.read_nowait()):
             try:
                 async with asyncio.timeout_at(min(clock(), started + size / _SLOWEST_BYTES_PER_S) + STALL_S):
-                    message = await self._receive()
+                    part = await content.readany()
             except TimeoutError:
                 raise Unavailable(f"the body stalled for {STALL_S} s or came at under 50 kB/s. Resend it.") from None
-            if message["type"] == "http.disconnect":
-                raise HungUp
-            parts.append(message["body"])
-            size += len(parts[-1])
-            if size > most_bytes:
-                raise too_large(size)
-            more = message.get("more_body", False)
-        return b"".join(parts)
-
-    def envelope(self, body: bytes) -> Envelope:
-        is_msgpack = self.header(b"content-type") == MSGPACK
-        # The JSON decoder would build millions of attachments before it counted them.
-        if not is_msgpack and body.count(b'"') > _MOST_QUOTES:
-            raise Refused("invalid", f"the body is no envelope with at most {MAX_INSTRUCTIONS:,} attachments.")
-        try:
-            return (_decode_msgpack_envelope if is_msgpack else _decode_json_envelope)(body)
-        except MALFORMED as error:
-            raise Refused("invalid", f"the request's body is malformed: {str(error)[:300]}") from None
-
-    async def hang_up(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
-    def encode(self, value: object) -> bytes:
-        return _encode_msgpack(value) if self._reply_type == MSGPACK else msgspec.json.encode(to_json(value))
-
-    async def reply(self, body: bytes, status: int = 200, *extra: tuple[bytes, bytes]) -> None:
-        """Returns when all but the last piece has left, so that a slow reader's share of memory can be counted."""
-        headers = [
-            (b"content-type", self._reply_type.encode()),
-            (b"content-length", b"%d" % len(body)),
-            (b"cache-control", b"no-store"),
-            *extra,
-        ]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        for start in range(0, len(body), PIECE_BYTES):
-            end = start + PIECE_BYTES
-            await self._send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
-
-    async def refuse(self, problem: Problem) -> None:
-        status = STATUS.get(problem.code, 400)
-        extra = [(b"retry-after", b"1")] if status in (429, 503) else []
-        if status == 413:
-            # Otherwise the server would have to read the rest of the body.
-            extra.append((b"connection", b"close"))
-        await self.reply(self.encode(problem), status, *extra)
+        parts.append(part)
+        size += len(part)
+        if size > most_bytes:
+            raise web.HTTPRequestEntityTooLarge(most_bytes, size)
+    return b"".join(parts)
 
 
-def too_large(size: int) -> Refused:
-    if size > MAX_REQUEST_BYTES:
-        return Refused("too_large", f"a request has at most 32 MiB, not {size:,} bytes. Send it in parts.")
-    return Refused("too_large", "a request of over 256 KiB needs a Content-Length and a member's token.")
+def decode_envelope(request: web.Request, body: bytes) -> Envelope:
+    is_msgpack = request.headers.get(hdrs.CONTENT_TYPE) == MSGPACK
+    # The JSON decoder would build millions of attachments before it counted them.
+    if not is_msgpack and body.count(b'"') > _MOST_QUOTES:
+        raise Refused("invalid", f"the body is no envelope with at most {MAX_INSTRUCTIONS:,} attachments.")
+    try:
+        return (_decode_msgpack_envelope if is_msgpack else _decode_json_envelope)(body)
+    except MALFORMED as error:
+        raise Refused("invalid", f"the request's body is malformed: {str(error)[:300]}") from None
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, headers=headers, content_type=JSON)
+
+
+def encode(request: web.Request, value: object) -> tuple[bytes, Mapping[str, str]]:
+    """The body and the headers of an API reply, in the form that the client accepts."""
+    if request.headers.get(hdrs.ACCEPT) == MSGPACK:
+        return _encode_msgpack(value), _HEADERS[MSGPACK]
+    return msgspec.json.encode(to_json(value)), _HEADERS[JSON]
+
+
+async def send_in_pieces(request: web.Request, body: bytes, headers: Mapping[str, str]) -> web.StreamResponse:
+    """Returns only when the reply has all but left, so that the caller can count what a slow reader holds in memory."""
+    response = web.StreamResponse(headers=headers)
+    response.content_length = len(body)
+    await response.prepare(request)
+    for start in range(0, len(body), PIECE_BYTES):
+        await response.write(body[start : start + PIECE_BYTES])
+    return response
+
+
+async def refuse(request: web.Request, problem: Problem, status: int | None = None, **more: str) -> web.Response:
+    body, headers = encode(request, problem)
+    response = web.Response(body=body, status=status or STATUS.get(problem.code, 400), headers={**headers, **more})
+    if response.status in (429, 503):
+        response.headers[hdrs.RETRY_AFTER] = "1"
+    if response.status == 413:
+        # Hang up after the reply, or aiohttp would read the rest of the oversized body.
+        response.force_close()
+        await response.prepare(request)
+        await response.write_eof()
+        Connection.of(request).close()
+    return response
 
 
 @cache

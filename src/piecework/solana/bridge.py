@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from litestar.handlers import HTTPRouteHandler
+from aiohttp import web
 
 from piecework.engine.commit import Commit
 from piecework.engine.engine import Engine
@@ -55,7 +55,7 @@ class Bridge:
         self._deposited = 0
         self._offer: _Offer | None = None
 
-    def routes(self) -> list[HTTPRouteHandler]:
+    def routes(self) -> list[web.RouteDef]:
         return [leaves_route(self._files), get_route(WITNESSES_PATH, lambda: self._witnesses)]
 
     def start(self, chain: Chain, poll_s: float) -> asyncio.Task[None]:

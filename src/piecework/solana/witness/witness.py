@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from litestar.handlers import HTTPRouteHandler
+from aiohttp import web
 
 from piecework.client.connection import Connection
 from piecework.protocol.errors import Refused
@@ -70,7 +70,7 @@ class Witness:
             Poller("vouch for the vault", self._check_vault),
         ]
 
-    def routes(self) -> list[HTTPRouteHandler]:
+    def routes(self) -> list[web.RouteDef]:
         return [
             leaves_route(self._journal.files),
             get_route(peers.REPORT_PATH, self.report),
