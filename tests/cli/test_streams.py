@@ -60,8 +60,9 @@ def test_an_error_keeps_its_exit_code_when_earlier_output_is_lost_too(cli, site)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
 
 
-def test_a_closed_stdin_is_not_an_empty_payload(cli, site):
-    done = finish(site, "<&-", "post", "echo", "--file", "-", "--reward", 1, "--queue", cli.queue)
+@pytest.mark.parametrize("command", ["post echo --file -", "map echo -"])
+def test_a_closed_stdin_is_not_an_empty_input(cli, site, command):
+    done = finish(site, "<&-", *command.split(), "--reward", 1, "--queue", cli.queue)
     assert (done.returncode, done.stderr) == (1, "error: cannot read stdin: it is closed.\n")
     assert cli.wallet() == "100"
 

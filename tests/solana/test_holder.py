@@ -25,7 +25,7 @@ class Crash(BaseException):
     """Nothing catches it, so the code stops where it stands."""
 
 
-class Fuse:
+class Crasher:
     """Crashes just before or just after a step that changes something on the chain, in the market or on disk."""
 
     def __init__(self, monkeypatch):
@@ -49,10 +49,10 @@ class Fuse:
 
         return guarded
 
-    async def blows(self, step, run):
+    async def crashes_at(self, step, action):
         self.left = step
         try:
-            await run()
+            await action()
         except Crash:
             return True
         finally:
@@ -61,8 +61,8 @@ class Fuse:
 
 
 @pytest.fixture
-def fuse(monkeypatch):
-    return Fuse(monkeypatch)
+def crasher(monkeypatch):
+    return Crasher(monkeypatch)
 
 
 @pytest.fixture
@@ -111,13 +111,13 @@ async def take_effect(scripted, tmp_path):
     scripted.rpc.advance(DELAY_S)
 
 
-async def test_a_deposit_that_crashes_at_any_step_is_made_once(scripted, holder, bridge, fuse):
+async def test_a_deposit_that_crashes_at_any_step_is_made_once(scripted, holder, bridge, crasher):
     async def run():
         async with holder.deposit(10):
-            fuse.step()
+            crasher.step()
 
     for step in itertools.count(1):
-        crashed = await fuse.blows(step, run)
+        crashed = await crasher.crashes_at(step, run)
         if crashed:
             await run()
         assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (10 * step, 1000 - 10 * step)
@@ -126,9 +126,9 @@ async def test_a_deposit_that_crashes_at_any_step_is_made_once(scripted, holder,
     assert step == 8
 
 
-async def test_a_deposit_on_a_lost_fork_is_sent_again(scripted, holder, bridge, fuse):
+async def test_a_deposit_on_a_lost_fork_is_sent_again(scripted, holder, bridge, crasher):
     scripted.rpc.lag_s = math.inf
-    assert await fuse.blows(5, lambda: deposit(holder, 10))
+    assert await crasher.crashes_at(5, lambda: deposit(holder, 10))
     assert scripted.rpc.tokens(ALICE, scripted.mint) == 990
     with pytest.raises(Refused, match="piecework vault deposit 10"):
         await deposit(holder, 20)
@@ -154,18 +154,18 @@ async def test_what_is_refused_leaves_nothing_under_way(scripted, holder, bridge
     assert wallet(scripted) == 10
 
 
-async def test_a_withdrawal_that_crashes_at_any_step_is_paid_once(scripted, holder, fuse, tmp_path):
+async def test_a_withdrawal_that_crashes_at_any_step_is_paid_once(scripted, holder, crasher, tmp_path):
     await scripted.deposit(ALICE, 1000)
 
     async def run():
         async with holder.withdraw(10, wait=False):
-            fuse.step()
+            crasher.step()
 
     await run()
     # Each call debits one withdrawal, and collects the one before it.
     for step in itertools.count(1):
         await take_effect(scripted, tmp_path)
-        crashed = await fuse.blows(step, run)
+        crashed = await crasher.crashes_at(step, run)
         if crashed:
             await run()
         assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (990 - 10 * step, 10 * step)

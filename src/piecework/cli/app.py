@@ -6,7 +6,7 @@ from typing import Final
 from cyclopts import App, CycloptsError, Parameter
 
 from piecework.cli.output import UsageError, complain
-from piecework.cli.streams import STDOUT, explain
+from piecework.cli.streams import explain
 from piecework.protocol.errors import PieceworkError
 
 DONE: Final = 0
@@ -94,9 +94,6 @@ def run(arguments: list[str]) -> int:
         complain(f"{error.object[:80]!r} cannot be written as {error.encoding}. Check the text, and the locale.")
         return FAILED
     except OSError as error:
-        if error.filename == STDOUT:
-            complain(f"cannot write to stdout: {explain(error)}. Whatever the command did before that stays done.")
-        else:
-            complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        complain(explain(error))
         return FAILED
     return code

@@ -7,7 +7,7 @@ import select
 import sys
 from typing import Any, Final
 
-STDOUT: Final = "<stdout>"
+_STDOUT: Final = "<stdout>"
 
 
 class _Output(io.FileIO):
@@ -43,13 +43,20 @@ def protect_streams(*, carry_data: bool) -> _Output:
             os.set_inheritable(os.open(os.devnull, mode), True)
     sys.stdin = sys.stdin or os.fdopen(0, closefd=False)
     stdout, stderr = _Output(1, "w", closefd=False), _Output(2, "w", closefd=False)
-    stdout.name, stdout.ignores_errors = STDOUT, not carry_data
+    stdout.name, stdout.ignores_errors = _STDOUT, not carry_data
     sys.stdout, sys.stderr = _as_text(stdout, sys.stdout), _as_text(stderr, sys.stderr)
     return stdout
 
 
-def explain(error: OSError) -> str | None:
-    return "it is closed" if error.errno == errno.EBADF else error.strerror
+def explain(error: OSError) -> str:
+    """The message for a failure of a standard stream, or of any other file."""
+    is_closed = error.errno == errno.EBADF
+    if error.filename == _STDOUT:
+        cause = "it is closed" if is_closed else error.strerror
+        return f"cannot write to stdout: {cause}. Whatever the command did before that stays done."
+    if is_closed and sys.__stdin__ is None:
+        return "cannot read stdin: it is closed."
+    return f"{error.filename}: {error.strerror}." if error.filename else str(error)
 
 
 def _as_text(file: _Output, original: Any) -> io.TextIOWrapper:

@@ -11,8 +11,7 @@ import msgspec
 from cyclopts import Parameter
 
 from piecework.cli.output import UsageError, json_text, safe, say
-from piecework.cli.streams import explain
-from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
 _PREVIEW_CHARS: Final = 2000
@@ -37,10 +36,7 @@ def read_value(text: str | None, file: Path | None, *, is_json: bool) -> Any:
 
 def _read_file(file: Path) -> bytes:
     with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as stream:
-        try:
-            content = stream.read(MAX_ATTACHMENT_BYTES + 1)
-        except OSError as error:
-            raise PieceworkError(f"cannot read {'stdin' if str(file) == '-' else file}: {explain(error)}.") from None
+        content = stream.read(MAX_ATTACHMENT_BYTES + 1)
     if len(content) > MAX_ATTACHMENT_BYTES:
         raise Refused("too_large", f"{file} is over the limit of 8 MiB. Put it elsewhere, and send its URL and hash.")
     return content
