@@ -89,11 +89,24 @@ async def test_a_market_outlives_the_deletion_of_a_file_beside_it(path, tmp_path
         await rig.send("carol", i.Burn(1))
         envelope = rig.signed("carol", i.Burn(10))
         Path(f"{path}{suffix}").unlink()
+        if suffix != "-wal":
+            # No commit is lost with these, so they are looked for only at a heartbeat.
+            rig.jump(2000)
         with pytest.raises(Unavailable):
             await rig.submit(envelope)
         await until(lambda: rig.node.is_writer)
         await rig.submit(envelope)
         assert await burned(copy_as_after_a_kill(path, tmp_path / "killed", "", "-wal")) == 11
+
+
+async def test_a_wal_that_was_deleted_and_made_again_is_noticed_at_the_next_beat(path):
+    async with Rig(str(path)) as rig:
+        await rig.send("carol", i.Burn(1))
+        Path(f"{path}-wal").unlink()
+        Path(f"{path}-wal").touch()
+        with pytest.raises(Unavailable):
+            rig.wait(1000)
+    assert await burned(path) == 1
 
 
 async def test_a_database_that_is_moved_while_served_is_whole_and_can_be_put_back(path, tmp_path, caplog):

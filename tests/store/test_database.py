@@ -1,3 +1,4 @@
+import itertools
 import sqlite3
 import stat
 import threading
@@ -84,6 +85,25 @@ def test_a_foreign_file_is_refused_and_left_alone(tmp_path):
         with pytest.raises(FormatError, match=complaint):
             Store.open(str(path), create=True)
         assert path.read_bytes() == before
+
+
+def test_a_long_read_neither_stops_the_wal_from_being_merged_nor_makes_commits_unsynced(tmp_path):
+    with closing(Store.open(str(tmp_path / "market.db"), create=True)) as store:
+        store.prepare()
+        positions = itertools.count()
+
+        def write_12_mib():
+            for position in itertools.islice(positions, 12):
+                write = Write()
+                write.insert(schema.PENDING, [(position, bytes(2**20))])
+                store.database.write(write)
+
+        with closing(store.database.another()) as reader, reader.read_transaction():
+            reader.query("SELECT id FROM market")
+            write_12_mib()
+        write_12_mib()
+        assert (tmp_path / "market.db").stat().st_size > 20 * 2**20
+        assert store.database.query("PRAGMA synchronous") == [(2,)]
 
 
 def test_other_users_cannot_read_a_sqlite_market(tmp_path):

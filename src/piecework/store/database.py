@@ -116,7 +116,7 @@ class Database(ABC):
         """Wait for `write_behind`, so that other connections see it."""
 
     def require_durable(self) -> None:  # noqa: B027
-        """Raise if the database is set up so that a power cut can lose a commit."""
+        """Raise if a commit might not be found after a restart or a power cut."""
 
     @abstractmethod
     def read_transaction(self) -> AbstractContextManager[None]:

@@ -15,7 +15,6 @@ from typing import Any, Final
 
 from filelock import FileLock, Timeout
 
-from piecework.protocol.limits import MIB
 from piecework.store.database import Database, FormatError, NoMarket, Row, StoreError, Write
 from piecework.store.schema import LOG, MARKET, TABLES, ColumnType, definitions
 
@@ -24,19 +23,29 @@ IN_MEMORY: Final = ":memory:"
 LOWEST_VERSION: Final = (3, 32)
 
 _TYPES: Final[dict[ColumnType, str]] = {"int": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
-_WAL_BYTES: Final = 4 * MIB
-_SETTINGS: Final = (
-    "synchronous = FULL",
-    "fullfsync = ON",
-    "cache_size = -32000",
-    # SQLite's own merging of the WAL would clear the mark, so `_merge_wal` takes its place.
-    "wal_autocheckpoint = 0",
-    f"journal_size_limit = {_WAL_BYTES}",
-)
+# SQLite's own merging of the WAL would clear the mark, so it is turned off, and `_merge_wal` takes its place.
+_SETTINGS: Final = ("synchronous = FULL", "fullfsync = ON", "cache_size = -32000", "wal_autocheckpoint = 0")
+_MERGE_PAGES: Final = 1000
 
 
 def _size(path: str) -> int:
     return Path(path).stat().st_size if Path(path).exists() else 0
+
+
+class _WalReader:
+    """Tells how full the WAL is. The file's size does not, since SQLite reuses the file without shrinking it."""
+
+    def __init__(self, path: str, page_bytes: int) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self._page_bytes = page_bytes
+
+    def has(self, pages: int) -> bool:
+        # The file's header has 32 bytes, and each page's has 24. A page is current if it has the file's 8-byte salt.
+        at = 32 + (pages - 1) * (24 + self._page_bytes)
+        return os.pread(self._descriptor, 8, at + 8) == os.pread(self._descriptor, 8, 16)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 class SQLite(Database):
@@ -57,7 +66,8 @@ class SQLite(Database):
         self._guard = threading.RLock()
         self._lease = None if location == IN_MEMORY else FileLock(f"{self.name}.lock", thread_local=False, mode=0o600)
         self._open_files: dict[str, os.stat_result] = {}
-        self._merge_at_bytes = -1
+        self._wal_reader: _WalReader | None = None
+        self._merge_at_pages = _MERGE_PAGES
         # When this connection last changed the main file.
         self._merged_ns: int | None = None
         with self._errors():
@@ -126,35 +136,48 @@ class SQLite(Database):
                 execute("BEGIN IMMEDIATE")
                 for sql, params in write.each_statement():
                     execute(sql, params)
-            if self.name == IN_MEMORY:
-                return
-            # A commit to a deleted file succeeds. Checking after it, not before, leaves no gap for the deletion.
-            files = self._unmoved_files()
-            if self._merged_ns not in (None, files[self.name].st_mtime_ns):
-                raise StoreError(f"another program wrote to {self.name} while it was in use.")
-            if self._wal not in files or files[self._wal].st_size > self._merge_at_bytes:
-                self._merge_wal()
+            if self.name != IN_MEMORY:
+                # A commit to a deleted file succeeds. Checking after it, not before, leaves no gap for the deletion.
+                self._require_files()
+                if self._wal_reader is None or self._wal_reader.has(self._merge_at_pages):
+                    self._merge_wal()
 
     def _merge_wal(self) -> None:
         """Copy the WAL into the main file along with the mark, and begin a new WAL by clearing the mark."""
-        for pragma in ("journal_mode = WAL", "user_version = 1", "wal_checkpoint(PASSIVE)", "user_version = 0"):
-            self.query(f"PRAGMA {pragma}")
-        self._watch(self._wal, f"{self.name}-shm")
-        files = self._unmoved_files()
-        self._merged_ns, wal_bytes = files[self.name].st_mtime_ns, files[self._wal].st_size
+        self.query("PRAGMA journal_mode = WAL")
+        # The copying syncs the mark, and the next commit syncs its clearing.
+        self.query("PRAGMA synchronous = NORMAL")
+        try:
+            self.query("PRAGMA user_version = 1")
+            ((_, pages, _),) = self.query("PRAGMA wal_checkpoint(PASSIVE)")
+            self.query("PRAGMA user_version = 0")
+        finally:
+            self.query("PRAGMA synchronous = FULL")
+        self._merged_ns = Path(self.name).stat().st_mtime_ns
+        if self._wal_reader is None:
+            self._watch(self._wal, f"{self.name}-shm")
+            self._wal_reader = _WalReader(self._wal, self.query("PRAGMA page_size")[0][0])
         # A long read, such as a backup, keeps the old WAL going. Trying again at every commit would only slow them.
-        self._merge_at_bytes = _WAL_BYTES + (wal_bytes if wal_bytes > _WAL_BYTES else 0)
+        self._merge_at_pages = _MERGE_PAGES + (pages if self._wal_reader.has(_MERGE_PAGES) else 0)
 
     def _watch(self, *paths: str) -> None:
         self._open_files = {path: Path(path).stat() for path in paths} | self._open_files
 
-    def _unmoved_files(self) -> dict[str, os.stat_result]:
-        """The status of each open file. Raises unless a restart would find these same files."""
+    def _require_files(self) -> None:
+        """A quicker `require_durable`, for each commit. On Linux, a `stat` of the WAL would slow the next sync."""
         with suppress(OSError):
-            # `Path.stat` takes twice as long, and this is part of every commit.
-            files = {path: os.stat(path) for path in self._open_files}  # noqa: PTH116
-            if all(map(os.path.samestat, files.values(), self._open_files.values())):
-                return files
+            main = os.stat(self.name)  # noqa: PTH116
+            is_unchanged = self._merged_ns is None or (
+                main.st_mtime_ns == self._merged_ns and os.access(self._wal, os.F_OK)
+            )
+            if is_unchanged and os.path.samestat(main, self._open_files[self.name]):
+                return
+        raise StoreError(f"{self.name} or its WAL was deleted, moved or overwritten while in use.")
+
+    def require_durable(self) -> None:
+        with suppress(OSError):
+            if all(os.path.samestat(Path(path).stat(), known) for path, known in self._open_files.items()):
+                return
         raise StoreError(f"{self.name}, or a file that goes with it, was deleted, moved or replaced while in use.")
 
     @contextmanager
@@ -189,18 +212,21 @@ class SQLite(Database):
         return True
 
     def another(self) -> "SQLite":
-        self._unmoved_files()
+        self.require_durable()
         return self if self.name == IN_MEMORY else SQLite(self.name, create=False)
 
     def close(self) -> None:
         with self._guard:
             try:
-                self._unmoved_files()
+                self.require_durable()
             except StoreError:
                 # SQLite would leave the WAL as it is: lost to a main file that was moved, and applied to any other
                 # that takes its place. The open files can still be merged, whatever became of their names.
                 with suppress(StoreError):
                     self.query("PRAGMA wal_checkpoint(TRUNCATE)")
             self._connection.close()
+            reader, self._wal_reader = self._wal_reader, None
+            if reader is not None:
+                reader.close()
         if self._lease is not None:
             self._lease.release(force=True)

@@ -115,7 +115,7 @@ class Store:
         self.database.write(write)
 
     def write_beat(self, beat: Beat) -> None:
-        # PostgreSQL's settings can change while it runs.
+        # Settings and files can change at any time.
         self.database.require_durable()
         write = Write()
         write.execute("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ?", *beat)
