@@ -3,10 +3,10 @@ from contextlib import ExitStack
 import pytest
 
 from piecework.testing import Sandbox
-from tests.dashboard.bench import Bench
+from tests.dashboard.harness import Harness
 
 
 @pytest.fixture
-def bench():
+def harness():
     with Sandbox() as box, ExitStack() as cleanup:
-        yield Bench(box, cleanup)
+        yield Harness(box, cleanup)

@@ -46,11 +46,11 @@ def market(site):
 
 
 @pytest.fixture
-def visit(browser, site):
+def open_page(browser, site):
     """Opens a link in a new profile. A script's error, a blocked asset or a request to another host fails the test."""
     problems = []
 
-    def visit(link, **options):
+    def open_page(link, **options):
         context = contexts.enter_context(browser.new_context(**options))
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
@@ -62,7 +62,7 @@ def visit(browser, site):
         return page
 
     with ExitStack() as contexts:
-        yield visit
+        yield open_page
     assert problems == []
 
 
@@ -84,9 +84,9 @@ def sign(page, site):
     page.wait_for_url(f"{site.url}/dashboard/**")
 
 
-def test_a_creator_reviews_and_an_arbiter_rules(site, market, visit):
+def test_a_creator_reviews_and_an_arbiter_rules(site, market, open_page):
     jobs = [submit(market, f"question {number}", MARKUP) for number in range(5)]
-    page, sent = visit(signer_link(site)), []
+    page, sent = open_page(signer_link(site)), []
     page.on("request", lambda request: sent.append(request))
     page.locator("#attention").get_by_role("link", name="Review").click()
     payload, result = (page.locator("#case-1 pre").nth(side) for side in (0, 1))
@@ -106,7 +106,7 @@ def test_a_creator_reviews_and_an_arbiter_rules(site, market, visit):
     to_market = [str(request.all_headers()) + request.url for request in sent if request.url.startswith(site.url)]
     assert to_market and not any(secret in request for request in to_market)
 
-    judge = visit(signer_link(site, "--key", "operator"))
+    judge = open_page(signer_link(site, "--key", "operator"))
     judge.get_by_role("link", name="Rule", exact=True).click()
     expect(judge.locator("#case-2 pre")).to_have_text(["question 1", MARKUP, "Not <b>an</b> answer, naïve"])
     judge.get_by_role("link", name="For the worker: job 2").click()
@@ -118,14 +118,14 @@ def test_a_creator_reviews_and_an_arbiter_rules(site, market, visit):
     assert [market.job(job.id).state for job in jobs] == ["completed", "completed", "expired", "expired", "submitted"]
 
 
-def test_pages_are_live_and_work_by_keyboard(site, market, visit, tmp_path):
+def test_pages_are_live_and_work_by_keyboard(site, market, open_page, tmp_path):
     # A browser that only notes what it was asked to open.
     opener = tmp_path / "opener"
     opener.write_text(f"#!{sys.executable}\nimport sys\nprint('OPEN', sys.argv[1])\n")
     opener.chmod(stat.S_IRWXU)
     signer = site.start("dashboard", env=site.env | {"BROWSER": str(opener)})
     signer.wait_for("OPEN file://")
-    page = visit(signer.output.partition("OPEN ")[2].strip())
+    page = open_page(signer.output.partition("OPEN ")[2].strip())
 
     def tab_to(locator):
         eventually(lambda: page.keyboard.press("Tab") or locator.evaluate("it => it === document.activeElement"))
@@ -168,12 +168,12 @@ def test_pages_are_live_and_work_by_keyboard(site, market, visit, tmp_path):
     expect(page.locator("#pause")).to_have_text("Offline")
 
 
-def test_every_page_fits_a_phone_in_both_themes(site, market, visit):
+def test_every_page_fits_a_phone_in_both_themes(site, market, open_page):
     submit(market, "w" * 5000, {"long": "x" * 500}, reward="123.456789", kind="k" * 64)
     task = market.auction("t" * 64, "scene", price="1", bidding=3600)
     market.send("place_bid", task=task.id, price=5)
     link = site.run("dashboard", "--read-only").stdout.strip()
-    page = visit(link, viewport={"width": 360, "height": 740}, color_scheme="dark")
+    page = open_page(link, viewport={"width": 360, "height": 740}, color_scheme="dark")
     paths = ["", "/jobs", "/jobs/1", "/tasks", "/tasks/1", "/workers", "/creators", f"/keys/{market.address}"]
     for path in [*paths, "/search?q=1", "/review"]:
         assert page.goto(f"{site.url}/dashboard{path}").ok

@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
-from tests.dashboard.bench import CR
+from tests.dashboard.harness import CR
 from tests.support.answers import answer
 from tests.support.processes import eventually
 
@@ -17,20 +17,20 @@ def parse(text):
     }
 
 
-def test_metrics_follow_the_queues(bench):
+def test_metrics_follow_the_queues(harness):
     def scrape():
-        token = bench.box.key("node").derive("metrics token").hex()
-        return parse(bench.guest().request("GET", "/metrics", headers={"authorization": f"Bearer {token}"}).text)
+        token = harness.box.key("node").derive("metrics token").hex()
+        return parse(harness.guest().request("GET", "/metrics", headers={"authorization": f"Bearer {token}"}).text)
 
-    bench.submitted(reward="2.5").approve()
-    lost = bench.submitted()
+    harness.submitted(reward="2.5").approve()
+    lost = harness.submitted()
     lost.dispute()
-    bench.client("judge").send("resolve_dispute", job=lost.id, worker_wins=False)
-    oldest = bench.alice.post("ask", reward="1")
-    bench.box.advance(ms=4000)
-    newest = bench.alice.post("ask", reward="9")
-    bench.box.advance(ms=1500)
-    bench.node.reserves = Reserves(tokens=CR, supply=3 * CR, uncollected=0, uncredited=0, frozen=False, read_ms=0)
+    harness.client("judge").send("resolve_dispute", job=lost.id, worker_wins=False)
+    oldest = harness.alice.post("ask", reward="1")
+    harness.box.advance(ms=4000)
+    newest = harness.alice.post("ask", reward="9")
+    harness.box.advance(ms=1500)
+    harness.node.reserves = Reserves(tokens=CR, supply=3 * CR, uncollected=0, uncredited=0, frozen=False, read_ms=0)
     expected = {
         "piecework_shortfall_tokens": 2,
         "piecework_jobs default open": 2,
@@ -86,8 +86,8 @@ def test_a_standby_is_alive_but_not_ready(site, postgres):
     assert site.run("dashboard", "--read-only", "--url", standby.url).stdout.startswith(writer.url)
 
 
-def test_a_fault_in_an_api_route_is_logged_with_its_route(bench, monkeypatch, caplog):
+def test_a_fault_in_an_api_route_is_logged_with_its_route(harness, monkeypatch, caplog):
     monkeypatch.setattr(Service, "authenticate", lambda *_: 1 / 0)
-    assert bench.guest().request("GET", "/v1/jobs?kind=private").status_code == 500
+    assert harness.guest().request("GET", "/v1/jobs?kind=private").status_code == 500
     assert caplog.records[0].exc_info[0] is ZeroDivisionError
     assert [(record.event, record.route) for record in caplog.records] == [("request_failed", "/v1/jobs")]

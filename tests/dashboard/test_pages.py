@@ -11,61 +11,63 @@ from piecework.protocol import events
 from piecework.protocol.attachments import pack
 from piecework.protocol.instructions import CreateJob, FailJob
 from piecework.protocol.limits import MAX_INTEGER, MIB
-from tests.dashboard.bench import CR, words
+from tests.dashboard.harness import CR, words
 from tests.support.answers import answer
 
 
-def test_the_overview_accounts_for_a_vault_and_charts_the_work(bench):
-    bench.submitted(reward="3").approve()
-    waiting = bench.alice.post("ask", reward="2.5")
-    bench.box.advance(ms=3000)
-    bench.client("w2").send("claim_job", job=waiting.id)
-    bench.alice.send("open_bidding", task=bench.alice.send("create_task", queue="default", kind="k", price=CR)["task"])
-    page = bench.visitor("alice").read()
+def test_the_overview_accounts_for_a_vault_and_charts_the_work(harness):
+    harness.submitted(reward="3").approve()
+    waiting = harness.alice.post("ask", reward="2.5")
+    harness.box.advance(ms=3000)
+    harness.client("w2").send("claim_job", job=waiting.id)
+    harness.alice.send(
+        "open_bidding", task=harness.alice.send("create_task", queue="default", kind="k", price=CR)["task"]
+    )
+    page = harness.visitor("alice").read()
     assert "Open 0 Claimed 1 Submitted 0 Disputed 0 Completed 1" in page
     assert "default 3 65.512 CR 2.5 60 3.006 0 0.006" in page
     assert "Supply 5,000 CR = 4,934.488 CR in wallets + 65.512 CR in vaults" in page
     assert all(figure in page for figure in ("1 job paid", "1.5s on average", "3 CR and 0 CR slashed"))
 
 
-def test_each_visitor_is_told_what_needs_it(bench):
-    bench.submitted()
-    bench.submitted().dispute("no")
-    bench.client("w2").send("withdraw_stake", queue="default", amount=11 * CR)
-    alice = bench.visitor("alice").read()
+def test_each_visitor_is_told_what_needs_it(harness):
+    harness.submitted()
+    harness.submitted().dispute("no")
+    harness.client("w2").send("withdraw_stake", queue="default", amount=11 * CR)
+    alice = harness.visitor("alice").read()
     assert "1 result to review" in alice and "1 of your disputes is with the arbiters" in alice
-    assert "1 dispute for your ruling" in bench.visitor("judge").read()
-    assert "is 1 CR short of the minimum" in bench.visitor("w2").read()
-    assert "Nothing is waiting for you" in bench.visitor("bob").read()
+    assert "1 dispute for your ruling" in harness.visitor("judge").read()
+    assert "is 1 CR short of the minimum" in harness.visitor("w2").read()
+    assert "Nothing is waiting for you" in harness.visitor("bob").read()
 
 
-def test_reserves_stand_against_supply_in_a_backed_market(bench):
-    alice = bench.visitor("alice")
+def test_reserves_stand_against_supply_in_a_backed_market(harness):
+    alice = harness.visitor("alice")
     assert "Reserves" not in alice.read()
-    market = bench.node.service().engine.market
-    market.genesis = msgspec.structs.replace(market.genesis, vault=bench.address("vault"))
+    market = harness.node.service().engine.market
+    market.genesis = msgspec.structs.replace(market.genesis, vault=harness.address("vault"))
     assert "the reserves are unknown" in alice.read()
-    owed = {"supply": 5 * CR, "uncollected": CR, "uncredited": 0, "frozen": False, "read_ms": bench.box.now}
-    bench.node.reserves = Reserves(tokens=6 * CR, **owed)
+    owed = {"supply": 5 * CR, "uncollected": CR, "uncredited": 0, "frozen": False, "read_ms": harness.box.now}
+    harness.node.reserves = Reserves(tokens=6 * CR, **owed)
     assert "holds all that the market owes" in alice.read()
-    bench.node.reserves = Reserves(tokens=6 * CR - 1, **owed)
+    harness.node.reserves = Reserves(tokens=6 * CR - 1, **owed)
     assert "The vault lacks 0.000001 CR" in alice.read()
 
 
-def test_the_largest_amount_keeps_every_digit(bench):
-    bench.operator.send("mint", to=bench.address("judge"), amount=MAX_INTEGER - 5000 * CR)
-    assert "Supply 18,446,744,073,709.551615 CR" in bench.visitor("alice").read()
+def test_the_largest_amount_keeps_every_digit(harness):
+    harness.operator.send("mint", to=harness.address("judge"), amount=MAX_INTEGER - 5000 * CR)
+    assert "Supply 18,446,744,073,709.551615 CR" in harness.visitor("alice").read()
 
 
-def test_a_timeline_has_every_payment_and_outlives_its_job(bench):
-    job = bench.alice.post("ask", "question", reward="2")
-    bench.client("w2").send("claim_job", job=job.id)
-    answer(bench.client("w2"), job.id, "out of memory", FailJob)
-    bench.box.advance(ms=2000)
-    bench.client("w1").send("claim_job", job=job.id)
-    answer(bench.client("w1"), job.id, {"count": 2**70})
+def test_a_timeline_has_every_payment_and_outlives_its_job(harness):
+    job = harness.alice.post("ask", "question", reward="2")
+    harness.client("w2").send("claim_job", job=job.id)
+    answer(harness.client("w2"), job.id, "out of memory", FailJob)
+    harness.box.advance(ms=2000)
+    harness.client("w1").send("claim_job", job=job.id)
+    answer(harness.client("w1"), job.id, {"count": 2**70})
     job.approve()
-    alice = bench.visitor("alice")
+    alice = harness.visitor("alice")
     page = alice.read("/jobs/1")
     assert all(text in page for text in ("question", f'"count": {2**70}', "out of memory", "Attempt2 of 4"))
     job.close()
@@ -80,13 +82,13 @@ def test_every_event_of_a_job_or_a_task_has_words():
     assert every - of_wallets == set(EVENTS)
 
 
-def test_attachments_reach_only_those_who_may_read_them(bench):
-    job = bench.submitted("private question", "private answer")
+def test_attachments_reach_only_those_who_may_read_them(harness):
+    job = harness.submitted("private question", "private answer")
 
     def readers():
         found = set()
         for name in ("alice", "w1", "w2", "judge", "operator", "bob"):
-            visitor = bench.visitor(name)
+            visitor = harness.visitor(name)
             pages = "".join(visitor.read(path) for path in ("/jobs/1", "/review", "/review?of=disputes"))
             files = [visitor.get(f"/files/jobs/1/{role}").status_code == 200 for role in ("payloads", "results")]
             assert files == ["private question" in pages, "private answer" in pages]
@@ -98,13 +100,13 @@ def test_attachments_reach_only_those_who_may_read_them(bench):
     assert readers() == {"alice", "w1", "judge"}
 
 
-def test_large_attachments_are_cut_and_download_whole(bench):
+def test_large_attachments_are_cut_and_download_whole(harness):
     payload, result = "<script>" + "p" * 5 * MIB, b"<html>" + bytes(5 * MIB)
-    bench.submitted(payload, result)
-    alice = bench.visitor("alice")
+    harness.submitted(payload, result)
+    alice = harness.visitor("alice")
     page = alice.get("/jobs/1").text
     assert len(page) < 20_000 and page.count("This is only its start") == 2 and "3c 68 74 6d 6c 3e 00" in page
-    bench.submitted(payload, result)
+    harness.submitted(payload, result)
     assert alice.read("/review").count("Open the job to read it") == 2
     for role, content in (("payloads", payload.encode()), ("results", result)):
         file = alice.get(f"/files/jobs/1/{role}")
@@ -120,70 +122,70 @@ def test_a_preview_shows_what_would_hide_or_is_malformed():
     assert preview(bytes(16) + b'j{"a').form == "invalid JSON"
 
 
-def test_a_task_shows_its_bids_and_which_results_agree(bench):
-    task = bench.alice.auction("render", "the scene", price="3", agree=2, bidding=60)
+def test_a_task_shows_its_bids_and_which_results_agree(harness):
+    task = harness.alice.auction("render", "the scene", price="3", agree=2, bidding=60)
     results = {"w1": {"a": 1, "b": 2}, "w2": {"a": 1, "b": 3}, "w3": {"b": 2, "a": 1}}
-    jobs = [bench.client(name).send("place_bid", task=task.id, price=2 * CR)["job"] for name in results]
-    bench.alice.send("close_bidding", task=task.id)
+    jobs = [harness.client(name).send("place_bid", task=task.id, price=2 * CR)["job"] for name in results]
+    harness.alice.send("close_bidding", task=task.id)
     for job, (name, result) in zip(jobs, results.items(), strict=True):
-        answer(bench.client(name), job, result)
-    page = bench.visitor("alice").get("/tasks/1").text
+        answer(harness.client(name), job, result)
+    page = harness.visitor("alice").get("/tasks/1").text
     assert re.findall(r"Answer (\w), (\d) of 3", page) == [("A", "2"), ("B", "1"), ("A", "2")]
     assert [words(line) for line in re.findall("<mark>(.*?)</mark>", page)] == ['"b": 3']
-    rival = bench.visitor("w2").read("/tasks/1")
+    rival = harness.visitor("w2").read("/tasks/1")
     assert "the scene" in rival and '"b": 3' in rival and '"b": 2' not in rival and "Answer" not in rival
-    assert "the scene" not in bench.visitor("bob").read("/tasks/1")
-    assert "#1 bidding closed render" in bench.visitor("bob").read("/tasks?state=bidding_closed")
+    assert "the scene" not in harness.visitor("bob").read("/tasks/1")
+    assert "#1 bidding closed render" in harness.visitor("bob").read("/tasks?state=bidding_closed")
 
 
-def test_lists_filter_and_page(bench):
-    bench.alice.send_all([CreateJob("default", "even" if id % 2 == 0 else "odd", CR) for id in range(1, 121)])
-    bench.client("w1").send("claim_job", job=7)
-    alice = bench.visitor("alice")
+def test_lists_filter_and_page(harness):
+    harness.alice.send_all([CreateJob("default", "even" if id % 2 == 0 else "odd", CR) for id in range(1, 121)])
+    harness.client("w1").send("claim_job", job=7)
+    alice = harness.visitor("alice")
     assert alice.job_ids("/jobs?kind=even&creator=") == list(range(120, 20, -2))
     older = re.search(r'rel="next" href="/dashboard(.*?)"', alice.get("/jobs?kind=even").text)[1]
     assert alice.job_ids(older.replace("&amp;", "&")) == list(range(20, 0, -2))
-    assert alice.job_ids("/jobs?state=claimed") == alice.job_ids(f"/jobs?worker={bench.address('w1')}") == [7]
-    assert alice.job_ids(f"/jobs?creator={bench.address('bob')}") == []
+    assert alice.job_ids("/jobs?state=claimed") == alice.job_ids(f"/jobs?worker={harness.address('w1')}") == [7]
+    assert alice.job_ids(f"/jobs?creator={harness.address('bob')}") == []
 
 
-def test_search_takes_an_id_a_kind_an_address_or_a_key(bench):
-    bench.alice.post("resize", reward="1")
-    bench.alice.post("embed", reward="1", idempotency_key="row <7>")
-    alice = bench.visitor("alice")
+def test_search_takes_an_id_a_kind_an_address_or_a_key(harness):
+    harness.alice.post("resize", reward="1")
+    harness.alice.post("embed", reward="1", idempotency_key="row <7>")
+    alice = harness.visitor("alice")
     found = {text: alice.job_ids(f"/search?q={text}") for text in ("1", "%232", "embed", "row <7>", "9" * 30, "none")}
     assert list(found.values()) == [[1], [2], [2], [2], [], []]
-    assert f'/dashboard/keys/{bench.address("w1")}"' in alice.get(f"/search?q={bench.address('w1')}").text
+    assert f'/dashboard/keys/{harness.address("w1")}"' in alice.get(f"/search?q={harness.address('w1')}").text
 
 
-def test_workers_and_creators_have_their_records(bench):
-    bench.submitted(reward="2").approve()
+def test_workers_and_creators_have_their_records(harness):
+    harness.submitted(reward="2").approve()
     for worker_wins in (False, False, True):
-        job = bench.submitted(reward="0.1")
+        job = harness.submitted(reward="0.1")
         job.dispute()
-        bench.client("judge").send("resolve_dispute", job=job.id, worker_wins=worker_wins)
-    bob = bench.visitor("bob")
+        harness.client("judge").send("resolve_dispute", job=job.id, worker_wins=worker_wins)
+    bob = harness.visitor("bob")
     assert "default 18 CR 0 of 100 2.079 CR 2 0 0 2 2 CR" in bob.read("/workers")
     assert "0.008 CR 999.892 CR 0 2 1" in bob.read("/creators")
-    assert "2 won, 1 lost" in bob.read(f"/keys/{bench.address('alice')}")
+    assert "2 won, 1 lost" in bob.read(f"/keys/{harness.address('alice')}")
 
 
-def test_an_arbiter_is_not_asked_twice(bench):
-    arbiters = [bench.address(name) for name in ("judge", "j2", "j3")]
-    bench.operator.send("create_queue", queue="panel", arbiters=arbiters, min_stake=0)
-    bench.client("w1").send("register_worker", queue="panel", stake=0)
+def test_an_arbiter_is_not_asked_twice(harness):
+    arbiters = [harness.address(name) for name in ("judge", "j2", "j3")]
+    harness.operator.send("create_queue", queue="panel", arbiters=arbiters, min_stake=0)
+    harness.client("w1").send("register_worker", queue="panel", stake=0)
     for _ in range(2):
-        bench.submitted(queue="panel").dispute()
-    bench.client("judge").send("resolve_dispute", job=2, worker_wins=True)
-    asked = {name: re.findall(r'id="case-(\d)', bench.visitor(name).get("/review").text) for name in ("judge", "j2")}
+        harness.submitted(queue="panel").dispute()
+    harness.client("judge").send("resolve_dispute", job=2, worker_wins=True)
+    asked = {name: re.findall(r'id="case-(\d)', harness.visitor(name).get("/review").text) for name in ("judge", "j2")}
     assert asked == {"judge": ["1"], "j2": ["2", "1"]}
 
 
-def test_a_live_page_is_sent_again_only_after_a_change(bench):
-    alice = bench.visitor("alice")
+def test_a_live_page_is_sent_again_only_after_a_change(harness):
+    alice = harness.visitor("alice")
     shown = {"piecework-shown": re.search(r'data-position="(\d+)"', alice.get("/jobs").text)[1]}
     assert alice.get("/jobs", headers=shown).status_code == 204
-    bench.alice.post("ask", reward="1")
+    harness.alice.post("ask", reward="1")
     assert alice.get("/jobs", headers=shown).status_code == 200
 
 
@@ -196,18 +198,18 @@ def test_a_live_page_is_sent_again_only_after_a_change(bench):
         (200, ["/search", "/search?q=%00%ff", f"/search?q={'x' * 5000}", "/workers?by=x&start=99", "/tasks"]),
     ],
 )
-def test_a_strange_url_gets_a_page_that_says_so(bench, status, paths):
-    alice = bench.visitor("alice")
+def test_a_strange_url_gets_a_page_that_says_so(harness, status, paths):
+    alice = harness.visitor("alice")
     assert {path: alice.get(path).status_code for path in paths} == dict.fromkeys(paths, status)
 
 
-def test_a_path_may_end_in_a_slash(bench):
-    alice = bench.visitor("alice")
+def test_a_path_may_end_in_a_slash(harness):
+    alice = harness.visitor("alice")
     assert [alice.read(path) for path in ("/", "/jobs/")] == [alice.read(path) for path in ("", "/jobs")]
 
 
-def test_assets_are_cached_for_good_and_no_other_file_is_served(bench):
-    guest = bench.guest()
+def test_assets_are_cached_for_good_and_no_other_file_is_served(harness):
+    guest = harness.guest()
     style = guest.get("/static/base.css").headers
     assert (style["content-type"], style["cache-control"]) == ("text/css; charset=utf-8", "max-age=31536000, immutable")
     assert [guest.get(f"/static/{name}").status_code for name in ("..%2Froutes.py", "vendor")] == [404, 404]

@@ -34,7 +34,7 @@ class Chart:
     figure: str
     caption: str
     points: list[Point]
-    # From the top down.
+    # The labels of the vertical axis, from the top down.
     ticks: list[str]
     is_level: bool
 
@@ -50,7 +50,7 @@ class Chart:
 
 
 def _round_up(most: int) -> int:
-    """A round number that halves to a whole one."""
+    """The top of an axis: a round number of at least `most`, and even, since the middle tick is half of it."""
     tops: Iterator[int] = (size * 10**power for power in count() for size in (2, 3, 4, 6, 8, 10, 12, 16))
     return next(top for top in tops if top >= most and top % 2 == 0)
 

@@ -41,8 +41,8 @@ class Preview:
 
 
 @dataclass(frozen=True)
-class Exhibit:
-    """One attachment of a job or a task. Without a `preview`, the reader was not given it."""
+class EvidenceItem:
+    """One attachment of a job or a task. `attachment` is None if the market did not give it to this reader."""
 
     title: str
     role: Role
@@ -56,17 +56,17 @@ class Exhibit:
 
 async def gather(
     read: Callable[[ListJobs], Awaitable[Records]], ids: tuple[int, ...]
-) -> list[tuple[Job, list[Exhibit]]]:
-    """These jobs with their attachments. A reply stops after 4 MiB, so each role has a reply to itself."""
+) -> list[tuple[Job, list[EvidenceItem]]]:
+    """These jobs with their attachments. A reply holds about 4 MiB of them, so each role is read separately."""
     found = Records()
     for role in ROLES if ids else ():
         page = await read(ListJobs(ids=ids, include=(role,)))
         setattr(found, role, getattr(page, role))
         found.jobs = page.jobs
-    return [(job, _exhibits(job, found)) for job in found.jobs]
+    return [(job, _evidence_of(job, found)) for job in found.jobs]
 
 
-def _exhibits(job: Job, found: Records) -> list[Exhibit]:
+def _evidence_of(job: Job, found: Records) -> list[EvidenceItem]:
     payload: Role = "task_payloads" if job.task else "payloads"
     had: list[tuple[str, Role, bytes | None, bytes | None]] = [
         ("Payload", payload, job.payload_hash, getattr(found, payload).get(job.task or job.id)),
@@ -74,7 +74,7 @@ def _exhibits(job: Job, found: Records) -> list[Exhibit]:
         ("Reason for the dispute", "reasons", job.reason_hash, found.reasons.get(job.id)),
         ("Worker's error", "errors", job.error_hash, found.errors.get(job.id)),
     ]
-    return [Exhibit(title, role, hash, attachment) for title, role, hash, attachment in had if hash]
+    return [EvidenceItem(title, role, hash, attachment) for title, role, hash, attachment in had if hash]
 
 
 def preview(attachment: bytes) -> Preview:
@@ -95,7 +95,7 @@ def preview(attachment: bytes) -> Preview:
 
 
 def answer(attachment: bytes) -> object:
-    """What two results share if they agree: their value, unless decoding it would hold up commits."""
+    """What results are compared by: the decoded value, or the bytes if decoding so many would hold up commits."""
     with suppress(BadAttachment):
         if len(attachment) <= _PARSED_BYTES:
             return unpack(attachment)

@@ -27,7 +27,7 @@ class Notice(NamedTuple):
 
 async def overview(request: PageRequest) -> Context:
     notices = []
-    # A list forces a checkpoint, which a busy market is better off without.
+    # Listing jobs forces a checkpoint, which slows a busy market, so do it only if some queue has a dispute.
     if request.me is not None and any(queue.jobs["disputed"] for queue in (await request.read(ListQueues())).queues):
         disputed = (await request.read(ListJobs(creator=request.me, states=("disputed",), limit=MOST_COUNTED))).jobs
         notices += [Notice("disputed", len(disputed))] if disputed else []
@@ -45,15 +45,15 @@ async def overview(request: PageRequest) -> Context:
     span = SPANS[span_name]
     with request.service.engine.serving() as now_ms:
         series = request.service.engine.samples.series(chosen, span, now_ms)
-    staffed = Counter(worker.queue for worker in ledger.workers if worker.registered)
+    worker_counts = Counter(worker.queue for worker in ledger.workers if worker.registered)
     if balance is not None:
-        notices += _notices(balance, ledger, staffed, is_operator=request.me == genesis.operator)
+        notices += _notices(balance, ledger, worker_counts, is_operator=request.me == genesis.operator)
     return {
         "notices": notices,
         "balance": balance,
         "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
         "queue_names": sorted(queue.name for queue in ledger.queues),
-        "vaults": [(queue, vault_parts(queue), staffed[queue.name]) for queue in queues],
+        "vaults": [(queue, vault_parts(queue), worker_counts[queue.name]) for queue in queues],
         "vault_labels": VAULT_PARTS,
         "supply": ledger.totals.supply,
         "in_wallets": sum(account.wallet for account in ledger.accounts),
@@ -67,7 +67,7 @@ async def overview(request: PageRequest) -> Context:
     }
 
 
-def _notices(balance: Balance, ledger: Ledger, staffed: Counter[str], *, is_operator: bool) -> Iterator[Notice]:
+def _notices(balance: Balance, ledger: Ledger, worker_counts: Counter[str], *, is_operator: bool) -> Iterator[Notice]:
     queues = {queue.name: queue for queue in ledger.queues}
     for worker in balance.workers:
         queue = queues[worker.queue]
@@ -78,5 +78,5 @@ def _notices(balance: Balance, ledger: Ledger, staffed: Counter[str], *, is_oper
     for queue in ledger.queues:
         if queue.paused and (is_operator or queue.jobs["open"]):
             yield Notice("paused", queue=queue.name)
-        elif queue.jobs["open"] and not staffed[queue.name]:
-            yield Notice("unstaffed", queue.jobs["open"], queue.name)
+        elif queue.jobs["open"] and not worker_counts[queue.name]:
+            yield Notice("no_workers", queue.jobs["open"], queue.name)

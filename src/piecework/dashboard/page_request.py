@@ -22,7 +22,10 @@ ROOT: Final = "/dashboard"
 
 @dataclass(frozen=True)
 class PageRequest:
-    """`me` is None for a guest in a public market. `params` are the path's and the query's, less empty ones."""
+    """What a view needs to make its page: who asks, for what, and a way to read the market as them.
+
+    `me` is None for a guest in a public market. `params` are those of the path and the query string that are not empty.
+    """
 
     node: Node
     service: Service
@@ -38,7 +41,7 @@ class PageRequest:
 
 
 def checked(declared: type[T], fields: object) -> T:
-    """Text from a URL as `declared`, within its bounds."""
+    """Convert text from a URL to the type `declared`, or refuse it."""
     try:
         return msgspec.convert(fields, declared, strict=False)
     except msgspec.ValidationError as error:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from piecework.client.market import AsyncMarket
-from piecework.dashboard.evidence import Exhibit, gather
+from piecework.dashboard.evidence import EvidenceItem, gather
 from piecework.dashboard.page_request import ROOT
 from piecework.dashboard.review import MOST_AT_ONCE
 from piecework.protocol.attachments import WrongHash, digest, pack_reason
@@ -24,7 +24,7 @@ _MOST_WITH_EVIDENCE: Final = 25
 
 
 class SignRequest(Struct, forbid_unknown_fields=True):
-    """What a dashboard page links to. The market's server wrote it, so it decides nothing."""
+    """What a dashboard page asks to have signed. The market's server wrote the link, so it is not trusted."""
 
     action: Action
     job: Ids = ()
@@ -35,7 +35,7 @@ class SignRequest(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Proposal:
-    """The only instructions that the signer can make."""
+    """What the user was shown and may confirm. The signer can make no other instructions than these."""
 
     action: Action
     jobs: tuple[int, ...]
@@ -58,15 +58,15 @@ async def propose(market: AsyncMarket, asked: SignRequest) -> tuple[Proposal, di
         jobs = (await market.read(ListJobs(ids=asked.job))).jobs if asked.job else []
     terms = {queue.name: queue.terms for queue in (await market.read(ListQueues())).queues}
     skipped = dict.fromkeys(sorted(set(asked.job) - {job.id for job in jobs}), "does not exist, or was closed")
-    skipped |= {job.id: why for job in jobs if (why := _obstacle(job, terms[job.queue], asked.action, me))}
+    skipped |= {job.id: why for job in jobs if (why := _why_skipped(job, terms[job.queue], asked.action, me))}
     if asked.all:
         skipped |= {job.id: f"belongs to task {job.task}, whose results need comparing" for job in jobs if job.task}
     jobs = [job for job in jobs if job.id not in skipped]
     proposal = Proposal(asked.action, tuple(job.id for job in jobs), asked.back)
     evidence = await _evidence(market, proposal.jobs) if len(jobs) <= _MOST_WITH_EVIDENCE else {}
-    orders = zip(jobs, proposal.instructions(), strict=True)
+    pairs = zip(jobs, proposal.instructions(), strict=True)
     return proposal, {
-        "cases": [(job, _spell(instruction), evidence.get(job.id)) for job, instruction in orders],
+        "cases": [(job, _as_call(instruction), evidence.get(job.id)) for job, instruction in pairs],
         "skipped": skipped,
         "rewards": sum(job.reward for job in jobs),
         "slashes": sum(job.slash for job in jobs),
@@ -83,8 +83,8 @@ async def carry_out(market: AsyncMarket, proposal: Proposal, reason: str) -> dic
     return {job: str(outcome.refusal()) for job, outcome in outcomes if outcome.code}
 
 
-def _obstacle(job: Job, terms: Terms, action: Action, me: str) -> str | None:
-    """Why there is no point in signing. The market has the last word, and also goes by the time."""
+def _why_skipped(job: Job, terms: Terms, action: Action, me: str) -> str | None:
+    """Why the market would refuse this action, if the job shows it. It may still refuse one that is too late."""
     reviewing = action in ("approve", "dispute")
     if job.state != ("submitted" if reviewing else "disputed"):
         return f"is {job.state}"
@@ -95,14 +95,14 @@ def _obstacle(job: Job, terms: Terms, action: Action, me: str) -> str | None:
     return "has your vote already" if any(vote.arbiter == me for vote in job.votes) else None
 
 
-async def _evidence(market: AsyncMarket, ids: tuple[int, ...]) -> dict[int, list[Exhibit]]:
-    evidence = {job.id: exhibits for job, exhibits in await gather(market.read, ids)}
-    for exhibit in chain.from_iterable(evidence.values()):
-        if exhibit.attachment is not None and digest(exhibit.attachment) != exhibit.hash:
+async def _evidence(market: AsyncMarket, ids: tuple[int, ...]) -> dict[int, list[EvidenceItem]]:
+    evidence = {job.id: evidence_items for job, evidence_items in await gather(market.read, ids)}
+    for evidence_item in chain.from_iterable(evidence.values()):
+        if evidence_item.attachment is not None and digest(evidence_item.attachment) != evidence_item.hash:
             raise WrongHash("the market served bytes that do not match the hash in its log. Run: piecework audit")
     return evidence
 
 
-def _spell(instruction: Instruction) -> str:
+def _as_call(instruction: Instruction) -> str:
     fields = msgspec.to_builtins(instruction)
     return f"{fields.pop('op')}({', '.join(f'{name}={str(value).lower()}' for name, value in fields.items())})"

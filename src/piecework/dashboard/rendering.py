@@ -20,7 +20,7 @@ from piecework.protocol.units import show_duration
 
 _STATIC: Final = Path(__file__).with_name("static")
 _ASSETS: Final = {str(path.relative_to(_STATIC)): path.read_bytes() for path in sorted(_STATIC.rglob("*.*"))}
-# In every asset's URL, so that browsers can keep assets for good and still follow an upgrade.
+# Part of every asset's URL, so that browsers can cache assets for good and still get new ones after an upgrade.
 _ASSETS_VERSION: Final = sha256(b"".join(_ASSETS.values())).hexdigest()[:12]
 _LAST_DATE_MS: Final = 253_402_300_799_000
 
@@ -36,7 +36,7 @@ def assets_route() -> web.RouteDef:
     return web.get(ROOT + "/static/{name:.+}", asset)
 
 
-def guard_headers(signer: str | None = None) -> dict[str, str]:
+def security_headers(signer: str | None = None) -> dict[str, str]:
     """Only the package's own scripts and styles run, nothing frames the page, and forms go here or to the signer."""
     policy = (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -56,7 +56,7 @@ def guard_headers(signer: str | None = None) -> dict[str, str]:
 def html(template: str, context: dict[str, Any], status: int = 200) -> web.Response:
     body = _templates.get_template(f"{template}.html").render(context)
     return web.Response(
-        text=body, status=status, content_type="text/html", headers=guard_headers(context.get("signer"))
+        text=body, status=status, content_type="text/html", headers=security_headers(context.get("signer"))
     )
 
 

@@ -1,4 +1,4 @@
-"""What waits for the visitor's word: results to approve or dispute, and disputes to rule on."""
+"""What waits for the visitor's decision: results to approve or dispute, and disputes to rule on."""
 
 from typing import Final
 
@@ -9,7 +9,7 @@ from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
 from piecework.protocol.records import Job
 
-# One signature covers one transaction.
+# The signer sends one transaction for each confirmation.
 MOST_AT_ONCE: Final = MAX_INSTRUCTIONS
 MOST_COUNTED: Final = 100
 _PAGE: Final = 25

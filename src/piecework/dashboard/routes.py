@@ -10,10 +10,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from piecework.dashboard import overview, people, review, search, work
+from piecework.dashboard import members, overview, review, search, work
 from piecework.dashboard.page_request import ROOT, Context, PageRequest
-from piecework.dashboard.rendering import assets_route, guard_headers, html
-from piecework.dashboard.sessions import LINK_MS, LOGIN_PURPOSE, SESSION_MS, Link, LinkRequest, Login, Passes
+from piecework.dashboard.rendering import assets_route, html, security_headers
+from piecework.dashboard.sessions import LINK_MS, LOGIN_PURPOSE, SESSION_MS, Link, LinkRequest, Login, LoginSecrets
 from piecework.engine.node import Node
 from piecework.engine.service import Service
 from piecework.protocol.credentials import token_holder
@@ -34,19 +34,19 @@ _PAGES: Final[dict[str, View]] = {
     "/tasks": work.tasks,
     "/tasks/{id}": work.task,
     "/files/{noun}/{id}/{role}": work.download,
-    "/workers": people.workers,
-    "/creators": people.creators,
-    "/keys/{address}": people.key,
+    "/workers": members.workers,
+    "/creators": members.creators,
+    "/keys/{address}": members.key,
     "/review": review.review,
     "/search": search.search,
 }
-# The position that a live page shows. If the log still ends there, there is nothing to send.
+# A live page sends the log position that it shows. If the log still ends there, the page has not changed.
 _SHOWN_HEADER: Final = "piecework-shown"
 _MOST_BODY_BYTES: Final = 4096
 
 
 def _redirect(path: str) -> web.Response:
-    return web.Response(status=303, headers={**guard_headers(), "location": path})
+    return web.Response(status=303, headers={**security_headers(), "location": path})
 
 
 def _showing_refusals(handler: Handler) -> Handler:
@@ -85,8 +85,8 @@ class Dashboard:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._links = Passes(LINK_MS, node.clock.now_ms)
-        self._sessions = Passes(SESSION_MS, node.clock.now_ms)
+        self._links = LoginSecrets(LINK_MS, node.clock.now_ms)
+        self._sessions = LoginSecrets(SESSION_MS, node.clock.now_ms)
 
     def routes(self) -> list[web.RouteDef]:
         handlers: list[tuple[str, str, Handler]] = [
@@ -113,7 +113,7 @@ class Dashboard:
         service = self._node.service()
         market = service.engine.market
         address = token_holder(asked.token, market.genesis.id, self._node.clock.now_ms(), LOGIN_PURPOSE)
-        # Keys cost nothing, so strangers to a public market could crowd out every session. They read it as guests.
+        # Anyone can make keys, so if strangers could log in they could push out every member's session.
         if not market.is_member(address):
             raise Refused(
                 "not_allowed", f"this key is not a member. Ask the operator to run: piecework invite {address}"
@@ -149,7 +149,7 @@ class Dashboard:
             raise Refused("unauthenticated", "this market is for its members.")
         market = await page_request.read(GetMarket())
         if request.headers.get(_SHOWN_HEADER) == str(market.position):
-            return web.Response(status=204, headers=guard_headers())
+            return web.Response(status=204, headers=security_headers())
         page = await view(page_request)
         if isinstance(page, web.Response):
             return page

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from piecework.protocol.limits import HOUR, MINUTE
 
-# What a key signs to log in. A token for reading cannot be traded for a session, which outlives it.
+# Logging in takes a token of its own. Otherwise a stolen 5-minute token for reading would buy a 12-hour session.
 LOGIN_PURPOSE: Final = "dashboard"
 LINK_MS: Final = 5 * MINUTE
 SESSION_MS: Final = 12 * HOUR
@@ -38,8 +38,8 @@ class Login(Struct, frozen=True):
         return None if self.signer_port is None else f"http://127.0.0.1:{self.signer_port}"
 
 
-class Passes:
-    """Secrets that each stand for a login, for a time. A key with too many loses its own oldest."""
+class LoginSecrets:
+    """The secrets of links or of sessions, each good for a limited time. A key with too many loses its own oldest."""
 
     def __init__(self, lifetime_ms: int, now_ms: Callable[[], int]) -> None:
         self._lifetime_ms = lifetime_ms

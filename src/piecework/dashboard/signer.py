@@ -20,7 +20,7 @@ from piecework.client.market import AsyncMarket
 from piecework.dashboard.links import market_link
 from piecework.dashboard.page_request import checked
 from piecework.dashboard.proposals import Proposal, SignRequest, carry_out, propose
-from piecework.dashboard.rendering import assets_route, guard_headers, html
+from piecework.dashboard.rendering import assets_route, html, security_headers
 from piecework.dashboard.sessions import LINK_MS
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import SECOND
@@ -64,7 +64,7 @@ class Signer:
         self._proposals: dict[str, Proposal] = {}
 
     def new_link(self) -> str:
-        """The browser that opens it gets the secret and a session, once."""
+        """A link that works once. The browser that opens it gets the signer's secret and a dashboard session."""
         self._code, self._code_until = secrets.token_urlsafe(32), time.monotonic() + LINK_MS / SECOND
         return f"http://{self._host}/open#{self._code}"
 
@@ -98,7 +98,7 @@ class Signer:
             )
         self._code_until = 0.0
         self._report("A browser has logged in.")
-        return json_response({"secret": self._secret, "link": await self._log_in()}, headers=guard_headers())
+        return json_response({"secret": self._secret, "link": await self._log_in()}, headers=security_headers())
 
     async def _propose(self, request: web.Request) -> web.Response:
         proposal, shown = await propose(self._market, checked(SignRequest, await _form(request)))

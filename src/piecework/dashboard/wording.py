@@ -43,5 +43,5 @@ def money(token: Token, units: int) -> str:
 
 
 def rough_duration(ms: int) -> str:
-    """The largest unit alone."""
+    """Only the largest unit, such as `2h` for 2 hours and 5 minutes."""
     return show_duration(max(1000, abs(ms))).split()[0]

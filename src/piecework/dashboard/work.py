@@ -5,9 +5,9 @@ from typing import Any, Final, get_args
 
 from aiohttp import web
 
-from piecework.dashboard.evidence import Exhibit, answer, differing_lines, gather, preview
+from piecework.dashboard.evidence import EvidenceItem, answer, differing_lines, gather, preview
 from piecework.dashboard.page_request import Context, PageRequest, checked
-from piecework.dashboard.rendering import guard_headers
+from piecework.dashboard.rendering import security_headers
 from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
@@ -27,7 +27,7 @@ class Compared:
     """A task's result. Those with the same `letter` agree, and A has the most support."""
 
     job: Job
-    exhibit: Exhibit
+    evidence_item: EvidenceItem
     letter: str | None = None
     support: int = 0
     differing: frozenset[int] = frozenset()
@@ -40,7 +40,7 @@ async def _listing(request: PageRequest, declared: type[ListJobs | ListTasks], s
     page = await request.read(query)
     queues = (await request.read(ListQueues())).queues
     noun = "jobs" if declared is ListJobs else "tasks"
-    # The queues count by state, and by nothing else.
+    # A queue keeps counts only by state, so under any other filter the tabs show no counts.
     counted = [getattr(queue, noun) for queue in queues if query.queue in (None, queue.name)]
     counts = {state: sum(each[state] for each in counted) for state in get_args(states)}
     return {
@@ -78,9 +78,9 @@ def _shown(events: list[tuple[int, Event]]) -> Context:
 
 async def job(request: PageRequest) -> Context:
     id, events = await _timeline(request, "job")
-    for job, exhibits in await gather(request.read, (id,)):
+    for job, evidence_items in await gather(request.read, (id,)):
         (queue,) = (await request.read(ListQueues(job.queue))).queues
-        return {"id": id, "job": job, "terms": queue.terms, "exhibits": exhibits, **_shown(events)}
+        return {"id": id, "job": job, "terms": queue.terms, "evidence_items": evidence_items, **_shown(events)}
     return {"id": id, "job": None, **_shown(events)}
 
 
@@ -92,19 +92,19 @@ async def task(request: PageRequest) -> Context:
     task = found.tasks[0]
     seats = await request.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
     payload = found.task_payloads.get(id)
-    # A seat's worker sees the payload through its job.
+    # Once bidding is over, a worker may read the task's payload only by way of its own job.
     own_job = next((job.id for job in reversed(seats.jobs) if payload is None and job.worker == request.me), None)
     if own_job is not None:
         payload = (await request.read(ListJobs(ids=(own_job,), include=("task_payloads",)))).task_payloads.get(id)
     results = []
     for job in [job for job in seats.jobs if job.result_hash][-_MOST_COMPARED:]:
         page = await request.read(ListJobs(ids=(job.id,), include=("results",)))
-        results.append((job, Exhibit("Result", "results", job.result_hash or b"", page.results.get(job.id))))
+        results.append((job, EvidenceItem("Result", "results", job.result_hash or b"", page.results.get(job.id))))
     return {
         "id": id,
         "task": task,
         "seats": sorted(seats.jobs, key=lambda job: (job.reward, job.id)),
-        "payload": task.payload_hash and Exhibit("Payload", "task_payloads", task.payload_hash, payload),
+        "payload": task.payload_hash and EvidenceItem("Payload", "task_payloads", task.payload_hash, payload),
         "uncompared": sum(job.result_hash is not None for job in seats.jobs) - len(results),
         "own_job": own_job,
         "results": _compare(results),
@@ -112,23 +112,25 @@ async def task(request: PageRequest) -> Context:
     }
 
 
-def _compare(results: list[tuple[Job, Exhibit]]) -> list[Compared]:
-    readable = {job.id: exhibit.attachment for job, exhibit in results if exhibit.attachment is not None}
+def _compare(results: list[tuple[Job, EvidenceItem]]) -> list[Compared]:
+    readable = {
+        job.id: evidence_item.attachment for job, evidence_item in results if evidence_item.attachment is not None
+    }
     if len(readable) < 2:
-        return [Compared(job, exhibit) for job, exhibit in results]
+        return [Compared(job, evidence_item) for job, evidence_item in results]
     answers = {id: answer(attachment) for id, attachment in readable.items()}
-    camps = {id: tuple(other for other in answers if answers[other] == answers[id]) for id in answers}
-    ranked = sorted(set(camps.values()), key=lambda camp: (-len(camp), camp))
+    groups = {id: tuple(other for other in answers if answers[other] == answers[id]) for id in answers}
+    ranked = sorted(set(groups.values()), key=lambda group: (-len(group), group))
     leading = preview(readable[ranked[0][0]])
 
-    def compared(job: Job, exhibit: Exhibit) -> Compared:
-        if job.id not in camps:
-            return Compared(job, exhibit)
-        rank = ranked.index(camps[job.id])
+    def compared(job: Job, evidence_item: EvidenceItem) -> Compared:
+        if job.id not in groups:
+            return Compared(job, evidence_item)
+        rank = ranked.index(groups[job.id])
         differing = differing_lines(preview(readable[job.id]), leading) if rank else ()
-        return Compared(job, exhibit, chr(ord("A") + rank), len(camps[job.id]), frozenset(differing))
+        return Compared(job, evidence_item, chr(ord("A") + rank), len(groups[job.id]), frozenset(differing))
 
-    return [compared(job, exhibit) for job, exhibit in results]
+    return [compared(job, evidence_item) for job, evidence_item in results]
 
 
 async def download(request: PageRequest) -> web.Response:
@@ -144,5 +146,5 @@ async def download(request: PageRequest) -> web.Response:
     (attachment,) = found.values()
     what = role.removeprefix("task_").removesuffix("s")
     name = f"{noun.removesuffix('s')}-{query.ids[0]}-{what}.{_EXTENSIONS[attachment[SALT_BYTES]]}"
-    headers = {**guard_headers(), "content-disposition": f'attachment; filename="{name}"'}
+    headers = {**security_headers(), "content-disposition": f'attachment; filename="{name}"'}
     return web.Response(body=attachment[HEADER_BYTES:], content_type="application/octet-stream", headers=headers)

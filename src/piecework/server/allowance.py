@@ -8,7 +8,10 @@ from piecework.protocol.errors import Refused
 
 
 class Allowance:
-    """A party that holds nothing is always let in, or a few floods could shut everyone out."""
+    """Counts what each party has under way, in requests or bytes, and refuses it with `busy` past a limit.
+
+    A party that holds nothing is always let in. Otherwise a few floods could use up the total and shut everyone out.
+    """
 
     def __init__(self, per_party: int, in_all: int, complaint: str) -> None:
         self._per_party = per_party

@@ -1,4 +1,4 @@
-"""Tells whoever reads the server's log that disputes are waiting, since an unruled one pays a liar half."""
+"""Logs that disputes are waiting. One that nobody rules on pays the worker half, even for a wrong result."""
 
 import asyncio
 import logging

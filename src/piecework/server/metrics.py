@@ -1,4 +1,4 @@
-"""Prometheus metrics. A commit costs two observations; all else is read from the queues' records at a scrape."""
+"""Prometheus metrics. To keep commits fast, all but two are worked out from the queues' records at a scrape."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,7 +19,7 @@ from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Queue
 from piecework.server.wire import bearer_token, is_secret
 
-# What the node key derives the scraper's bearer token for.
+# The scraper's bearer token is derived from the node key and this label.
 TOKEN_PURPOSE: Final = "metrics token"
 
 _COMMIT_BUCKETS_S: Final = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)

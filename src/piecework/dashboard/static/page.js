@@ -1,4 +1,4 @@
-// Keeps a page live, and adds the few comforts that HTML lacks. Every page also reads without it.
+// Keeps a page live, and adds what plain HTML cannot do. Every page can also be read without this script.
 "use strict";
 
 const POLL_MS = 1000;
@@ -21,7 +21,7 @@ function showStatus(state) {
   pause.textContent = { live: "Live", held: "Holding", paused: "Paused", offline: "Offline", ended: "Logged out" }[state];
 }
 
-// Nothing moves under someone who is reading a selection, or is about to click or to decide.
+// The page is not updated while the user has something selected, or is about to click a link or a button.
 function isHeld() {
   const inUse = document.querySelector("[data-hold] :is(a, button, input, pre):is(:hover, :focus-visible, :checked)");
   return pause.dataset.state === "paused" || inUse !== null || !getSelection().isCollapsed;

@@ -25,8 +25,10 @@ def words(markup):
 class Visitor:
     """A browser without scripts."""
 
-    def __init__(self, bench, url):
-        self.http = bench.cleanup.enter_context(httpx.Client(base_url=url, trust_env=False, verify=NO_TLS, timeout=100))
+    def __init__(self, harness, url):
+        self.http = harness.cleanup.enter_context(
+            httpx.Client(base_url=url, trust_env=False, verify=NO_TLS, timeout=100)
+        )
 
     def request(self, method, path, **options):
         return self.http.request(method, path, **options)
@@ -46,7 +48,7 @@ class Visitor:
         return [int(id) for id in re.findall(r'<th scope="row"><a href="/dashboard/jobs/(\d+)"', self.get(path).text)]
 
 
-class Bench:
+class Harness:
     """The queue `default` with the arbiter `judge`, the creator `alice`, and the workers `w1` to `w3`."""
 
     def __init__(self, box, cleanup):
