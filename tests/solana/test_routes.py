@@ -12,7 +12,7 @@ async def test_leaves_are_served_whole_and_a_body_is_bounded(tmp_path):
     async def double(number):
         return 2 * number
 
-    files, digest, leaves = RootFiles(tmp_path), bytes(32), b"[" + b"0," * 1_000_000 + b"0]"
+    files, digest, leaves = RootFiles(tmp_path, "leaves"), bytes(32), b"[" + b"0," * 1_000_000 + b"0]"
     files.path(digest).write_bytes(leaves)
     listener = serving.listen(port=0)
     app = serving.application([leaves_route(files), post_route("/double", int, double)])
