@@ -10,6 +10,7 @@ import pytest
 
 import piecework
 from piecework.protocol.instructions import CreateJob
+from piecework.protocol.limits import MAX_PAGE
 from tests.support.processes import PIECEWORK, eventually
 
 
@@ -187,3 +188,14 @@ def test_lists_and_bulk_commands_go_past_one_page(cli):
     assert [job["id"] for job in cli("job", "list", "--mine", "--state", "open", "--json").json] == [other]
     assert "1,500 jobs closed" in cli("job", "close", "--all").err
     assert cli.wallet() == "98.998"
+
+
+def test_a_limit_holds_across_pages(cli):
+    with piecework.connect() as market:
+        posts = [CreateJob(cli.queue, "echo", 1)] * (MAX_PAGE + 2)
+        newest_first = [outcome.job for outcome in reversed(market.send_all(posts))]
+    for limit in range(MAX_PAGE - 1, MAX_PAGE + 4):
+        listed = cli.in_queue("job", "list", "--json", "--limit", limit)
+        assert [job["id"] for job in listed.json] == newest_first[:limit]
+        more = f"There are more: add --before {listed.json[-1]['id']}, or --all.\n"
+        assert listed.err == (more if limit < len(newest_first) else "")

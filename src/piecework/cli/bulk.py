@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Final
+from typing import Annotated, Any, Final
 
 from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Id, Name
 from piecework.cli.output import JsonArray, UsageError, complain, counted, say
-from piecework.client import bulk
-
-if TYPE_CHECKING:
-    from piecework.client.market import AsyncMarket
+from piecework.client.bulk import READY, Outcomes, ReadyIds, in_pages, send_for_each, subject_of
 
 Ids = Annotated[list[Id], Parameter(help="One or more ids.")]
 BY_THE_SERVER: Final = "The server does this by itself."
@@ -20,60 +17,49 @@ BY_THE_SERVER: Final = "The server does this by itself."
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Selection:
-    all: bool = False
-    """Instead of ids: all of this key's that are ready for it."""
+class Bulk:
+    """The options of a command that takes ids or --all."""
 
-    queue: Name | None = None
-    """With --all: only in this queue."""
+    all: Annotated[bool, Parameter(help="Instead of ids: all of this key's that are ready for it.")] = False
+    queue: Annotated[Name, Parameter(help="With --all: only in this queue.")] | None = None
+    kind: Annotated[Name, Parameter(help="With --all: only of this kind.")] | None = None
+    json: Json = False
+    client: Client = DEFAULT_CLIENT
 
-    kind: Name | None = None
-    """With --all: only of this kind."""
-
-
-BY_ID: Final = Selection()
-
-
-def add_command(app: App, name: str, op: str, done: str, summary: str, *, with_all: bool = False) -> None:
-    """For an instruction that has no field but the id."""
-
-    async def on_selection(
-        ids: Ids | None = None, /, *, selection: Selection = BY_ID, json: Json = False, client: Client = DEFAULT_CLIENT
+    async def send(
+        self, op: str, done: str, ids: Sequence[int] | None, attachment: bytes | None = None, **fields: Any
     ) -> int:
-        async with client.connect_async() as market:
-            return await send(market, op, done, ids, selection, json)
+        """Send `op` for `ids`, or for what --all finds, and `report` on it."""
+        noun = subject_of(op)
+        if bool(ids) == self.all:
+            raise UsageError(f"give either the ids of {noun}s or --all.")
+        if ids and (self.queue or self.kind):
+            raise UsageError("--queue and --kind go with --all, not with ids.")
+        async with self.client.connect_async() as market:
+            ready = ReadyIds(market, op, self.queue, self.kind)
+            outcomes = send_for_each(market, op, in_pages(ids) if ids else ready, attachment, **fields)
+            code = await report(outcomes, noun, done, self.json)
+        if ready.in_tasks:
+            say(f"Passed over {ready.in_tasks:,} that belong to tasks. See: piecework task list --mine")
+        return code
+
+
+BY_ID: Final = Bulk()
+
+
+def add_command(app: App, name: str, op: str, done: str, summary: str) -> None:
+    """For an instruction that has no field but the id. It gets --all if `READY` says what that would select."""
+
+    async def on_ids_or_all(ids: Ids | None = None, /, *, bulk: Bulk = BY_ID) -> int:
+        return await bulk.send(op, done, ids)
 
     async def on_ids(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> int:
-        return await on_selection(ids, json=json, client=client)
+        return await Bulk(json=json, client=client).send(op, done, ids)
 
-    app.command(on_selection if with_all else on_ids, name=name, help=summary)
-
-
-async def send(
-    market: "AsyncMarket",
-    op: str,
-    done: str,
-    ids: Sequence[int] | None,
-    selection: Selection,
-    json: bool,
-    attachment: bytes | None = None,
-    **fields: Any,
-) -> int:
-    """Send `op` for `ids`, or for what --all finds, and `report` on it."""
-    noun = bulk.subject_of(op)
-    if bool(ids) == selection.all:
-        raise UsageError(f"give either the ids of {noun}s or --all.")
-    if ids and (selection.queue or selection.kind):
-        raise UsageError("--queue and --kind go with --all, not with ids.")
-    ready = bulk.ReadyIds(market, op, selection.queue, selection.kind)
-    outcomes = bulk.send_for_each(market, op, bulk.in_pages(ids) if ids else ready, attachment, **fields)
-    code = await report(outcomes, noun, done, json)
-    if ready.in_tasks:
-        say(f"Passed over {ready.in_tasks:,} that belong to tasks. See: piecework task list --mine")
-    return code
+    app.command(on_ids_or_all if op in READY else on_ids, name=name, help=summary)
 
 
-async def report(outcomes: bulk.Outcomes, noun: str, done: str, json: bool) -> int:
+async def report(outcomes: Outcomes, noun: str, done: str, json: bool) -> int:
     """Returns the exit code. `done` finishes the sentence "3 jobs …"."""
     accepted = refused = 0
     array = JsonArray()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Ids, Selection, add_command, send
+from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Bulk, Ids, add_command
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.names import Names, address_of
 from piecework.cli.options import Amount, JobId, Name, Text, Who
@@ -20,8 +20,7 @@ from piecework.cli.views import (
     show_time,
     time_left,
 )
-from piecework.client.bulk import judged_queues
-from piecework.protocol.attachments import digest, pack, pack_reason
+from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply
@@ -115,85 +114,52 @@ def result(id: JobId, /, *, timeout: Duration | None = None, client: Client = DE
         write_value(market.job(id).result(timeout), f"piecework job result {id}")
 
 
-def _reason(reason: str | None) -> tuple[bytes | None, str | None]:
-    attachment = None if reason is None else pack_reason(reason)
-    return attachment, digest(attachment).hex() if attachment else None
+def _reason(reason: str | None) -> bytes | None:
+    return None if reason is None else pack_reason(reason)
 
 
 # The creator
 
-add_command(app, "approve", "approve_result", "approved", "Accept results, which pays their workers.", with_all=True)
+add_command(app, "approve", "approve_result", "approved", "Accept results, which pays their workers.")
 
 
 @app.command
-async def dispute(
-    ids: Ids | None = None,
-    /,
-    *,
-    reason: Text | None = None,
-    selection: Selection = BY_ID,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-) -> int:
+async def dispute(ids: Ids | None = None, /, *, reason: Text | None = None, bulk: Bulk = BY_ID) -> int:
     """Send results to the queue's arbiters, who then see the payload and the result.
 
     Args:
         reason: What is wrong, for the arbiters and the worker.
     """
-    attachment, hash = _reason(reason)
-    async with client.connect_async() as market:
-        return await send(market, "dispute_result", "disputed", ids, selection, json, attachment, reason_hash=hash)
+    return await bulk.send("dispute_result", "disputed", ids, _reason(reason))
 
 
-add_command(
-    app, "cancel", "cancel_job", "cancelled", "Take back the rewards of jobs that no worker holds.", with_all=True
-)
+add_command(app, "cancel", "cancel_job", "cancelled", "Take back the rewards of jobs that no worker holds.")
 
 
 @app.command
-async def extend(
-    ids: Ids | None = None,
-    /,
-    *,
-    by: Duration,
-    selection: Selection = BY_ID,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-) -> int:
+async def extend(ids: Ids | None = None, /, *, by: Duration, bulk: Bulk = BY_ID) -> int:
     """Give the workers of claimed jobs more time.
 
     Args:
         by: How much to add to each deadline.
     """
-    async with client.connect_async() as market:
-        return await send(market, "extend_deadline", "extended", ids, selection, json, by_ms=to_ms(by))
+    return await bulk.send("extend_deadline", "extended", ids, by_ms=to_ms(by))
 
 
 _CLOSE = "Take back the rent of finished jobs. Their payloads and results are deleted."
-add_command(app, "close", "close_job", "closed", _CLOSE, with_all=True)
+add_command(app, "close", "close_job", "closed", _CLOSE)
 
 # An arbiter
 
 
 @app.command
-async def resolve(
-    ids: Ids | None = None,
-    /,
-    *,
-    winner: Literal["worker", "creator"],
-    selection: Selection = BY_ID,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-) -> int:
+async def resolve(ids: Ids | None = None, /, *, winner: Literal["worker", "creator"], bulk: Bulk = BY_ID) -> int:
     """For an arbiter: vote on disputes. A vote is final.
 
     Args:
         winner: Who is right. A winning worker is paid; a winning creator gets the reward back, and the worker's slash.
     """
-    async with client.connect_async() as market:
-        await judged_queues(market)
-        done = f"voted on, for the {winner}"
-        return await send(market, "resolve_dispute", done, ids, selection, json, worker_wins=winner == "worker")
+    return await bulk.send("resolve_dispute", f"voted on, for the {winner}", ids, worker_wins=winner == "worker")
 
 
 # A worker, by hand
@@ -223,9 +189,9 @@ async def claim(
     """
     if ids and (queue or kind or min_reward or limit is not None):
         raise UsageError("give either ids, or --queue, --kind, --min-reward and --limit to choose by.")
+    if ids:
+        return await Bulk(json=json, client=client).send("claim_job", "claimed", ids)
     async with client.connect_async() as market:
-        if ids:
-            return await send(market, "claim_job", "claimed", ids, BY_ID, json)
         fit = {"kinds": kind or None, "min_reward": market.token.to_units(min_reward or 0)}
         outcome = await market.send("claim_job", queue=queue or "default", limit=1 if limit is None else limit, **fit)
     if json:
@@ -259,34 +225,19 @@ async def submit(
     if result is None and file is None:
         raise UsageError("give the result, as an argument or with --file.")
     attachment = pack(read_value(result, file, is_json=result_json))
-    async with client.connect_async() as market:
-        hash = digest(attachment).hex()
-        return await send(
-            market, "submit_result", "submitted", [id], BY_ID, json, attachment, hash=hash, attempt=attempt
-        )
+    return await Bulk(json=json, client=client).send("submit_result", "submitted", [id], attachment, attempt=attempt)
 
 
 @app.command
 async def fail(
-    ids: Ids | None = None,
-    /,
-    *,
-    reason: Text | None = None,
-    attempt: Attempt | None = None,
-    selection: Selection = BY_ID,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
+    ids: Ids | None = None, /, *, reason: Text | None = None, attempt: Attempt | None = None, bulk: Bulk = BY_ID
 ) -> int:
     """Give back jobs that this key holds, before their deadlines.
 
     Args:
         reason: Why, for the creator.
     """
-    attachment, hash = _reason(reason)
-    async with client.connect_async() as market:
-        return await send(
-            market, "fail_job", "given back", ids, selection, json, attachment, reason_hash=hash, attempt=attempt
-        )
+    return await bulk.send("fail_job", "given back", ids, _reason(reason), attempt=attempt)
 
 
 # Anyone

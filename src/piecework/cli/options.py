@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -21,6 +22,15 @@ Who = Annotated[str, Parameter(metavar="ADDRESS")]
 Member = Annotated[Who, Parameter(help="Another member's address, or a local key's name.")]
 Quantity = Annotated[Amount, Parameter(help="How many tokens.")]
 Text = Annotated[str, Parameter(metavar="TEXT")]
+
+# Where a server or a witness listens.
+Host = Annotated[
+    str, Parameter(metavar="HOST", help="The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.")
+]
+Port = Annotated[int, Parameter(help="The port to listen on. 0 takes a free one.")]
+TlsCert = Annotated[Path, Parameter(help="A certificate chain in PEM, to serve HTTPS.")]
+TlsKey = Annotated[Path, Parameter(help="The certificate's private key, unless it is in the same file.")]
+BehindProxy = Annotated[bool, Parameter(help="Allow plain HTTP off loopback, because something in front does the TLS.")]
 
 
 def _require_names(_: object, given: str | tuple[str, ...] | None) -> None:

@@ -1,13 +1,13 @@
 """`piecework serve`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from piecework.cli.chain import NO_BACKING, Backing
 from piecework.cli.database import database_location
+from piecework.cli.options import BehindProxy, Host, Port, TlsCert, TlsKey
 from piecework.cli.output import UsageError, say
 from piecework.cli.welcome import welcome
 from piecework.dashboard.routes import Dashboard
@@ -22,14 +22,14 @@ from piecework.server.app import run_node
 def serve(
     *,
     db: Annotated[str | None, Parameter(metavar="PATH|URL")] = None,
-    host: Annotated[str, Parameter(metavar="HOST")] = DEFAULT_HOST,
-    port: int = DEFAULT_PORT,
+    host: Host = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
     advertise: Annotated[str | None, Parameter(metavar="URL")] = None,
     node_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
     public: bool = False,
-    tls_cert: Path | None = None,
-    tls_key: Path | None = None,
-    behind_proxy: bool = False,
+    tls_cert: TlsCert | None = None,
+    tls_key: TlsKey | None = None,
+    behind_proxy: BehindProxy = False,
     log_format: logs.LogFormat = "text",
     backing: Backing = NO_BACKING,
 ) -> None:
@@ -43,22 +43,12 @@ def serve(
     db
         A SQLite file or a postgresql:// URL. Default: PIECEWORK_DB, which keeps a password off the command line, then
         market.db in PIECEWORK_HOME.
-    host
-        The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.
-    port
-        The port to listen on. 0 takes a free one.
     advertise
         The URL at which clients reach this node, which standbys send them to. Default: where it listens.
     node_key
         The name or file of the key that signs the log's heads and the crank. Default: the key named `node`.
     public
         Let anyone read the records and the log. Payloads and results stay private.
-    tls_cert
-        A certificate chain in PEM, to serve HTTPS.
-    tls_key
-        The certificate's private key, unless it is in the same file.
-    behind_proxy
-        Allow plain HTTP off loopback, because something in front does the TLS.
     log_format
         How to write the log to stderr: for people, or as one JSON object a line.
     """

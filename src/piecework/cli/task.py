@@ -6,7 +6,7 @@ from cyclopts import App
 from msgspec.structs import replace
 
 from piecework.cli.auction import Offer, print_answer
-from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Ids, add_command, report, send
+from piecework.cli.bulk import BY_THE_SERVER, Ids, add_command, report
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
 from piecework.cli.options import Amount, Name, TaskId
@@ -23,7 +23,7 @@ from piecework.cli.views import (
     show_deadline,
     time_left,
 )
-from piecework.client.bulk import reset_tasks
+from piecework.client.bulk import in_pages, reset_tasks, send_for_each
 from piecework.client.inspection import Part, read_parts
 from piecework.protocol.attachments import digest
 from piecework.protocol.queries import ListJobs, ListTasks
@@ -163,7 +163,8 @@ async def open_bidding(
     """
     async with client.connect_async() as market:
         units = None if price is None else market.token.to_units(price)
-        return await send(market, "open_bidding", "opened", ids, BY_ID, json, price=units, seats=seats)
+        outcomes = send_for_each(market, "open_bidding", in_pages(ids), None, price=units, seats=seats)
+        return await report(outcomes, "task", "opened", json)
 
 
 @app.command
@@ -196,5 +197,5 @@ for command in (
 
 _CANCEL = "Call off tasks that are taking bids. The escrow comes back."
 _CLOSE = "Take back the rent of finished tasks and their jobs. Their payloads and results are deleted."
-add_command(app, "cancel", "cancel_bid", "called off", _CANCEL, with_all=True)
-add_command(app, "close", "close_task", "closed", _CLOSE, with_all=True)
+add_command(app, "cancel", "cancel_bid", "called off", _CANCEL)
+add_command(app, "close", "close_task", "closed", _CLOSE)

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
@@ -15,7 +16,7 @@ from rich.prompt import Confirm
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, require_urls, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.options import Amount
-from piecework.cli.output import UsageError, print_fields, print_json, print_table, safe, say
+from piecework.cli.output import UsageError, json_text, print_fields, print_json, print_table, safe, say
 from piecework.local.home import load_key
 from piecework.protocol import attachments
 from piecework.protocol.errors import PieceworkError
@@ -23,7 +24,7 @@ from piecework.protocol.instructions import INSTRUCTIONS
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import SECOND
 from piecework.protocol.transactions import MALFORMED, build
-from piecework.protocol.units import show_duration
+from piecework.protocol.units import Token, show_duration
 from piecework.protocol.wording import FROZEN
 
 if TYPE_CHECKING:
@@ -35,15 +36,6 @@ app = App(name="vault", help="Move real tokens in and out of a market that a vau
 # In half of this, a witness must be able to send a veto, see it expire, and send another.
 _SHORTEST_DELAY: Final = timedelta(minutes=10)
 
-VaultAddress = Annotated[
-    str | None,
-    Parameter(
-        name="--vault",
-        metavar="ADDRESS",
-        env_var="PIECEWORK_VAULT",
-        help="The vault. Default: the one that the server names, or named when it last answered.",
-    ),
-]
 Leaves = Annotated[
     tuple[str, ...],
     Parameter(
@@ -54,18 +46,42 @@ Leaves = Annotated[
 ]
 
 
-@asynccontextmanager
-async def _session(
-    client: Client, cluster: Cluster, address: str | None, leaves: Sequence[str] = (), *, needs_server: bool = False
-) -> AsyncIterator["VaultSession"]:
-    async with cluster.connect() as chain:
-        from piecework.solana.session import open_session
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    """The options of a holder's commands."""
 
-        key, servers = load_key(client.key), server_urls(client)
-        async with open_session(
-            chain, key, servers, address, leaves, needs_server=needs_server, poll_s=cluster.poll_s, say=say
-        ) as session:
-            yield session
+    vault: Annotated[str | None, Parameter(metavar="ADDRESS", env_var="PIECEWORK_VAULT")] = None
+    """The vault. Default: the one that the server names, or named when it last answered."""
+
+    json: Json = False
+    client: Client = DEFAULT_CLIENT
+    cluster: Cluster = DEFAULT_CLUSTER
+
+    @asynccontextmanager
+    async def open(self, leaves: Sequence[str] = (), *, needs_server: bool = False) -> AsyncIterator["VaultSession"]:
+        async with self.cluster.connect() as chain:
+            from piecework.solana.session import open_session
+
+            key, servers, poll_s = load_key(self.client.key), server_urls(self.client), self.cluster.poll_s
+            async with open_session(chain, key, servers, self.vault, leaves, poll_s, say, needs_server) as session:
+                yield session
+
+    def report(self, fields: dict[str, str], text: str) -> None:
+        print(json_text(fields, indent=2) if self.json else safe(text))
+        # The holder's note of what was under way is deleted next, so the user must have been told by then.
+        sys.stdout.flush()
+
+    def report_amounts(self, token: Token, text: str, **amounts: int) -> None:
+        shown = text.format_map({name: token.show(units) for name, units in amounts.items()})
+        self.report({name: token.to_text(units) for name, units in amounts.items()}, shown)
+
+    def report_relay(self, id: str) -> None:
+        self.report({"transaction": id}, id)
+        say(f"The witness holds the server to this transaction. See what became of it: piecework transaction {id}")
+
+
+_DEFAULTS: Final = Holding()
 
 
 async def _keep_proofs(session: "VaultSession") -> None:
@@ -102,7 +118,7 @@ async def deploy(
     """
     async with cluster.connect() as chain:
         from piecework.solana.accounts import Terms
-        from piecework.solana.deploying import deploy_vault
+        from piecework.solana.vault import deploy_vault
 
         if veto_delay < _SHORTEST_DELAY:
             raise UsageError("--veto-delay is at least 10m, so that a witness has time to land a veto.")
@@ -127,20 +143,13 @@ async def deploy(
 
 
 @app.command
-async def status(
-    *,
-    vault: VaultAddress = None,
-    leaves: Leaves = (),
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-    cluster: Cluster = DEFAULT_CLUSTER,
-) -> None:
+async def status(*, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
     """Show the vault, what its witnesses say and what it owes you. Also keeps your latest proof."""
-    async with _session(client, cluster, vault, leaves) as session:
+    async with options.open(leaves) as session:
         await _keep_proofs(session)
         state = await session.vault.state(final=False)
         doubts, yours = await session.doubts(state), await session.holdings(state)
-    if json:
+    if options.json:
         facts = {"vault": session.vault.address, "program": session.vault.program, "freezes_at_s": state.freezes_at_s}
         amounts = {name: None if units is None else session.token.to_text(units) for name, units in yours.items()}
         print_json(facts | to_json(state, session.token.to_text) | {"witnesses": doubts, "yours": amounts})
@@ -183,10 +192,7 @@ async def deposit(
     *,
     trust: Annotated[tuple[str, ...], Parameter(metavar="ADDRESS", show_default=False)] = (),
     yes: bool = False,
-    vault: VaultAddress = None,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-    cluster: Cluster = DEFAULT_CLUSTER,
+    options: Holding = _DEFAULTS,
 ) -> None:
     """Move tokens from your token account to your wallet in the market. If it is cut short, run it again.
 
@@ -198,11 +204,11 @@ async def deposit(
         trust: Ask only this witness to vouch, as when another is down. May be given many times.
         yes: Do not ask before a first deposit.
     """
-    async with _session(client, cluster, vault, needs_server=True) as session:
+    async with options.open(needs_server=True) as session:
         units = _units(session, amount)
         if not session.holder.is_depositing:
             await session.vault.verify()
-            await _require_vouched(session, trust, cluster.poll_s)
+            await _require_vouched(session, trust, options.cluster.poll_s)
             is_first = not (await session.vault.receipt(session.key.address, final=False)).deposited
             question = f"Deposit {safe(session.token.show(units))} on these terms?"
             console = Console(stderr=True, markup=False)
@@ -210,13 +216,8 @@ async def deposit(
                 raise PieceworkError("nothing was deposited.")
         async with session.holder.deposit(units) as account:
             await _keep_proofs(session)
-            _report(
-                session,
-                json,
-                "Deposited {deposited}. Your wallet has {wallet}.",
-                deposited=units,
-                wallet=account.wallet,
-            )
+            text = "Deposited {deposited}. Your wallet has {wallet}."
+            options.report_amounts(session.token, text, deposited=units, wallet=account.wallet)
 
 
 async def _require_vouched(session: "VaultSession", trusted: Sequence[str], poll_s: float) -> None:
@@ -243,11 +244,8 @@ async def withdraw(
     *,
     no_wait: bool = False,
     via: Annotated[str | None, Parameter(metavar="URL")] = None,
-    vault: VaultAddress = None,
     leaves: Leaves = (),
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-    cluster: Cluster = DEFAULT_CLUSTER,
+    options: Holding = _DEFAULTS,
 ) -> None:
     """Debit your wallet, wait for a root that shows it, and collect the tokens. If it is cut short, run it again.
 
@@ -256,12 +254,12 @@ async def withdraw(
         no_wait: Collect what can be had now, and leave the rest for a later call.
         via: Hand the debit to this witness, because the server ignores you. Collect with a later call.
     """
-    async with _session(client, cluster, vault, leaves) as session:
+    async with options.open(leaves) as session:
         units = None if amount is None else _units(session, amount)
         if via is not None:
             require_urls("--via", via)
             async with session.holder.withdraw_via(units, session.peers, via) as id:
-                _report_relay(id, json)
+                options.report_relay(id)
             say("Collect it, once a root has it, with: piecework vault withdraw")
             return
         async with session.holder.withdraw(units, wait=not no_wait) as done:
@@ -269,7 +267,9 @@ async def withdraw(
             later = " {waiting} awaits a root: collect it with `piecework vault withdraw`." if done.waiting else ""
             held = await session.vault.token_balance(session.key.address)
             text = "Collected {collected}. Your token account has {token_account}." + later
-            _report(session, json, text, collected=done.collected, waiting=done.waiting, token_account=held)
+            options.report_amounts(
+                session.token, text, collected=done.collected, waiting=done.waiting, token_account=held
+            )
 
 
 @app.command
@@ -279,10 +279,7 @@ async def relay(
     /,
     *,
     attach: Annotated[str | None, Parameter(metavar="JSON")] = None,
-    vault: VaultAddress = None,
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-    cluster: Cluster = DEFAULT_CLUSTER,
+    options: Holding = _DEFAULTS,
 ) -> None:
     """Hand a witness an instruction that the server ignores. The server must then log it, or the vault freezes.
 
@@ -303,25 +300,18 @@ async def relay(
         attached.append(attachments.pack(_parse("--attach", attach, Any)))
         fields[declared.attaches] = attachments.digest(attached[0]).hex()
     checked = build(op, fields, amounts_as_text=True)
-    async with _session(client, cluster, vault) as session:
-        _report_relay(await session.relay(witness, checked, attached), json)
+    async with options.open() as session:
+        options.report_relay(await session.relay(witness, checked, attached))
 
 
 @app.command
-async def escape(
-    *,
-    vault: VaultAddress = None,
-    leaves: Leaves = (),
-    json: Json = False,
-    client: Client = DEFAULT_CLIENT,
-    cluster: Cluster = DEFAULT_CLUSTER,
-) -> None:
+async def escape(*, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
     """Take all that a frozen vault owes you. It needs no server and no witness, only your proof or the leaves."""
-    async with _session(client, cluster, vault, leaves) as session:
+    async with options.open(leaves) as session:
         collected = await session.escape()
         held = await session.vault.token_balance(session.key.address, final=False)
         text = "Collected {collected}. Your token account has {token_account}, and the vault owes you nothing."
-        _report(session, json, text, collected=collected, token_account=held)
+        options.report_amounts(session.token, text, collected=collected, token_account=held)
 
 
 def _units(session: "VaultSession", amount: str) -> int:
@@ -335,21 +325,3 @@ def _parse(name: str, text: str, form: Any) -> Any:
         return msgspec.json.decode(text, type=form)
     except MALFORMED as error:
         raise UsageError(f"{name} is not the JSON that is needed: {error}.") from None
-
-
-def _report(session: "VaultSession", json: bool, text: str, **amounts: int) -> None:
-    if json:
-        print_json({name: session.token.to_text(units) for name, units in amounts.items()})
-    else:
-        print(safe(text.format_map({name: session.token.show(units) for name, units in amounts.items()})))
-    # The holder's note of what was under way is deleted next, so the user must have been told by then.
-    sys.stdout.flush()
-
-
-def _report_relay(id: str, json: bool) -> None:
-    if json:
-        print_json({"transaction": id})
-    else:
-        print(safe(id))
-    sys.stdout.flush()
-    say(f"The witness holds the server to this transaction. See what became of it: piecework transaction {id}")

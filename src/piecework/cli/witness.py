@@ -4,13 +4,13 @@ import asyncio
 import logging
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Final
 
 from cyclopts import Parameter
 
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client
+from piecework.cli.options import BehindProxy, Host, Port, TlsCert, TlsKey
 from piecework.cli.output import say
 from piecework.local.home import load_key
 from piecework.protocol.http import DEFAULT_HOST
@@ -23,11 +23,11 @@ def witness(
     vault: Annotated[str, Parameter(metavar="VAULT")],
     /,
     *,
-    host: Annotated[str, Parameter(metavar="HOST")] = DEFAULT_HOST,
-    port: int = DEFAULT_WITNESS_PORT,
-    tls_cert: Path | None = None,
-    tls_key: Path | None = None,
-    behind_proxy: bool = False,
+    host: Host = DEFAULT_HOST,
+    port: Port = DEFAULT_WITNESS_PORT,
+    tls_cert: TlsCert | None = None,
+    tls_key: TlsKey | None = None,
+    behind_proxy: BehindProxy = False,
     client: Client = DEFAULT_CLIENT,
     cluster: Cluster = DEFAULT_CLUSTER,
 ) -> None:
@@ -37,11 +37,6 @@ def witness(
 
     Args:
         vault: The vault's address.
-        host: The address to listen on. Off loopback it needs --tls-cert or --behind-proxy.
-        port: The port to listen on. 0 takes a free one.
-        tls_cert: A certificate chain in PEM, to serve HTTPS.
-        tls_key: The certificate's private key, unless it is in the same file.
-        behind_proxy: Allow plain HTTP off loopback, because something in front does the TLS.
     """
     chain, key, urls = cluster.connect(), load_key(client.key), server_urls(client)
     from piecework.solana.witness import witnessing

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Final
 from msgspec.structs import replace
 
 from piecework.protocol import instructions as do
+from piecework.protocol.attachments import digest
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListQueues, ListTasks
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Outcomes = AsyncIterator[tuple[int, Outcome]]
 
 # For each instruction: what this key has to be to a job or task, and the states in which it can be sent.
-_READY: Final[dict[str, tuple[str, tuple[Any, ...]]]] = {
+READY: Final[dict[str, tuple[str, tuple[Any, ...]]]] = {
     "approve_result": ("creator", ("submitted",)),
     "dispute_result": ("creator", ("submitted",)),
     "cancel_job": ("creator", ("open",)),
@@ -37,7 +38,7 @@ def subject_of(op: str) -> str:
     return "task" if issubclass(do.INSTRUCTIONS[op], do.OnTask) else "job"
 
 
-async def judged_queues(market: "AsyncMarket") -> set[str]:
+async def _judged_queues(market: "AsyncMarket") -> set[str]:
     """The queues of which this key is an arbiter. Raises if there are none."""
     queues = (await market.read(ListQueues())).queues
     if not (judged := {queue.name for queue in queues if market.address in queue.terms.arbiters}):
@@ -54,12 +55,12 @@ class ReadyIds:
         self.in_tasks = 0
 
     async def __aiter__(self) -> AsyncIterator[list[int]]:
-        market, (role, states) = self._market, _READY[self._op]
+        market, (role, states) = self._market, READY[self._op]
         filters: dict[str, Any] = {"queue": self._queue, "kind": self._kind, "states": states, "limit": MAX_PAGE}
         if self._queue:
             await market.session.terms(self._queue)
         if role == "arbiter":
-            self._judged = await judged_queues(market)
+            self._judged = await _judged_queues(market)
         else:
             filters[role] = market.address
         async for page in market.pages((ListTasks if subject_of(self._op) == "task" else ListJobs)(**filters)):
@@ -82,13 +83,18 @@ async def in_pages(ids: Sequence[int], size: int = MAX_PAGE) -> AsyncIterator[li
         yield unique[start : start + size]
 
 
-def send_for_each(
+async def send_for_each(
     market: "AsyncMarket", op: str, pages: AsyncIterable[list[int]], attachment: bytes | None, **fields: Any
 ) -> Outcomes:
     """Each id with its outcome. A refusal stops none of the others."""
     subject = subject_of(op)
+    if op == "resolve_dispute":
+        await _judged_queues(market)
+    if attachment:
+        fields[str(do.INSTRUCTIONS[op].attaches)] = digest(attachment).hex()
     checked = build(op, {subject: 1, **fields})
-    return _send(market, pages, lambda id: replace(checked, **{subject: id}), attachment)
+    async for outcome in _send(market, pages, lambda id: replace(checked, **{subject: id}), attachment):
+        yield outcome
 
 
 async def reset_tasks(market: "AsyncMarket", ids: Sequence[int]) -> Outcomes:

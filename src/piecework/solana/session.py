@@ -113,10 +113,9 @@ async def open_session(
     servers: list[str],
     address: str | None,
     leaves: Sequence[str],
-    *,
-    needs_server: bool,
     poll_s: float,
     say: Callable[[str], None],
+    needs_server: bool,
 ) -> AsyncIterator[VaultSession]:
     """Without an `address`, the vault is the one that the server names, or named when it last answered."""
     async with AsyncExitStack() as stack:

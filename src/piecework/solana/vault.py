@@ -1,8 +1,8 @@
 """The client of one vault."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Final, Self
 
 from msgspec import Struct
 from solders.account import Account
@@ -33,8 +33,10 @@ from piecework.solana.accounts import (
 )
 from piecework.solana.chain import Chain, assemble, read_clock
 from piecework.solana.errors import Reason, UnsafeVault, VaultError, VaultRefused
-from piecework.solana.program import verify_program
+from piecework.solana.program import deploy_program, verify_program
 from piecework.solana.tree import Proof, Root
+
+_MOST_DECIMALS: Final = 18
 
 
 class Proposal(Struct, frozen=True):
@@ -232,6 +234,19 @@ class Vault:
     @property
     def _receipt_prefix(self) -> bytes:
         return RECEIPT_KIND + bytes(self._at.vault)
+
+
+async def deploy_vault(
+    chain: Chain, terms: Terms, payer: Key, program: str | None, say: Callable[[str], None]
+) -> Vault:
+    """Without a `program`, it deploys one first. The cluster and the token are checked before anything is spent."""
+    await chain.refuse_mainnet()
+    if (decimals := await chain.decimals(terms.mint)) > _MOST_DECIMALS:
+        raise VaultError(f"a market's token has at most {_MOST_DECIMALS} decimals, and {terms.mint} has {decimals}.")
+    if program is None:
+        program = await deploy_program(chain, payer)
+        say(f"Deployed the program with no upgrade authority. To use it again: --program {program}")
+    return await Vault.create(chain, program, terms, payer)
 
 
 def _require_in_effect(proof: Proof, state: VaultState) -> None:
