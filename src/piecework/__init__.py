@@ -48,11 +48,9 @@ __all__ = [
     "current_job",
 ]
 
-# Names load on first use, so that the command line and a worker's child processes start quickly.
+# Names load on first use, so that the command line and a worker's watchdog start quickly.
 _MODULES = (
     "protocol.errors",
-    "worker.context",
-    "worker.worker",
     "client.errors",
     "client.items",
     "client.job",
@@ -60,10 +58,11 @@ _MODULES = (
     "client.market",
     "client.blocking",
 )
+_WORKER_MODULES = {"Worker": ["worker.worker"], "current_job": ["worker.context"]}
 
 
 def _load(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
+    for module in _WORKER_MODULES.get(name, _MODULES) if name in __all__ else ():
         found = getattr(import_module(f"{__name__}.{module}"), name, None)
         if getattr(found, "__module__", None) == f"{__name__}.{module}":
             globals()[name] = found

@@ -103,6 +103,9 @@ class WorkerHarness:
     def job_record(self, job):
         return self.operator.read(ListJobs(ids=(job.id,))).jobs[0]
 
+    def job_records(self):
+        return self.operator.read(ListJobs(queue=self.queue)).jobs
+
     def takers(self, kind):
         return self.operator.read(CountTakers(self.queue, kind, 10**9)).waiting
 

@@ -172,11 +172,57 @@ def test_an_extended_deadline_is_used(harness):
     assert job.result(60) == "done"
 
 
+@pytest.mark.parametrize("prefix", ["", "async "], ids=["plain", "async"])
+def test_a_running_handler_sees_its_deadline_move(harness, prefix):
+    harness.script(f"""
+        @worker.handler("slow")
+        {prefix}def slow(_):
+            first = piecework.current_job().deadline
+            mark("started")
+            while (moved_s := (piecework.current_job().deadline - first).total_seconds()) < 60:
+                {"await asyncio" if prefix else "time"}.sleep(0.01)
+            return moved_s
+    """)
+    job = harness.post("slow", timeout=600)
+    harness.wait_for_marks("started")
+    job.extend(3000)
+    assert job.result(20) == pytest.approx(3000, abs=60)
+
+
+def test_a_worker_can_have_more_kinds_than_one_claim_can_name(harness):
+    harness.script("for number in range(250):\n    worker.handler(f'kind{number}')(str)")
+    assert [harness.post(f"kind{number}", number).result(60) for number in (0, 149, 249)] == ["0", "149", "249"]
+
+
+def test_a_worker_needs_no_home_that_it_can_write_to(harness):
+    harness.address()
+    (harness.site.folder / "file").touch()
+    env = harness.site.env | {"PIECEWORK_HOME": str(harness.site.folder / "file" / "home")}
+    options = ["--queue", harness.queue, "--key", harness.site.key(), "--kind", "cat"]
+    worker = harness.site.start("worker", *options, "--", "cat", env=env)
+    worker.wait_for("Working on")
+    assert harness.post("cat", "x").result(60) == "x"
+    worker.terminate()
+    assert worker.wait(60) == 0 and "set PIECEWORK_HOME" in worker.output
+
+
+def test_a_python_without_memfd_create_will_do(harness):
+    harness.script("del os.memfd_create\nworker.handler('plain')(str)\nworker.handler('async')(asyncio.sleep)")
+    assert [harness.post(kind, 0).result(60) for kind in ("plain", "async")] == ["0", None]
+
+
+async def test_run_inside_a_running_loop_says_what_to_do():
+    worker = piecework.Worker()
+    worker.handler("k")(len)
+    with pytest.raises(piecework.PieceworkError, match=r"await worker\.run_async"):
+        worker.run()
+
+
 @pytest.mark.parametrize(
     ("handlers", "said"),
     [
         ("worker.handler('k')(len)\nworker.setup(lambda: 1 / 0)", "ZeroDivisionError"),
-        ("import _thread\nlock = _thread.allocate_lock()\nworker.handler('k')(lambda _: lock)", "@worker.setup"),
+        ("worker.handler('k')(len)\nworker.setup(lambda: os._exit(3))", "exited with status 3"),
     ],
 )
 def test_a_worker_that_cannot_start_its_handlers_says_why_and_claims_nothing(harness, handlers, said):

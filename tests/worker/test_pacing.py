@@ -5,7 +5,7 @@ import signal
 from piecework.protocol.queries import GetHistory
 from piecework.worker import failures
 from piecework.worker.failures import Breaker
-from piecework.worker.pace import Pace
+from piecework.worker.prefetch import Prefetch
 from tests.support.processes import eventually
 
 ECHO = """
@@ -146,13 +146,13 @@ def test_the_pause_doubles_until_a_success_and_retries_do_not_count(monkeypatch)
     assert pauses(range(40, 45)) == [10]
 
 
-def test_capacity_is_the_lanes_and_a_tenth_of_a_second_of_measured_work():
+def test_capacity_is_the_slots_and_a_tenth_of_a_second_of_measured_work():
     def capacity(jobs, seconds_each, payload_bytes=0):
-        pace = Pace(["k"], 2)
-        pace.arrived(["k"])
-        pace.payload_bytes = payload_bytes
-        pace.meters["k"].new_jobs, pace.meters["k"].new_seconds = jobs, jobs * seconds_each
-        return pace.capacity(pace.fresh_kinds())
+        prefetch = Prefetch(["k"], 2)
+        prefetch.arrived(["k"])
+        prefetch.payload_bytes = payload_bytes
+        prefetch.meters["k"].new_jobs, prefetch.meters["k"].new_seconds = jobs, jobs * seconds_each
+        return 2 + prefetch.ahead(prefetch.measured_kinds())
 
     assert capacity(0, 0) == capacity(100, 1) == 2
     assert capacity(1, 1e-6) == 6

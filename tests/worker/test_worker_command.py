@@ -35,6 +35,25 @@ def test_what_goes_wrong_in_a_program_reaches_the_creator(harness):
     assert harness.record().slashed == 0
 
 
+def test_a_program_is_done_when_it_exits_whatever_it_leaves_running(harness):
+    harness.command("--kind", "sh", "--", "sh")
+    for script, output in {
+        "sleep 600 >/dev/null & echo done": "done\n",
+        "exec 3<&0; sleep 600 <&3 >/dev/null & echo unread; exit\n" + "#" * 200_000: "unread\n",
+        "echo early; exec >&-; sleep 0.1; seq 100000 >&2": "early\n",
+        "(sleep 0.1; echo late) &": "late\n",
+    }.items():
+        assert harness.post("sh", script, timeout=10, max_retries=0).result(60) == output
+    with pytest.raises(JobFailed, match="status 3: last words"):
+        harness.post("sh", "sleep 600 >&- & echo last words >&2; exit 3", timeout=10, max_retries=0).result(60)
+
+
+def test_a_failing_program_that_prints_only_to_stdout_is_heard(harness):
+    harness.command("--kind", "sh", "--", "sh")
+    with pytest.raises(JobFailed, match="status 2: no such model"):
+        harness.post("sh", "echo no such model; exit 2", max_retries=0).result(60)
+
+
 def test_a_module_is_loaded_and_options_override_it(harness):
     harness.write("""
         @worker.handler("double")

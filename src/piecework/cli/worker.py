@@ -1,17 +1,13 @@
 """`piecework worker`."""
 
-import sys
-from dataclasses import replace
-from importlib import import_module
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
 from piecework.cli.output import UsageError
 from piecework.protocol.limits import MAX_ACTIVE
-from piecework.worker.context import ThisProcess
+from piecework.worker.loading import NoSuchWorker, load_worker
 from piecework.worker.program import Output, Program
 from piecework.worker.worker import Worker
 
@@ -61,13 +57,9 @@ def worker(
     else:
         raise UsageError(_USAGE)
 
-    settings: dict[str, Any] = {"stake": stake, "concurrency": concurrency, "queue": queue, "max_active": max_active}
-    settings |= {"url": client.url, "key": client.key}
-    plan = chosen.plan = replace(chosen.plan, **{name: value for name, value in settings.items() if value is not None})
-    if grace is not None:
-        plan.grace_s = grace.total_seconds()
-    for name, handler in plan.handlers.items():
-        plan.handlers[name] = handler._replace(min_reward=min_reward or handler.min_reward, bid=bid or handler.bid)
+    settings = {"stake": stake, "concurrency": concurrency, "queue": queue, "max_active": max_active}
+    grace_s = None if grace is None else grace.total_seconds()
+    chosen.plan.override(min_reward, bid, url=client.url, key=client.key, grace_s=grace_s, **settings)
     chosen.run()
 
 
@@ -76,16 +68,7 @@ def _load(target: str) -> Worker:
     module_name = module_name.removesuffix(".py")
     if not (name.isidentifier() and all(part.isidentifier() for part in module_name.split("."))):
         raise UsageError(_USAGE)
-    sys.path.insert(0, str(Path.cwd()))
-    ThisProcess.is_loading = True
     try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise UsageError(f"there is no module {module_name!r} in this folder or among the installed ones.") from None
-    finally:
-        ThisProcess.is_loading = False
-    if not isinstance(found := getattr(module, name, None), Worker):
-        raise UsageError(f"{module_name} has no piecework.Worker named {name!r}.")
-    return found
+        return load_worker(module_name, name)
+    except NoSuchWorker as error:
+        raise UsageError(str(error)) from None

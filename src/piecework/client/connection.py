@@ -14,6 +14,7 @@ from piecework.client.errors import Closed, HistoryRewritten, OutcomeUnknown
 from piecework.client.heads import Heads
 from piecework.client.retry import retry
 from piecework.client.transport import SLOWEST_BYTES_PER_S, Request, Transport, Unreachable
+from piecework.local import rerun
 from piecework.local.home import KeySource, load_key
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
@@ -123,6 +124,8 @@ class Connection:
 
     async def commit(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Receipt:
         """Send one transaction. It is signed again only when the market has said that it can never commit."""
+        if receipt := rerun.replay(instructions):
+            return receipt
         # A transaction has to outlive its own upload, or it would be signed again for ever.
         upload_ms = min(_LONGEST_UPLOAD_MS, sum(map(len, attachments)) * SECOND // SLOWEST_BYTES_PER_S)
         while True:
@@ -130,6 +133,7 @@ class Connection:
             envelope = sign(self.key, self.genesis.id, expires_ms, instructions)
             envelope.attachments = list(attachments)
             if receipt := await self._deliver(envelope, expires_ms):
+                rerun.record(instructions, receipt)
                 return receipt
             await self.read(GetMarket())
 
@@ -188,6 +192,9 @@ class Connection:
         return receipt
 
     async def _persist(self, request: Request, reply: type[R]) -> R:
+        if isinstance(request, Envelope):
+            rerun.before_sending()
+
         async def again() -> R:
             await self._check_history()
             return await self._exchange(request, reply)

@@ -20,6 +20,7 @@ def count_primes(below: int) -> int:
     return sum(sieve)
 
 
+_WORKER_PID = os.getpid()
 honest, mortal, liar = Worker(), Worker(), Worker()
 
 honest.handler("factor")(smallest_factor)
@@ -30,7 +31,7 @@ mortal.handler("primes", bid="1.8")(count_primes)
 @mortal.handler("factor")
 def kill_the_worker(number: int) -> None:
     """Kill the whole worker. If only this handler's process died, the worker would give the job back unharmed."""
-    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(_WORKER_PID, signal.SIGKILL)
 
 
 @liar.handler("factor")

@@ -1,5 +1,6 @@
 """What a handler can learn about the job that it is running."""
 
+import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -12,6 +13,7 @@ from piecework.protocol.units import Token
 
 LONGEST_MARGIN_MS: Final = 5 * SECOND
 _SHORTEST_MARGIN_MS: Final = 1500
+_ASK_EVERY_S: Final = 1.0
 
 
 class CurrentJob(NamedTuple):
@@ -35,32 +37,43 @@ def give_up_ms(job: Job) -> int:
     return job.due_ms - margin_ms(job)
 
 
-class Spot:
-    """Where jobs run one after another. A job is described only when its handler asks."""
+class JobContext:
+    """A handler's link to the worker. One serves job after job, so a job costs nothing here unless its handler asks."""
 
     def __init__(self, token: Token) -> None:
         self.token = token
         self.job: Job | None = None
+        self._asked_at = float("-inf")
 
     def clock_offset_ms(self) -> float:
         """What to add to a `due_ms` for the time on this machine's wall clock."""
         raise NotImplementedError
 
+    def refresh(self) -> None:
+        """Take in what the worker has learnt of the job, and have it ask the market again. This never waits."""
+        raise NotImplementedError
+
+    def is_time_to_ask(self) -> bool:
+        if is_time := time.monotonic() > self._asked_at + _ASK_EVERY_S:
+            self._asked_at = time.monotonic()
+        return is_time
+
 
 class ThisProcess:
-    # In a child process, where the handler's threads have to find the job too.
-    spot: Spot | None = None
-    # Whether the user's module is being imported only for its handlers, so that its `worker.run()` must not start.
+    # Set in a handler's process, where the handler's threads have to find the job too.
+    context: JobContext | None = None
+    # Whether `piecework worker` is importing the user's module, whose own `worker.run()` must then not start.
     is_loading = False
 
 
-task_spot: ContextVar[Spot | None] = ContextVar("task_spot", default=None)
+async_context: ContextVar[JobContext | None] = ContextVar("async_context", default=None)
 
 
 def current_job() -> CurrentJob:
     """The job that the calling handler is running."""
-    spot = task_spot.get() or ThisProcess.spot
-    if spot is None or (job := spot.job) is None:
+    context = async_context.get() or ThisProcess.context
+    if context is None or (job := context.job) is None:
         raise PieceworkError("no job is running here. Call current_job() inside a handler.")
-    deadline = datetime.fromtimestamp((give_up_ms(job) + spot.clock_offset_ms()) / SECOND, UTC)
-    return CurrentJob(job.id, job.kind, job.attempt, spot.token.to_decimal(job.reward), deadline, job.task or None)
+    context.refresh()
+    deadline = datetime.fromtimestamp((give_up_ms(job) + context.clock_offset_ms()) / SECOND, UTC)
+    return CurrentJob(job.id, job.kind, job.attempt, context.token.to_decimal(job.reward), deadline, job.task or None)

@@ -11,10 +11,12 @@ from hashlib import sha256
 from filelock import FileLock, Timeout
 
 from piecework.client.connection import Connection
-from piecework.local.home import private_folder
+from piecework.local.home import home, private_folder
 from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.paging import pages
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
+from piecework.worker.logs import log
 
 
 class Holders:
@@ -22,12 +24,21 @@ class Holders:
 
     def __init__(self, connection: Connection, queue: str) -> None:
         place = sha256(f"{connection.genesis.id} {connection.address} {queue}".encode()).hexdigest()[:24]
-        self._folder = private_folder("workers", place)
         self._locks: dict[str, FileLock] = {}
-        self.inherited = {path.stem for path in self._folder.glob("*.holder") if self._lock(path.stem)}
         self.name = secrets.token_urlsafe(6).replace("-", "_")
-        self._lock(self.name)
-        (self._folder / f"{self.name}.holder").touch()
+        self.inherited: set[str] = set()
+        try:
+            self._folder = private_folder("workers", place)
+            self.inherited = {path.stem for path in self._folder.glob("*.holder") if self._lock(path.stem)}
+            self._lock(self.name)
+            (self._folder / f"{self.name}.holder").touch()
+        except OSError as error:
+            log.warning(
+                "Cannot write to %s: %s. If this worker is killed, the next cannot resume its jobs. "
+                "For that, set PIECEWORK_HOME to a folder that it can write to.",
+                home(),
+                error.strerror,
+            )
         self.names = self.inherited | {self.name}
 
     def _lock(self, name: str) -> bool:
@@ -41,7 +52,7 @@ class Holders:
 
     def forget(self, names: Collection[str]) -> None:
         """Drop names that hold nothing."""
-        for name in names:
+        for name in self._locks.keys() & names:
             (self._folder / f"{name}.holder").unlink(missing_ok=True)
             self._locks.pop(name).release()
             (self._folder / f"{name}.lock").unlink(missing_ok=True)
@@ -54,12 +65,5 @@ class Holders:
 
 async def held_by(connection: Connection, queue: str, names: Collection[str]) -> list[Job]:
     """The claimed jobs, and the open jobs of standing bids, under these names. Oldest first."""
-    jobs: list[Job] = []
-    before = None
-    while True:
-        page = await connection.read(
-            ListJobs(queue=queue, worker=connection.address, states=("open", "claimed"), before=before, limit=MAX_PAGE)
-        )
-        jobs += [job for job in page.jobs if job.holder in names]
-        if (before := page.next) is None:
-            return jobs[::-1]
+    listing = ListJobs(queue=queue, worker=connection.address, states=("open", "claimed"), limit=MAX_PAGE)
+    return [job async for page in pages(connection.read, listing) for job in page.jobs if job.holder in names][::-1]

@@ -1,6 +1,7 @@
 """What the user asked of a worker."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -39,6 +40,14 @@ class Handler(NamedTuple):
     bid: Tokens | Pricer | None
 
 
+class Code(NamedTuple):
+    """What a handler's process runs, and the names of the modules that it comes from."""
+
+    functions: dict[str, Callable[[Any], Any]]
+    setups: list[Callable[[], Any]]
+    modules: set[str]
+
+
 @dataclass
 class Plan:
     stake: Tokens | None
@@ -48,8 +57,25 @@ class Plan:
     key: "KeySource | None"
     max_active: int | None
     grace_s: float
+    # The module that made the worker, and whether the program's own script or `piecework worker` starts it.
+    module: str
+    is_in_script: bool
+    # Tells a program's workers apart, in a process that runs it again.
+    number: int = field(default_factory=itertools.count().__next__)
     handlers: dict[str, Handler] = field(default_factory=dict)
     setups: list[Callable[[], Any]] = field(default_factory=list)
 
     def functions(self, *, asynchronous: bool) -> dict[str, Callable[[Any], Any]]:
         return {kind: each.function for kind, each in self.handlers.items() if is_async(each.function) == asynchronous}
+
+    def code(self) -> Code:
+        functions = self.functions(asynchronous=False)
+        modules = {self.module, *(getattr(each, "__module__", None) or self.module for each in functions.values())}
+        # `multiprocessing` imports the script under another name.
+        return Code(functions, self.setups, modules - {"__main__"} | {"__mp_main__"})
+
+    def override(self, min_reward: Tokens | None, bid: Tokens | None, **settings: Any) -> None:
+        """Replace the settings that are not None. `min_reward` and `bid` apply to every handler."""
+        vars(self).update({name: value for name, value in settings.items() if value is not None})
+        for kind, each in self.handlers.items():
+            self.handlers[kind] = Handler(each.function, min_reward or each.min_reward, bid or each.bid)

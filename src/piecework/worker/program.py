@@ -18,6 +18,7 @@ from piecework.protocol.records import Job
 Output = Literal["text", "json", "bytes"]
 
 _BLOCK_BYTES: Final = 1 << 16
+_POLL_S: Final = 0.01
 _TAIL_BYTES: Final = MAX_REASON_CHARS - 200
 
 
@@ -29,7 +30,7 @@ def ending(status: int) -> str:
 
 
 class Program:
-    """It runs in the process group of a lane's child, which is killed as a whole at the deadline."""
+    """It runs in the process group of a handler's process, which is killed as a whole at the deadline."""
 
     def __init__(self, command: Sequence[str], output: Output = "text") -> None:
         if (path := shutil.which(command[0])) is None:
@@ -50,7 +51,7 @@ class Program:
                 process.kill()
                 raise
         if process.returncode:
-            said = errors.decode(errors="replace").strip()
+            said = (errors.strip() or output[-_TAIL_BYTES:]).decode(errors="replace").strip()
             raise PieceworkError(f"the program {ending(process.returncode)}" + (f": {said}" if said else "."))
         try:
             if self._output == "json":
@@ -61,7 +62,11 @@ class Program:
 
 
 def _converse(process: subprocess.Popen[bytes], unsent: memoryview) -> tuple[bytes, bytes]:
-    """Its stdout and the tail of its stderr. `communicate` would keep all of both, however much that is."""
+    """Its stdout and the tail of its stderr. `communicate` would keep all of both, however much that is.
+
+    Like a shell's `$(...)`, it waits for the program to exit and for stdout to close. What the program left running
+    may keep stdin and stderr open for longer.
+    """
     assert process.stdin and process.stdout and process.stderr
     output, errors = bytearray(), b""
     os.set_blocking(process.stdin.fileno(), False)
@@ -69,14 +74,18 @@ def _converse(process: subprocess.Popen[bytes], unsent: memoryview) -> tuple[byt
         selector.register(process.stdin, selectors.EVENT_WRITE)
         selector.register(process.stdout, selectors.EVENT_READ)
         selector.register(process.stderr, selectors.EVENT_READ)
-        while selector.get_map():
-            for key, _ in selector.select():
+        has_output, has_ended = True, False
+        while selector.get_map() and not has_ended:
+            # One more pass after its end reads what is left in the pipe of stderr.
+            has_ended = not has_output and process.poll() is not None
+            for key, _ in selector.select(None if has_output else 0 if has_ended else _POLL_S):
                 if key.fileobj is process.stdin:
                     if not (unsent := _feed(key.fd, unsent)):
                         selector.unregister(key.fileobj)
                         process.stdin.close()
                 elif not (block := os.read(key.fd, _BLOCK_BYTES)):
                     selector.unregister(key.fileobj)
+                    has_output &= key.fileobj is not process.stdout
                 elif key.fileobj is process.stderr:
                     errors = (errors + block)[-_TAIL_BYTES:]
                 else:

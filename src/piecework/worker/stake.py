@@ -12,8 +12,8 @@ from piecework.protocol.records import Job, Terms, Worker
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import Token
 from piecework.protocol.wording import describe_terms
+from piecework.worker.logs import log
 from piecework.worker.plan import Plan
-from piecework.worker.voice import log
 
 NO_ROOM: Final = ("at_capacity", "stake_too_low", "paused", "not_allowed", "not_registered")
 _FIRST_WAIT_S: Final = 0.05
@@ -26,6 +26,8 @@ def describe(queue: str, terms: Terms, token: Token) -> str:
 
 
 class Stake:
+    """Registers the key, raises its `max_active` as needed, and backs off when the market refuses it work."""
+
     terms: Terms
 
     def __init__(self, plan: Plan, session: Session) -> None:
@@ -42,9 +44,9 @@ class Stake:
         self.terms = await self._session.terms(plan.queue)
         log.info("%s", describe(plan.queue, self.terms, token))
         wanted = 2 * self.terms.min_stake if plan.stake is None else token.to_units(plan.stake)
-        slots = plan.max_active or plan.concurrency
+        limit = plan.max_active or plan.concurrency
         (registered, updated), _ = await self._session.outbox.send(
-            [RegisterWorker(plan.queue, wanted, slots), UpdateWorker(plan.queue, slots, plan.max_active is None)]
+            [RegisterWorker(plan.queue, wanted, limit), UpdateWorker(plan.queue, limit, plan.max_active is None)]
         )
         if updated.code is not None:
             registered.accepted()
@@ -71,15 +73,16 @@ class Stake:
         """Whether a refusal was so recent that asking again would only fill the log."""
         return time.monotonic() < self._wait_until
 
-    def slots_left(self, active: int) -> int:
-        return (self._plan.max_active or MAX_ACTIVE) - active
+    def is_short(self, active: int) -> bool:
+        """Whether the key's `max_active` has to be raised for this process to hold `active` jobs."""
+        return self._plan.max_active is None and min(active + self._used_elsewhere, MAX_ACTIVE) > self._max_active
 
     def make_room(self, active: int) -> list[Instruction]:
         """What has to go before a claim or a bid that may bring this process to `active` jobs."""
-        needed = min(active + self._used_elsewhere, MAX_ACTIVE)
-        if self._plan.max_active is not None or needed <= self._max_active:
+        if not self.is_short(active):
             return []
-        self._max_active = min(needed + max(0, active - self._plan.concurrency), MAX_ACTIVE)
+        # The jobs ahead count twice, so that the limit need not be raised again as they grow.
+        self._max_active = min(active + self._used_elsewhere + max(0, active - self._plan.concurrency), MAX_ACTIVE)
         return [UpdateWorker(self._plan.queue, self._max_active, only_raise=True)]
 
     def freed(self) -> None:

@@ -1,23 +1,32 @@
 """The worker that users program against."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from piecework.local import rerun
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_ACTIVE, SECOND
 from piecework.protocol.transactions import build
 from piecework.protocol.units import Seconds, Tokens, to_ms
 from piecework.worker.context import ThisProcess
+from piecework.worker.logs import log_to_stderr_by_default
 from piecework.worker.plan import Handler, Plan, Pricer
+from piecework.worker.processes.fresh import serve_if_ordered
+from piecework.worker.processes.launcher import Launcher
 from piecework.worker.signals import stop_on_signals
-from piecework.worker.voice import be_heard
 
 if TYPE_CHECKING:
     from piecework.client.connection import Location
     from piecework.local.home import KeySource
-    from piecework.worker.shift import Shift
+    from piecework.worker.runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _calling_module() -> str:
+    return str(sys._getframe(2).f_globals.get("__name__"))
 
 
 class Worker:
@@ -38,8 +47,9 @@ class Worker:
 
         `max_active` fixes the key's limit, which is otherwise raised as needed. `grace` is how long SIGTERM drains.
         """
-        self.plan = Plan(stake, concurrency, queue, url, key, max_active, to_ms(grace) / SECOND)
-        self._shift: Shift | None = None
+        module, grace_s = _calling_module(), to_ms(grace) / SECOND
+        self.plan = Plan(stake, concurrency, queue, url, key, max_active, grace_s, module, module == "__main__")
+        self._runtime: Runtime | None = None
 
     def handler(self, kind: str, *, min_reward: Tokens = 0, bid: Tokens | Pricer | None = None) -> Callable[[F], F]:
         """Run the decorated function, plain or async, on the payload of each job of this kind.
@@ -68,41 +78,54 @@ class Worker:
 
     def run(self) -> None:
         """Work until a signal or `stop`. Then return."""
-        if ThisProcess.is_loading:
+        if self._is_not_meant_to_start():
             return
+        import asyncio
+
         import uvloop
 
-        uvloop.run(self._work(pass_on_signals=False))
+        if asyncio._get_running_loop() is not None:
+            raise PieceworkError("an event loop is running here, as in a notebook. Write: await worker.run_async()")
+        self.plan.is_in_script |= _calling_module() == "__main__"
+        with self._launcher() as launcher:
+            uvloop.run(self._work(launcher, pass_on_signals=False))
 
     async def run_async(self) -> None:
         """Work on the caller's event loop. Cancelling it gives every job back."""
-        if not ThisProcess.is_loading:
-            await self._work(pass_on_signals=True)
+        if not self._is_not_meant_to_start():
+            with self._launcher() as launcher:
+                await self._work(launcher, pass_on_signals=True)
 
     def stop(self, grace: Seconds | None = None) -> None:
         """Take no more work, finish what is held, and make `run` return. After `grace` the rest is given back."""
-        if self._shift is not None:
-            self._shift.stop(float("inf") if grace is None else to_ms(grace) / SECOND)
+        if self._runtime is not None:
+            self._runtime.stop(float("inf") if grace is None else to_ms(grace) / SECOND)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A handler that names its worker takes it along to its process."""
-        return vars(self) | {"_shift": None}
+    def _is_not_meant_to_start(self) -> bool:
+        """Whether the user's code is being run only to define its handlers. In their process, this never returns."""
+        if ThisProcess.is_loading:
+            return True
+        serve_if_ordered(self.plan.number, self.plan.code())
+        return rerun.is_repeating()
 
-    async def _work(self, *, pass_on_signals: bool) -> None:
-        # A handler's process imports the user's module, and has no use for the client.
-        from piecework.worker.shift import Shift
-
+    def _launcher(self) -> AbstractContextManager[Launcher | None]:
         self._require_runnable()
-        be_heard()
-        self._shift = Shift(self.plan)
+        log_to_stderr_by_default()
+        return closing(Launcher(self.plan)) if self.plan.functions(asynchronous=False) else nullcontext()
+
+    async def _work(self, launcher: Launcher | None, *, pass_on_signals: bool) -> None:
+        # The client is slow to load, and handlers' processes have no use for it.
+        from piecework.worker.runtime import Runtime
+
+        self._runtime = Runtime(self.plan, launcher)
         try:
-            with stop_on_signals(self._shift.stop, self.plan.grace_s, pass_on=pass_on_signals):
-                await self._shift.run()
+            with stop_on_signals(self._runtime.stop, self.plan.grace_s, pass_on=pass_on_signals):
+                await self._runtime.run()
         finally:
-            self._shift = None
+            self._runtime = None
 
     def _require_runnable(self) -> None:
-        if self._shift is not None:
+        if self._runtime is not None:
             raise PieceworkError("this worker is running already.")
         if not self.plan.handlers:
             raise PieceworkError('this worker has no handler. Add one with @worker.handler("KIND").')

@@ -8,8 +8,7 @@ from piecework.protocol.text import visible
 log: Final = logging.getLogger("piecework.worker")
 
 
-def be_heard() -> None:
-    """Print to stderr, unless the program has set up logging."""
+def log_to_stderr_by_default() -> None:
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""How much to hold: a job for each lane, and at most 100 ms of measured work besides."""
+"""How many jobs to claim ahead of the free slots: at most 100 ms of measured work."""
 
 import time
 from collections.abc import Iterable
@@ -9,16 +9,16 @@ from piecework.protocol.limits import MIB
 _AHEAD_S: Final = 0.1
 _MOST_AHEAD: Final = 3000
 _AHEAD_BYTES: Final = 32 * MIB
-# One quick job proves little, so each success earns only so many claims.
+# One quick job proves little, so each success allows only this many jobs ahead.
 _RAMP: Final = 4
-# The next batch may be nothing like the last.
-_FRESH_S: Final = 1.0
+# A measurement is soon dropped, because the next batch may be nothing like the last.
+_VALID_S: Final = 1.0
 _WINDOW_S: Final = 0.2
 _WINDOW_JOBS: Final = 8
 
 
 class Meter:
-    """How long the jobs of one kind take. Lanes add to `new_jobs` and `new_seconds`."""
+    """How long the jobs of one kind take. Slots add to `new_jobs` and `new_seconds`."""
 
     __slots__ = ("_jobs", "_seconds", "job_s", "new_jobs", "new_seconds", "seen_at", "successes")
 
@@ -30,6 +30,7 @@ class Meter:
         self.new_jobs = self.new_seconds = self._jobs = self._seconds = self.successes = self.job_s = 0.0
 
     def settle(self, now: float) -> None:
+        """Take the new jobs into `job_s`."""
         if not self.new_jobs:
             return
         self.successes += self.new_jobs
@@ -44,7 +45,9 @@ class Meter:
         self.seen_at = now
 
 
-class Pace:
+class Prefetch:
+    """Measures each kind of job. `Capacity` turns that into room."""
+
     def __init__(self, kinds: Iterable[str], concurrency: int) -> None:
         self.meters = {kind: Meter() for kind in kinds}
         self.concurrency = concurrency
@@ -57,22 +60,23 @@ class Pace:
         for kind in kinds:
             meter = self.meters[kind]
             meter.settle(now)
-            if now - meter.seen_at > _FRESH_S:
+            if now - meter.seen_at > _VALID_S:
                 meter.forget()
                 meter.seen_at = now
 
-    def fresh_kinds(self) -> list[str]:
+    def measured_kinds(self) -> list[str]:
+        """The kinds that have run or arrived within the last second."""
         now = time.monotonic()
         for meter in self.meters.values():
             meter.settle(now)
-        return [kind for kind, meter in self.meters.items() if now - meter.seen_at <= _FRESH_S]
+        return [kind for kind, meter in self.meters.items() if now - meter.seen_at <= _VALID_S]
 
-    def capacity(self, kinds: Iterable[str]) -> int:
-        """How many jobs may be held if all are like the slowest of `kinds`."""
+    def ahead(self, kinds: Iterable[str]) -> int:
+        """How many jobs may wait for a slot, if all are like the slowest of `kinds`."""
         meters = [self.meters[kind] for kind in kinds]
         if not meters or not all(meter.successes for meter in meters):
-            return self.concurrency
-        return self.concurrency + int(
+            return 0
+        return int(
             min(
                 _AHEAD_S * self.concurrency / max(meter.job_s for meter in meters),
                 _RAMP * min(meter.successes for meter in meters),

@@ -1,4 +1,4 @@
-"""What the guardian does while its worker cannot act."""
+"""What the watchdog does while its worker cannot act."""
 
 import asyncio
 import os
@@ -14,9 +14,9 @@ from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_INSTRUCTIONS, SECOND
 from piecework.protocol.records import Job
 from piecework.worker.context import give_up_ms
-from piecework.worker.guardian import INTERRUPT, Pulse, wait_for_death
 from piecework.worker.holders import held_by
-from piecework.worker.voice import be_heard, log
+from piecework.worker.logs import log, log_to_stderr_by_default
+from piecework.worker.watchdog.pulse import INTERRUPT, Pulse, wait_for_death
 
 _READ_EVERY_S: Final = 0.4
 _RECOVERY_S: Final = 0.2
@@ -26,7 +26,7 @@ _LOOKS_AFTER_DEATH: Final = 2
 
 def rescue(pulse: Pulse, url: Location | None, seed: bytes, queue: str, names: Collection[str]) -> None:
     """Returns when the worker's loop turns again, or when it is dead and holds nothing."""
-    be_heard()
+    log_to_stderr_by_default()
     with suppress(PieceworkError):
         asyncio.run(_rescue(pulse, url, Key(seed), queue, names))
 

@@ -1,0 +1,171 @@
+"""Results out and claims in.
+
+A busy worker's claim goes in the transaction that carries its results. An idle worker's claim waits on the server.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from piecework.protocol.instructions import ClaimJob, Instruction
+from piecework.protocol.limits import MAX_CLAIM, MAX_INSTRUCTIONS, MAX_KINDS
+from piecework.protocol.replies import Receipt
+from piecework.protocol.transactions import Outcome
+from piecework.worker.capacity import Capacity
+from piecework.worker.held_jobs import HeldJobs
+from piecework.worker.logs import log
+from piecework.worker.stake import Stake
+
+_MOST_IN_FLIGHT: Final = 3
+# Leaves room for two claims and a new `max_active`.
+_MOST_ANSWERS: Final = MAX_INSTRUCTIONS - 3
+
+
+@dataclass
+class _Group:
+    """Kinds that can share a claim: they have the same `min_reward`, and are no more than a claim may name."""
+
+    kinds: tuple[str, ...]
+    min_reward: int
+    # Whether the last claim found few jobs, so that the next had better wait on the server.
+    is_empty: bool = True
+    in_flight: int = 0
+    # The limit of the claim that is waiting, and the event that takes it back.
+    waiting_for: int = 0
+    stop_waiting: asyncio.Event | None = None
+
+
+class Claims:
+    """Sends the answers of `HeldJobs`, and claims as many jobs as `Capacity` has room for."""
+
+    def __init__(self, held: HeldJobs, capacity: Capacity, stake: Stake) -> None:
+        self._held, self._capacity, self._stake = held, capacity, stake
+        by_reward: dict[int, list[str]] = {}
+        for kind, handler in held.plan.handlers.items():
+            by_reward.setdefault(held.session.token.to_units(handler.min_reward), []).append(kind)
+        self._groups = deque(
+            _Group(tuple(kinds[start : start + MAX_KINDS]), reward)
+            for reward, kinds in by_reward.items()
+            for start in range(0, len(kinds), MAX_KINDS)
+        )
+        self._in_flight = 0
+
+    @property
+    def is_quiet(self) -> bool:
+        return not (self._in_flight or self._held.unsent or any(group.waiting_for for group in self._groups))
+
+    def act(self, *, may_claim: bool) -> None:
+        """Send what can be sent."""
+        measured = self._held.prefetch.measured_kinds()
+        while self._held.unsent and self._in_flight < _MOST_IN_FLIGHT:
+            answers, attachments = self._held.next_answers(_MOST_ANSWERS)
+            group = next((each for each in self._groups if not (each.is_empty or each.waiting_for)), None)
+            self._send(group, self._claims(group, measured) if group and may_claim else [], answers, attachments)
+        for group in list(self._groups):
+            # Only work whose speed is known is claimed ahead.
+            kinds = measured if all(kind in measured for kind in group.kinds) else []
+            if group.stop_waiting is None:
+                if may_claim:
+                    self._claim_alone(group, self._capacity.room(kinds))
+            elif not may_claim or self._capacity.is_too_large(group.waiting_for, kinds):
+                group.stop_waiting.set()
+
+    def _claim(self, group: _Group, kinds: tuple[str, ...], limit: int) -> ClaimJob:
+        held = self._held
+        return ClaimJob(None, held.plan.queue, kinds, group.min_reward, min(limit, MAX_CLAIM), held.holders.name)
+
+    def _claims(self, group: _Group, measured: list[str]) -> list[ClaimJob]:
+        """The claims to send along with answers."""
+        if (room := self._capacity.room(measured)) <= 0:
+            return []
+        known = tuple(kind for kind in group.kinds if kind in measured)
+        if len(known) == len(group.kinds):
+            return [self._claim(group, known, room)]
+        free_slots = max(self._capacity.room([]), 1)
+        if not known or room <= free_slots:
+            return [self._claim(group, group.kinds, min(room, free_slots))]
+        # Only measured work is claimed ahead. One job of the other kinds comes along, so that they do not starve.
+        others = tuple(kind for kind in group.kinds if kind not in measured)
+        return [self._claim(group, others, 1), self._claim(group, known, min(room, MAX_CLAIM) - 1)]
+
+    def _claim_alone(self, group: _Group, room: int) -> None:
+        if room <= 0 or self._stake.must_wait or self._in_flight >= _MOST_IN_FLIGHT:
+            return
+        claim = self._claim(group, group.kinds, room)
+        if not group.is_empty:
+            # With one claim under way, a second is worth its signature only if it is large.
+            if not group.in_flight or claim.limit == MAX_CLAIM:
+                self._send(group, [claim])
+        elif not group.in_flight:
+            # A waiting claim travels alone, so it cannot raise `max_active`.
+            if self._stake.is_short(self._capacity.active + claim.limit):
+                self._send(group, [claim])
+            else:
+                group.waiting_for, group.stop_waiting = claim.limit, asyncio.Event()
+                self._held.background.start(self._wait_for_jobs(group, claim, group.stop_waiting))
+
+    def _send(
+        self,
+        group: _Group | None,
+        claims: list[ClaimJob],
+        answers: Sequence[Instruction] = (),
+        attachments: Sequence[bytes] = (),
+    ) -> None:
+        held, group = self._held, group if claims else None
+        # The answers come first in the transaction, so their jobs no longer count when the claims are made.
+        active, asked = self._capacity.active, sum(claim.limit for claim in claims)
+        instructions = [*answers, *(self._stake.make_room(active + asked) if claims else ()), *claims]
+
+        def count(sign: int) -> None:
+            self._in_flight += sign
+            held.add_answers_in_flight(sign * len(answers))
+            self._capacity.add_claims(sign * asked)
+            if group is not None:
+                group.in_flight += sign
+
+        async def exchange() -> None:
+            try:
+                receipt = await held.connection.commit(instructions, attachments)
+            finally:
+                count(-1)
+                held.changed()
+            if answers:
+                self._stake.freed()
+            if refused := [outcome.message for outcome in receipt.outcomes[: len(answers)] if outcome.code is not None]:
+                log.warning("The market refused %d results or give-backs. The first: %s", len(refused), refused[0])
+            if group is not None:
+                await self._take(group, claims[-1], receipt.outcomes[-1], receipt, active)
+
+        count(+1)
+        if group is not None:
+            # The groups take turns.
+            self._groups.remove(group)
+            self._groups.append(group)
+        held.background.start(exchange())
+
+    async def _wait_for_jobs(self, group: _Group, claim: ClaimJob, stop: asyncio.Event) -> None:
+        try:
+            receipt = await self._held.connection.claim_waiting(claim, stop)
+        finally:
+            group.waiting_for, group.stop_waiting = 0, None
+        if receipt is not None:
+            await self._take(group, claim, receipt.outcomes[0], receipt, self._capacity.active)
+        self._held.changed()
+
+    async def _take(self, group: _Group, claim: ClaimJob, outcome: Outcome, receipt: Receipt, active: int) -> None:
+        """`active` is how much of `max_active` this process was using before the claim."""
+        held = self._held
+        if jobs := held.ours(receipt.jobs):
+            held.prefetch.arrived({job.kind for job in jobs})
+            held.take(jobs, receipt)
+        if outcome.code is not None:
+            group.is_empty = False
+            await self._stake.refused(outcome, active)
+            held.changed()
+            return
+        self._stake.freed()
+        group.is_empty = len(jobs) < min(claim.limit, 2)
+        if jobs and len(jobs) < claim.limit:
+            self._stake.note_short_claim(jobs[-1], min(active + len(jobs), held.count + held.undelivered))

@@ -1,0 +1,169 @@
+"""The slots, and the watch that is kept on every deadline."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from typing import Final
+
+from piecework.protocol.limits import MAX_PAGE, SECOND
+from piecework.protocol.queries import ListJobs
+from piecework.protocol.records import Job
+from piecework.protocol.units import show_duration
+from piecework.worker.capacity import Capacity
+from piecework.worker.context import LONGEST_MARGIN_MS, give_up_ms, margin_ms
+from piecework.worker.failures import Failure
+from piecework.worker.held_jobs import HeldJobs
+from piecework.worker.logs import log
+from piecework.worker.processes.launcher import Launcher
+from piecework.worker.slot import Slot
+from piecework.worker.watchdog.watchdog import Watchdog
+
+# How long jobs that were claimed ahead may wait for work that has turned slow.
+_SURPLUS_S: Final = 2.0
+_TOO_SLOW: Final = "the jobs before it took longer than expected"
+
+
+class Pool:
+    """Keeps `concurrency` slots at work, and gives a job back before its deadline can cost a slash."""
+
+    def __init__(
+        self,
+        held: HeldJobs,
+        capacity: Capacity,
+        launcher: Launcher | None,
+        watchdog: Watchdog,
+        *,
+        failing_is_free: bool,
+    ) -> None:
+        self._held, self._capacity, self._failing_is_free = held, capacity, failing_is_free
+        self._new_slot: Callable[..., Slot] = partial(Slot, held, launcher, watchdog)
+        self._slots: list[Slot] = []
+        self._retired: list[Slot] = []
+        self._is_checking = False
+        self._within_capacity_at = time.monotonic()
+
+    def start(self, context: Context) -> None:
+        """Every slot's jobs start from `context`, which has what the setups put in context variables."""
+        self._new_slot = partial(context.run, self._new_slot)
+        self._slots = [self._new_slot() for _ in range(self._held.plan.concurrency)]
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._slots) and all(slot.is_up for slot in self._slots)
+
+    @property
+    def is_down(self) -> bool:
+        """Whether every slot is waiting for a new process to be set up."""
+        return not any(slot.is_up and not slot.is_retired for slot in self._slots)
+
+    def look(self) -> None:
+        for slot in self._slots:
+            slot.look()
+            if slot.task.done() and not slot.is_retired and (job := slot.retire()):
+                self._held.fail(job, Failure("the handler's task was cancelled."))
+        self._replace_retired()
+        self._retired = [slot for slot in self._retired if slot.process and slot.process.ending is None]
+        self._shed_surplus()
+        if not self._is_checking and (jobs := self._late() + self._asked_about()):
+            self._is_checking = True
+            self._held.background.start(self._check_deadlines(jobs[:MAX_PAGE]))
+
+    def _replace_retired(self) -> None:
+        for at, slot in enumerate(self._slots):
+            if slot.is_retired:
+                self._retired.append(slot)
+                self._slots[at] = self._new_slot()
+
+    def _shed_surplus(self) -> None:
+        """Let other workers have what this one will not get to soon, where that costs no money and no last attempt."""
+        now, surplus = time.monotonic(), self._capacity.surplus()
+        if surplus <= 0 or not self.is_up:
+            self._within_capacity_at = now
+        elif now - self._within_capacity_at > _SURPLUS_S and self._failing_is_free:
+            spare = [job for job in self._held.waiting() if job.retry_count < job.max_retries]
+            self._held.give_back_waiting(spare[-surplus:], _TOO_SLOW)
+            self._within_capacity_at = now
+
+    def _asked_about(self) -> list[Job]:
+        """Running jobs whose handlers have looked at their deadlines."""
+        slots = [slot for slot in self._slots if slot.wants_deadline]
+        for slot in slots:
+            slot.wants_deadline = False
+        return [job for slot in slots if (job := slot.running)]
+
+    def _late(self) -> list[Job]:
+        """Running jobs whose time is up, and waiting ones that could not finish if they started now.
+
+        Jobs that were claimed together share a deadline. Those stuck behind one that hangs get half of the margin,
+        so that they can still run once it has been stopped.
+        """
+        meters, now, running_ms = self._held.prefetch.meters, time.monotonic(), self._held.running_ms()
+
+        def is_late(job: Job, ran_ms: float, needs_ms: float) -> bool:
+            half_ms = margin_ms(job) / 2
+            return running_ms + needs_ms >= give_up_ms(job) + (half_ms if ran_ms < half_ms else 0)
+
+        late = [
+            job for slot in self._slots if (job := slot.running) and is_late(job, (now - slot.started_at) * SECOND, 0)
+        ]
+        horizon_ms = running_ms + LONGEST_MARGIN_MS + max(meter.job_s for meter in meters.values()) * SECOND
+        return late + [
+            job
+            for job in self._held.waiting()
+            if job.due_ms <= horizon_ms and is_late(job, 0, min(meters[job.kind].job_s * SECOND, job.timeout_ms / 4))
+        ]
+
+    async def _check_deadlines(self, jobs: list[Job]) -> None:
+        """An outage or the creator may have moved a deadline, so the market is asked before a job is stopped."""
+        held = self._held
+        while jobs:
+            checked = {job.id for job in jobs}
+            page = await held.connection.read(ListJobs(ids=tuple(checked)))
+            current = {(job.id, job.attempt): job for job in held.ours(page.jobs)}
+            for job in jobs:
+                job.due_ms = current.get((job.id, job.attempt), job).due_ms
+            for slot in self._slots:
+                if (running := slot.running) and running.id in checked:
+                    slot.tell_deadline(running)
+            late = self._late()
+            self._stop({job.id for job in late} & checked)
+            jobs = [job for job in late if job.id not in checked][:MAX_PAGE]
+        self._is_checking = False
+
+    def _stop(self, ids: set[int]) -> None:
+        held = self._held
+        for slot in self._slots:
+            if not (slot.running and slot.running.id in ids) or (job := slot.retire()) is None:
+                continue
+            ran_ms = int((time.monotonic() - slot.started_at) * 10) * 100
+            reason = f"the handler was still running after {show_duration(ran_ms)}, as the deadline neared."
+            # A job that started late says nothing about this machine.
+            if ran_ms < job.timeout_ms // 4:
+                held.give_back([job], reason)
+            else:
+                held.fail(job, Failure(reason))
+        held.give_back_waiting([job for job in held.waiting() if job.id in ids], _TOO_SLOW)
+        self._replace_retired()
+
+    def dismiss(self) -> None:
+        """Stop every slot, and give back what they were running."""
+        slots, self._slots = self._slots, []
+        self._retired += slots
+        if running := [job for slot in slots if (job := slot.retire())]:
+            self._held.give_back(running, "the worker was shut down while the handler was running.")
+
+    async def close(self, may_wait: Callable[[], bool]) -> None:
+        """Give the processes time for their exit hooks. The launcher kills those that are left."""
+        self.dismiss()
+        processes = [slot.process for slot in self._retired if slot.process]
+        try:
+            while any(process.ending is None for process in processes):
+                if not may_wait():
+                    log.warning("Killed a handler's process whose threads or exit hooks did not end in time.")
+                    break
+                await asyncio.sleep(0.005)
+        finally:
+            for process in processes:
+                process.close()

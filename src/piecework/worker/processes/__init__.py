@@ -1,0 +1,1 @@
+"""The processes that run plain handlers, and how the handlers get there."""

@@ -1,0 +1,177 @@
+"""The life of a handler's process: its setups, then a chunk of jobs at a time, then its exit hooks."""
+
+import atexit
+import faulthandler
+import io
+import os
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import cache
+from typing import TYPE_CHECKING, Any, Final, NoReturn
+
+from piecework.local import rerun
+from piecework.protocol.attachments import pack, salts, unpack
+from piecework.protocol.units import Token
+from piecework.worker.context import JobContext, ThisProcess
+from piecework.worker.failures import Failure
+from piecework.worker.plan import Code
+from piecework.worker.processes import channel
+from piecework.worker.processes.channel import Chunk, Deadline, DeadlineWanted, Done, Loaded, Message, SetUp
+from piecework.worker.processes.forking import end_process
+from piecework.worker.program import Program
+from piecework.worker.signals import leave_signals_to_the_worker
+
+if TYPE_CHECKING:
+    import asyncio
+
+_BLOCK_BYTES: Final = 1 << 18
+
+
+class _Channel:
+    """It has no thread of its own, since a handler that forks or counts its threads should find none."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._socket.set_inheritable(False)
+        self._received = bytearray()
+        self.inbox: deque[Message] = deque()
+        # The handler's threads may use the channel too.
+        self.lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        self._socket.sendall(channel.encode(message))
+
+    def read(self, flags: int = 0) -> None:
+        if not (block := self._socket.recv(_BLOCK_BYTES, flags)):
+            raise ConnectionResetError
+        self._received += block
+        self.inbox += channel.take_messages(self._received)
+
+    def ask(self, report: Message) -> Message:
+        """Send `report`, and wait for what to do next. News of a job that has ended is dropped."""
+        with self.lock:
+            self.send(report)
+            while True:
+                while not self.inbox:
+                    self.read()
+                if not isinstance(message := self.inbox.popleft(), Deadline):
+                    return message
+
+
+class _Server(JobContext):
+    def __init__(self, token: Token, code: Code, link: _Channel, results: channel.ResultBuffer) -> None:
+        super().__init__(token)
+        self._code, self._link, self._results = code, link, results
+        self._context, self._salts, self._pid = copy_context(), salts(), os.getpid()
+        self._offset_ms = 0.0
+
+    def clock_offset_ms(self) -> float:
+        return self._offset_ms
+
+    def refresh(self) -> None:
+        # A process that the handler has forked shares the socket, and must not take this one's messages.
+        if os.getpid() != self._pid or not self._link.lock.acquire(blocking=False):
+            return
+        try:
+            with suppress(BlockingIOError, ConnectionError):
+                if self.is_time_to_ask():
+                    self._link.send(DeadlineWanted())
+                self._link.read(socket.MSG_DONTWAIT)
+            while self._link.inbox and isinstance(news := self._link.inbox[0], Deadline):
+                self._link.inbox.popleft()
+                if self.job is not None and self.job.id == news.job:
+                    self.job.due_ms, self._offset_ms = news.due_ms, news.clock_offset_ms
+        finally:
+            self._link.lock.release()
+
+    def set_up(self) -> Failure | None:
+        try:
+            for setup in self._code.setups:
+                if hasattr(outcome := self._context.run(setup), "__await__"):
+                    _await(outcome, self._context)
+        except BaseException as error:
+            return Failure.of(error)
+        return None
+
+    def run(self, chunk: Chunk) -> Failure | None:
+        """The failure, if any, is that of the job after those in the result buffer."""
+        memory, done, ends, end = self._results.memory, self._results.done, self._results.ends, channel.TABLE_BYTES
+        functions, new_context, self._offset_ms = self._code.functions, self._context.copy, chunk.clock_offset_ms
+        done[0] = 0
+        for count, ((job, payload), salt) in enumerate(zip(chunk.works, self._salts, strict=False), 1):
+            self.job, function, context = job, functions[job.kind], new_context()
+            try:
+                value = payload and unpack(payload, job.payload_hash)
+                value = context.run(function, (job, payload) if type(function) is Program else value)
+                result = pack(_await(value, context) if hasattr(value, "__await__") else value, salt)
+            except BaseException as error:
+                if os.getpid() != self._pid:
+                    # The handler forked, and its child ends as it would in a script.
+                    code = error.code if isinstance(error, SystemExit) else 1
+                    os._exit(code if isinstance(code, int) else code is not None)
+                return Failure.of(error)
+            start, end = end, end + len(result)
+            memory[start:end] = result
+            ends[count] = end
+            done[0] = count
+            if end > channel.FULL_BYTES or time.monotonic() > chunk.until:
+                break
+        return None
+
+
+@cache
+def _runner() -> "asyncio.Runner":
+    """One loop for the life of the process, so that what an async setup opens still works in the handlers."""
+    import asyncio
+
+    atexit.register((runner := asyncio.Runner()).close)
+    return runner
+
+
+def _await(awaitable: Any, context: Context) -> Any:
+    async def wait() -> Any:
+        return await awaitable
+
+    return _runner().run(wait(), context=context)
+
+
+def _leave_event_loop() -> None:
+    """Under `run_async` the program's loop is on the stack. It never turns again, and handlers may start their own."""
+    if (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
+        if task := asyncio.current_task():
+            asyncio._leave_task(loop, task)
+        asyncio._set_running_loop(None)
+
+
+def serve(code: Code, link_descriptor: int, buffer_descriptor: int) -> NoReturn:
+    """Work until the worker closes the channel. It never returns, since what follows `run()` is the worker's to do."""
+    try:
+        leave_signals_to_the_worker()
+        _leave_event_loop()
+        if not rerun.is_repeating():
+            # `multiprocessing` and the like may import the handlers' modules in further processes.
+            os.environ[rerun.VARIABLE] = " ".join(code.modules)
+        # The log then shows the line at which a handler crashed, and what it printed before it was killed.
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
+        link, results = _Channel(link_descriptor), channel.ResultBuffer(buffer_descriptor)
+        os.close(buffer_descriptor)
+        with suppress(ConnectionError):
+            order = link.ask(Loaded())
+            assert isinstance(order, SetUp)
+            server = ThisProcess.context = _Server(order.token, code, link, results)
+            failure = server.set_up()
+            while isinstance(chunk := link.ask(Done(failure)), Chunk):
+                failure, server.job = server.run(chunk), None
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        end_process()
