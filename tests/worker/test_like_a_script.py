@@ -1,5 +1,6 @@
 """A handler behaves as the same function does in a plain script, however its worker was started."""
 
+import ctypes.util
 import gzip
 import os
 import signal
@@ -230,6 +231,7 @@ def test_each_job_starts_with_the_context_variables_of_the_setup(harness, prefix
     """
     worker = start(harness, handlers)
     assert [result(harness, worker, name) for name in "abc"] == [["nobody", name] for name in "abc"]
+    assert [job.result() for job in harness.map("do", range(200))] == [["nobody", number] for number in range(200)]
 
 
 @pytest.mark.parametrize("how", ["script", "command", "run_async"])
@@ -351,6 +353,26 @@ def test_numpy_works_after_its_threads_have_and_each_process_draws_its_own_numbe
     worker = start(harness, handlers, concurrency=2)
     assert result(harness, worker) == 300
     assert len(set(harness.marks("drawn"))) == 2 and harness.marks("top") == [worker.pid]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="GNU OpenMP is not installed")
+def test_openmp_works_in_a_fork_after_its_threads_have(harness):
+    handlers = """
+        import ctypes
+
+        openmp = ctypes.CDLL("libgomp.so.1")
+
+        @worker.handler("do")
+        def team(_):
+            numbers = []
+            body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: numbers.append(openmp.omp_get_thread_num()))
+            openmp.GOMP_parallel(body, None, 3, 0)
+            return sorted(numbers)
+
+        (team(None), mark("top"))
+    """
+    worker = start(harness, handlers)
+    assert result(harness, worker) == [0, 1, 2] and harness.marks("top") == [worker.pid]
 
 
 USES_GPU = """

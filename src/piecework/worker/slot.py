@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Final
 
 from piecework.protocol.attachments import pack, salts, unpack
@@ -82,16 +82,23 @@ class Slot(JobContext):
                 await self._run_chunk()
 
     async def _run_async_jobs(self) -> None:
-        held, watch, clock, salt = self._held, self._watchdog.watch, time.monotonic, self._salts.__next__
+        """Every job starts with clean context variables. A task for each would see to that, at many times the cost."""
+        clean, turn_ends = copy_context(), time.monotonic() + _TURN_S
+        while await self._watchdog.watch(self._run_while_clean(clean, turn_ends), clean.copy(), self):
+            pass
+        if self._held.ready:
+            await asyncio.sleep(0)
+
+    async def _run_while_clean(self, clean: Context, turn_ends: float) -> bool:
+        """Returns whether it ended because a job set a context variable."""
+        held, running, clock, salt = self._held, self._watchdog.pulse.running, time.monotonic, self._salts.__next__
         functions, ready, meters, deliver = self._functions, held.ready, held.prefetch.meters, held.deliver
         now = clock()
-        turn_ends = now + _TURN_S
         while ready and (function := functions.get(ready[0][0].kind)):
             job, payload = ready.popleft()
-            self.job, self.started_at = job, now
+            self.job, self.started_at, running[0] = job, now, job.id
             try:
-                call = function(payload and unpack(payload, job.payload_hash))
-                result = pack(await watch(call, copy_context(), job.id), salt())
+                result = pack(await function(payload and unpack(payload, job.payload_hash)), salt())
             except BaseException as error:
                 if self.is_retired or self.task.cancelling() or isinstance(error, GeneratorExit):
                     raise asyncio.CancelledError from None
@@ -99,7 +106,7 @@ class Slot(JobContext):
                 held.fail(job, Failure.of(error))
                 break
             if self.is_retired:
-                return
+                break
             self.job = None
             deliver(job, result)
             now, meter = clock(), meters[job.kind]
@@ -107,8 +114,13 @@ class Slot(JobContext):
             meter.new_seconds += now - self.started_at
             if now > turn_ends:
                 break
-        if ready:
-            await asyncio.sleep(0)
+            try:
+                if copy_context() != clean:
+                    return True
+            except Exception:
+                # The new value cannot be compared, like an array.
+                return True
+        return False
 
     async def _run_chunk(self) -> None:
         """Quick jobs go to the process many at a time, because a round trip costs more than they do."""

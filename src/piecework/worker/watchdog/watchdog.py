@@ -14,6 +14,7 @@ from contextvars import Context
 from typing import Any, Final
 
 from piecework.client.connection import Connection
+from piecework.worker.context import JobContext
 from piecework.worker.plan import Plan
 from piecework.worker.processes.channel import shared_file
 from piecework.worker.watchdog.pulse import INTERRUPT, PULSE_BYTES, Pulse
@@ -55,18 +56,15 @@ class Watchdog:
         self._process.stdin.flush()
 
     @types.coroutine
-    def watch(self, call: Coroutine[Any, Any, Any], context: Context, job: int) -> Generator[Any, Any, Any]:
-        """Await a handler in `context`, with its job in the pulse for just as long as it has the event loop.
-
-        A task for each job would give it a context too, but at several times the cost.
-        """
+    def watch(self, call: Coroutine[Any, Any, bool], context: Context, slot: JobContext) -> Generator[Any, Any, bool]:
+        """Await `call` in `context`, with the slot's job in the pulse for just as long as it has the event loop."""
         running, error = self.pulse.running, None
         while True:
-            running[0] = job
+            running[0] = slot.job.id if slot.job else _NO_JOB
             try:
                 awaited = context.run(call.send, None) if error is None else context.run(call.throw, error)
             except StopIteration as returned:
-                return returned.value
+                return bool(returned.value)
             finally:
                 running[0], error = _NO_JOB, None
             try:
