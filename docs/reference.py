@@ -1,9 +1,14 @@
-"""Writes instructions.md from the protocol's declarations. Run: python docs/reference.py"""
+"""Writes instructions.md, and the tables of options in sdk.md, from their declarations.
+
+Run: python docs/reference.py
+"""
 
 import inspect
 import json
+import re
 from pathlib import Path
 
+from piecework.client.options import options_of
 from piecework.protocol import instructions
 from piecework.protocol.json_form import schemas
 from piecework.protocol.limits import SECOND
@@ -11,6 +16,7 @@ from piecework.protocol.queries import QUERIES
 from piecework.protocol.units import show_duration
 
 PAGE = Path(__file__).with_name("instructions.md")
+SDK_PAGE = PAGE.with_name("sdk.md")
 
 INTRODUCTION = """\
 # Instructions, reads and records
@@ -55,6 +61,19 @@ def page() -> str:
     for record in ("Job", "Vote", "Task", "Bid", "Queue", "Terms", "Worker", "Account", "Totals", "Event"):
         parts += _section(record, declared[record], defaults=False)
     return "\n".join(parts)
+
+
+def sdk_page() -> str:
+    def table(marked: re.Match) -> str:
+        rows = ["| Option | Default | Meaning |", "|---|---|---|"]
+        for name, option in options_of(instructions.INSTRUCTIONS[marked[1]]).items():
+            is_duration = option.field.endswith("_ms") and isinstance(option.default, int)
+            rows.append(
+                f"| `{name}` | {option.default // SECOND if is_duration else option.default} | {option.meaning} |"
+            )
+        return "\n".join([f"<!-- options of {marked[1]} -->", *rows, ""])
+
+    return re.sub(r"<!-- options of (\w+) -->\n(?:\|.*\n)*", table, SDK_PAGE.read_text())
 
 
 def _section(title: str, schema: dict, note: str | None = None, *, defaults: bool = True) -> list[str]:
@@ -112,3 +131,4 @@ def _number(name: str, value: int) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    SDK_PAGE.write_text(sdk_page())

@@ -3,10 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# Exit hooks run newest first. Ours is registered now, so that a program's own hooks can still use its clients.
+from piecework.local import exits as _exits  # noqa: F401
+
 if TYPE_CHECKING:
     from piecework.client.blocking import Job, Market, Task, connect
     from piecework.client.errors import (
         BudgetExceeded,
+        CheckFailed,
         HistoryRewritten,
         JobFailed,
         NoAgreement,
@@ -15,8 +19,8 @@ if TYPE_CHECKING:
         RunStopped,
         TaskFailed,
     )
-    from piecework.client.items import Keyed
     from piecework.client.job import AsyncJob
+    from piecework.client.map.items import Keyed
     from piecework.client.market import AsyncMarket, connect_async
     from piecework.client.task import AsyncTask
     from piecework.protocol.errors import PieceworkError, Refused, Unavailable
@@ -28,6 +32,7 @@ __all__ = [
     "AsyncMarket",
     "AsyncTask",
     "BudgetExceeded",
+    "CheckFailed",
     "HistoryRewritten",
     "Job",
     "JobFailed",
@@ -52,7 +57,7 @@ __all__ = [
 _MODULES = (
     "protocol.errors",
     "client.errors",
-    "client.items",
+    "client.map.items",
     "client.job",
     "client.task",
     "client.market",

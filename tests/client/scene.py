@@ -52,7 +52,7 @@ class Awaited:
         except StopAsyncIteration:
             return
         finally:
-            if not self._thread.loop.is_closed():
+            if not self._thread.is_closed:
                 self._thread.run(stream.aclose())
 
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 import piecework
-from piecework.protocol.queries import GetMarket, ListJobs
+from piecework.protocol.queries import GetMarket, ListJobs, ListTasks
 from tests.client.scene import FUNDS, RENT
 from tests.support.processes import free_port
 
@@ -206,3 +206,40 @@ def test_a_missing_server_is_named(served):
         piecework.connect(url, served.key(), patience=0)
     with pytest.raises(piecework.PieceworkError, match=f"write {url}"):
         piecework.connect(url.removeprefix("http://"), served.key())
+
+
+def test_a_timeout_of_zero_gives_a_result_that_is_there(scene):
+    hand, job = scene.hand(), scene.post("in", reward=1)
+    with pytest.raises(piecework.ResultTimeout):
+        job.result(timeout=0)
+    hand.answer(*hand.claim(), "out")
+    assert job.result(timeout=0) == "out"
+
+    task = scene.auction("in", price=1, seats=1, bidding=600)
+    seat = hand.bid(task.id, "1")
+    scene.market.send("close_bidding", task=task.id)
+    hand.answer(seat, "won")
+    assert task.result(timeout=0) == "won"
+
+
+async def test_a_handle_holds_the_markets_own_record(plain):
+    plain.open_queue(dispute_bond_bps=5000)
+    hand = plain.hand()
+    async with piecework.connect_async(plain.url, plain.key) as market:
+
+        async def is_current(handle, listing=ListJobs):
+            page = await market.read(listing(ids=(handle.id,)))
+            return [handle.record] == (page.tasks or page.jobs)
+
+        job = await market.post("work", reward=1, queue=plain.queue, idempotency_key="one")
+        assert await is_current(job) and job.record.review_ms == 86_400_000
+        hand.claim()
+        await job.extend(5)
+        assert await is_current(job)
+        hand.answer(job.id, 1)
+        await job.dispute("why")
+        assert await is_current(job) and job.record.bond == 500_000
+        assert await is_current(await market.auction("work", price=1, queue=plain.queue), ListTasks)
+        hand.serve(lambda number: number)
+        async for job in market.map("work", range(2), reward=1, queue=plain.queue):
+            assert await is_current(job)

@@ -12,7 +12,9 @@ from decimal import Decimal
 import pytest
 
 import piecework
-from piecework.client import run
+from piecework.client.map import run
+from piecework.protocol.instructions import CancelJob, CloseJob
+from piecework.protocol.queries import ListJobs
 from tests.client.scene import RENT, Raw
 from tests.support.processes import eventually
 
@@ -289,3 +291,50 @@ def test_ctrl_c_cancels_the_jobs(plain, served):
     creator.wait(60)
     assert "KeyboardInterrupt" in creator.output
     assert plain.counts() == {"cancelled": 50}
+
+
+# What is handed back
+
+
+def test_a_result_that_was_handed_back_is_kept_whatever_its_size(remote, monkeypatch):
+    monkeypatch.setattr(run, "WINDOW_BYTES", MIB)
+    remote.hand().serve(lambda number: bytes([number]) * MIB)
+    market, jobs = remote.connect(), []
+    for job in market.map("work", range(12), reward=1, queue=remote.queue):
+        # A slow caller, for whom the results pile up.
+        eventually(lambda: remote.counts() == {"completed": 12 - len(jobs)})
+        job.close()
+        jobs.append(job)
+    market.close()
+    assert [job.result() for job in jobs] == [bytes([number]) * MIB for number in range(12)]
+
+
+def test_the_check_sees_a_result_whose_review_has_passed(remote):
+    seen = []
+
+    def check(number, result):
+        eventually(lambda: remote.counts() == {"completed": 4})
+        seen.append(result)
+        return number % 2
+
+    remote.hand().serve(lambda number: number)
+    jobs = list(remote.map(range(4), reward=1, review=0, check=check))
+    assert sorted(seen) == [0, 1, 2, 3]
+    assert [(job.state, job.checked) for job in jobs] == [("completed", False), ("completed", True)] * 2
+    assert jobs[1].result() == 1
+    with pytest.raises(piecework.CheckFailed, match="did not pass") as failure:
+        jobs[2].result()
+    assert failure.value.result == 2
+
+
+def test_a_job_that_another_process_closes_stops_the_run(plain):
+    def close_it():
+        eventually(plain.counts)
+        (job,) = plain.operator.read(ListJobs(queue=plain.queue)).jobs
+        plain.connect().send_all([CancelJob(job.id), CloseJob(job.id)])
+
+    closing_it = threading.Thread(target=close_it)
+    closing_it.start()
+    with pytest.raises(piecework.RunStopped, match="closed by another process"):
+        list(plain.map([1], reward=1))
+    closing_it.join()

@@ -145,3 +145,23 @@ def test_items_are_posted_again_while_the_work_that_crowds_them_out_is_unanswere
         found = [task.result() for task in still.map(range(5), price=1, seats=1, timeout=30 * 86_400, ordered=False)]
 
     assert sorted(found) == [0, 1, 4, 9, 16]
+
+
+def test_the_budget_holds_however_the_input_is_ordered(still):
+    with bidding(still, square, square, square):
+        for items, affordable in ((range(9), [0, 1, 4]), ([2, 8, 1], [4])):
+            done = []
+            with pytest.raises(piecework.BudgetExceeded):
+                done.extend(task.result() for task in still.map(items, price=1, budget=10, name="n"))
+            assert done == affordable
+    assert still.spent() == 3 * COST
+
+
+def test_a_tasks_outcome_outlives_its_client(still):
+    market = still.connect()
+    with bidding(still, square, lambda number: 2 * number):
+        agreed, split = market.map("work", [2, 3], price=1, agree=2, queue=still.queue)
+    market.close()
+    assert agreed.result() == 4
+    with pytest.raises(piecework.NoAgreement):
+        split.result()

@@ -133,3 +133,31 @@ def test_a_wallet_that_runs_dry_while_posting_again_leaves_no_job_behind(plain):
     with pytest.raises(piecework.Refused, match=r"needs 600\.002 CR"):
         list(plain.map(["failed", "new"], reward=Decimal(600), name="n"))
     assert "open" not in plain.counts()
+
+
+def test_a_check_sees_what_was_paid_for_before(remote):
+    remote.hand().serve(lambda number: number)
+    assert not any(job.checked for job in remote.map(range(30), reward="0.01", name="n"))
+    jobs = list(remote.map(range(30), reward="0.01", name="n", check=lambda _, result: result == 29))
+    assert [job.checked for job in jobs] == [False] * 29 + [True]
+    with pytest.raises(piecework.CheckFailed):
+        jobs[0].result()
+
+
+def test_the_budget_holds_however_the_input_is_ordered(remote):
+    remote.hand().serve(lambda number: number)
+    for items, affordable in ((range(6), [0, 1, 2]), (range(6)[::-1], []), ([2, 0, 5, 1], [2, 0])):
+        done = []
+        with pytest.raises(piecework.BudgetExceeded):
+            done.extend(job.result() for job in remote.map(items, reward=1, budget="3.5", name="n"))
+        assert done == affordable
+        assert remote.spent() == 3 * COST
+
+
+def test_the_budget_counts_what_a_killed_start_left_in_the_market(plain, served):
+    with killed_run(plain, served, 3) as market:
+        before = market.balance()
+    plain.hand().serve(lambda number: number)
+    with pytest.raises(piecework.BudgetExceeded):
+        list(market.map("work", [7, 8, 0, 1, 2], reward=1, budget=4 * COST, queue=plain.queue, name="nightly"))
+    assert before - market.balance() == COST

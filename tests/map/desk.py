@@ -15,6 +15,7 @@ from piecework.local.loop_thread import LoopThread
 from piecework.protocol.attachments import digest, pack, pack_reason, unpack
 from piecework.protocol.instructions import ClaimJob, FailJob, PlaceBid, SubmitResult
 from piecework.protocol.queries import GetBalance, ListJobs, ListTasks
+from tests.client.scene import Raw
 
 KILLED_AFTER_A_SYNC = """
 import os, signal, sys
@@ -91,7 +92,8 @@ class Hand:
         for job, payload in claimed:
             self.seen.append(payload)
             try:
-                attachments.append(pack(self.work(payload)))
+                result = self.work(payload)
+                attachments.append(bytes(result) if isinstance(result, Raw) else pack(result))
                 answers.append(SubmitResult(job.id, digest(attachments[-1]), job.attempt))
             except ValueError as error:
                 attachments.append(pack_reason(str(error)))
@@ -115,11 +117,16 @@ class Hand:
 class Desk:
     def __init__(self, site, operator, capsys):
         self.site, self.operator, self._capsys = site, operator, capsys
-        self.queue, self.hands = f"q{os.urandom(6).hex()}", []
-        operator.send("create_queue", queue=self.queue, arbiters=[operator.address], min_stake=0, retry_backoff_ms=1)
+        self.hands = []
+        self.new_queue()
         self.start_with = Decimal(10)
         operator.mint(create_key("default").address, self.start_with)
         self.market = site.connect()
+
+    def new_queue(self, **terms):
+        self.queue = f"q{os.urandom(6).hex()}"
+        terms = {"min_stake": 0, "retry_backoff_ms": 1} | terms
+        self.operator.send("create_queue", queue=self.queue, arbiters=[self.operator.address], **terms)
 
     def close(self):
         for hand in self.hands:

@@ -175,3 +175,12 @@ def test_a_terminal_gets_a_bar_with_the_spend(desk):
             pass
     os.close(screen)
     assert process.wait() == 0
+
+
+def test_it_takes_every_option_of_a_job(desk):
+    write_rows("a")
+    assert "longest --review" in desk.map("--review", "30d", "--dry-run", expect=1).err
+    desk.start("--review", "1m", "--not-before", "1h", "--priority", "7", "--max-retries", "0", "--timeout", "1h")
+    (job,) = eventually(desk.jobs)
+    assert (job.review_ms, job.priority, job.max_retries, job.timeout_ms) == (60_000, 7, 0, 3_600_000)
+    assert job.not_before > job.created_ms

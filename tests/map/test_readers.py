@@ -3,14 +3,18 @@ import random
 
 import pytest
 
-from piecework.cli.map import json_rows
-from piecework.cli.map.readers import read_rows
-from piecework.cli.map.source import Layout
+from piecework.files import json_rows
+from piecework.files.readers import read_rows
+from piecework.files.text import Layout
 from piecework.protocol.errors import PieceworkError
 
 ROWS = [{"id": "007", "text": 'Zoë said "hi", twice'}, {"id": "2", "text": "two\nlines"}]
 CSV = 'id,text\n007,"Zoë said ""hi"", twice"\n2,"two\nlines"\n'
 SEMICOLONS = 'id;text\n007;"Zoë said ""hi"", twice"\n2;"two\nlines"\n'
+
+
+def ending_rows_with(line_end):
+    return CSV.replace("\n", line_end).replace(f"two{line_end}", "two\n")
 
 
 @pytest.fixture
@@ -26,8 +30,14 @@ def read(tmp_path):
     ("name", "content", "layout"),
     [
         ("a.csv", CSV, {}),
-        ("A.CSV", "\ufeff" + CSV.replace("\n", "\r\n"), {}),
-        ("a.csv", CSV.replace("\n", "\r"), {}),
+        ("A.CSV", "\ufeff" + ending_rows_with("\r\n"), {}),
+        ("a.csv", ending_rows_with("\r"), {}),
+        ("a.csv", "sep=,\r\n" + ending_rows_with("\r\n"), {}),
+        ("a.csv", CSV + "\x1a", {}),
+        ("a.csv", ending_rows_with("\r\n") + "\x1a\r\n", {}),
+        ("a.csv", CSV.rstrip() + "\x1a\x1a", {}),
+        ("a.jsonl", "\n".join(map(json.dumps, ROWS)) + "\n\x1a", {}),
+        ("a.json", json.dumps(ROWS) + "\r\n\x1a", {}),
         ("a.csv", SEMICOLONS, {}),
         ("a.csv", "sep=;\n" + SEMICOLONS, {}),
         ("a.csv", "\n,\n" + CSV.replace("\n2", "\n\n,\n2") + ",\n\n", {}),
@@ -58,6 +68,9 @@ def test_however_it_was_saved_the_rows_are_the_same(read, name, content, layout)
         ("a.csv", 'a,b\nx,"open\ny,z\n', "line 2: a quoted cell does not end"),
         ("a.csv", "Report\na,b\nx,y\n", "--header-line"),
         ("a.csv", "Report,,\na,b,c\nx,y,z\n", "--header-line"),
+        ("a.csv", "Report\na,b\nx,y\n", "line 1: 'Report' looks like a title above .*--header-line 2"),
+        ("a.csv", "Report,,\n,,\nBy Ann,,\na,b,c\nx,y,z\n", "line 1: 'Report' looks like a title .*--header-line 4"),
+        ("a.csv", "Sales, spring\na,b,c\nx,y,z\n", "line 1: .* looks like a title above .*--header-line 2"),
         ("a.csv", "Report\na;b\nx;y\n", "line 1: this line has no ';', but most lines below it do"),
         ("a.csv", "Report\n\ntext\nx\n", "line 1: 'Report' looks like a title"),
         ("a.csv", "# exported\ntext\nx\n", "line 1: '# exported' looks like a title"),
@@ -95,6 +108,15 @@ def test_however_it_was_saved_the_rows_are_the_same(read, name, content, layout)
 def test_what_is_wrong_or_in_doubt_is_refused_with_its_cause(read, name, content, message):
     with pytest.raises(PieceworkError, match=message):
         read(name, content)
+
+
+def test_a_cell_keeps_its_line_ends(read):
+    assert read("a.csv", 'a,b\r\n"x\r\ny","v\rw\n"\r\n') == [{"a": "x\r\ny", "b": "v\rw\n"}]
+
+
+def test_only_a_ctrl_z_at_the_end_is_no_data(read):
+    assert read("a.csv", "word\nx\x1ay\n\x1a") == [{"word": "x\x1ay"}]
+    assert read("a.txt", "one\r\ntwo\r\n\x1a") == ["one", "two"]
 
 
 def test_numbers_keep_their_value(read):

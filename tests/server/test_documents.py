@@ -19,6 +19,7 @@ VECTORS = json.loads((DOCS / "test-vectors.json").read_bytes())
 
 def test_the_reference_page_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run: python docs/reference.py"
+    assert reference.SDK_PAGE.read_text() == reference.sdk_page(), "run: python docs/reference.py"
 
 
 def test_the_protocol_page_has_every_status():

@@ -5,9 +5,9 @@ from typing import Final
 
 from cyclopts import App, CycloptsError, Parameter
 
-from piecework.cli.output import UsageError, complain
+from piecework.cli.output import complain
 from piecework.cli.streams import explain
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, UsageError
 
 DONE: Final = 0
 FAILED: Final = 1
@@ -22,7 +22,7 @@ COMMANDS = [
     ("demo", "demo:demo", "Watch a temporary market with an honest worker, one that dies and one that lies."),
     ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
     ("post", "post:post", "Post one job, and wait for its result if asked."),
-    ("map", "map.command:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
+    ("map", "map:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
     ("auction", "auction:auction", "Auction one task to up to three workers."),
     ("job", "job:app", "List, show, review and settle jobs."),
     ("task", "task:app", "List, show and steer bidding tasks."),

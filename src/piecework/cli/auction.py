@@ -3,20 +3,20 @@
 import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final
 
 from cyclopts import Parameter
 
-from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
+from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
 from piecework.cli.options import Amount, Name, Text
-from piecework.cli.output import UsageError, counted, print_json, safe, say
+from piecework.cli.output import counted, print_json, safe, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, preview, value_json, write_value
 from piecework.cli.views import record_json
 from piecework.cli.waiting import alongside, undone_on_interrupt
+from piecework.cli.work_options import NO_SHARED_FLAGS, NO_TASK_FLAGS, SharedFlags, TaskFlags, given
 from piecework.client.errors import NoAgreement, TaskFailed
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import Refused, UsageError
 from piecework.protocol.queries import ListTasks
 from piecework.protocol.records import Bid, Task
 from piecework.protocol.units import show_duration
@@ -32,26 +32,14 @@ class Offer:
     price: Amount
     """The most that one seat may cost, in tokens."""
 
-    seats: int = 3
-    """How many workers do the work, 1 to 3. Each is paid its own bid."""
-
-    agree: int = 1
-    """How many results must agree."""
-
-    bidding: Duration = timedelta(seconds=10)
-    """How long a round of bidding lasts."""
-
-    timeout: Duration = timedelta(minutes=5)
-    """How long the workers have, from the close of bidding."""
-
-    queue: Name = "default"
-    """The queue to offer it in."""
+    shared: SharedFlags = NO_SHARED_FLAGS
+    task: TaskFlags = NO_TASK_FLAGS
 
     idempotency_key: Text | None = None
     """Running again with the same key finds the first task."""
 
     def options(self) -> Any:
-        return {name: getattr(self, name) for name in ("seats", "agree", "bidding", "timeout", "queue")}
+        return given(self.shared, self.task)
 
 
 def auction(

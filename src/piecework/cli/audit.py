@@ -13,9 +13,10 @@ from piecework.audit import AuditFailure, sources
 from piecework.audit.report import Report, audit_source
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.output import UsageError, complain, print_json
+from piecework.cli.output import complain, print_json
 from piecework.client.blocking import connect
 from piecework.client.heads import Heads
+from piecework.protocol.errors import UsageError
 
 
 def audit(

@@ -8,8 +8,9 @@ from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Id, Name
-from piecework.cli.output import JsonArray, UsageError, complain, counted, say
+from piecework.cli.output import JsonArray, complain, counted, say
 from piecework.client.bulk import READY, Outcomes, ReadyIds, in_pages, send_for_each, subject_of
+from piecework.protocol.errors import UsageError
 
 Ids = Annotated[list[Id], Parameter(help="One or more ids.")]
 BY_THE_SERVER: Final = "The server does this by itself."

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 from cyclopts import Group, Parameter
 
 from piecework.cli.common import Client, Duration
-from piecework.cli.output import UsageError
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.keys import public_key
 from piecework.protocol.records import Genesis

@@ -5,10 +5,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client
-from piecework.cli.output import UsageError, say
+from piecework.cli.output import say
 from piecework.dashboard.links import market_link, open_browser
 from piecework.dashboard.signer import run_signer
 from piecework.local.home import load_key
+from piecework.protocol.errors import UsageError
 from piecework.server.metrics import TOKEN_PURPOSE
 
 

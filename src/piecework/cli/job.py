@@ -8,7 +8,7 @@ from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Bulk, Ids, add_command
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.names import Names, address_of
 from piecework.cli.options import Amount, JobId, Name, Text, Who
-from piecework.cli.output import Table, UsageError, print_json, say
+from piecework.cli.output import Table, print_json, say
 from piecework.cli.values import File, read_value, write_value
 from piecework.cli.views import (
     NO_FILTERS,
@@ -21,6 +21,7 @@ from piecework.cli.views import (
     time_left,
 )
 from piecework.protocol.attachments import pack, pack_reason
+from piecework.protocol.errors import UsageError
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply

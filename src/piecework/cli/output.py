@@ -4,12 +4,7 @@ import json
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from piecework.protocol.errors import PieceworkError
 from piecework.protocol.text import UNSEEN_IN_TEXT, visible
-
-
-class UsageError(PieceworkError):
-    """The command line itself is wrong. The exit code is 2."""
 
 
 def safe(text: object, *, lines: bool = False) -> str:

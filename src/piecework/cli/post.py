@@ -2,15 +2,15 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final
 
-from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
-from piecework.cli.options import Amount, Future, Name, Text
-from piecework.cli.output import counted, print_json, say
+from piecework.cli.common import DEFAULT_CLIENT, Client, Json
+from piecework.cli.options import Amount, Name, Text
+from piecework.cli.output import counted, json_text, print_json, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, value_json, write_value
 from piecework.cli.views import record_json
 from piecework.cli.waiting import alongside, undone_on_interrupt
+from piecework.cli.work_options import NO_JOB_FLAGS, NO_SHARED_FLAGS, JobFlags, SharedFlags, given
 from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_PAGE
@@ -32,12 +32,8 @@ def post(
     reward: Amount,
     wait: bool = False,
     source: PayloadSource = TEXT_PAYLOAD,
-    queue: Name = "default",
-    timeout: Duration = timedelta(minutes=5),
-    max_retries: int = 3,
-    priority: int = 0,
-    not_before: Future | None = None,
-    review: Duration | None = None,
+    shared: SharedFlags = NO_SHARED_FLAGS,
+    job_flags: JobFlags = NO_JOB_FLAGS,
     idempotency_key: Text | None = None,
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
@@ -54,18 +50,6 @@ def post(
         What the worker is paid, in tokens.
     wait
         Wait for the result, print it and approve it. Ctrl-C or SIGTERM cancels the job unless a worker holds it.
-    queue
-        The queue to post in.
-    timeout
-        How long a worker has, from its claim.
-    max_retries
-        How often the job reopens after a worker has failed it.
-    priority
-        0 to 255. Among equal rewards, the highest goes first.
-    not_before
-        Hold the job until this date or time, or for this long.
-    review
-        How long you have to approve or dispute. Default: the queue's, which is also the longest.
     idempotency_key
         Posting again with the same key finds the first job, and pays nothing more.
     """
@@ -73,17 +57,8 @@ def post(
 
     async def run() -> None:
         async with client.connect_async() as market:
-            options: dict[str, Any] = {"not_before": not_before, "review": review, "idempotency_key": idempotency_key}
-            posting = market.post(
-                kind,
-                value,
-                reward=reward,
-                queue=queue,
-                timeout=timeout,
-                max_retries=max_retries,
-                priority=priority,
-                **options,
-            )
+            options = given(shared, job_flags, idempotency_key=idempotency_key)
+            posting = market.post(kind, value, reward=reward, **options)
             async with undone_on_interrupt(posting, _cancel) as job:
                 if wait:
                     say(f"Posted job {job.id} for {market.token.show(job.record.reward)}.")
@@ -91,10 +66,13 @@ def post(
                         result = await _result_of(job)
             if wait:
                 await _deliver(market, job, result, json=json)
-            elif json:
-                print_json(await _job_json(market, job))
-            else:
-                print(job.id)
+                return
+            try:
+                print(json_text(await _job_json(market, job), indent=2) if json else job.id, flush=True)
+            except OSError:
+                # The command fails, and whoever ran it must not take the job for unposted.
+                say(f"Posted job {job.id}.")
+                raise
 
     asyncio.run(run())
 

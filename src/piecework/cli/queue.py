@@ -10,7 +10,8 @@ from cyclopts import App, Parameter
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.names import Names, address_of
 from piecework.cli.options import Amount, Name, Who, as_operator
-from piecework.cli.output import UsageError, print_fields, print_json, print_table, say
+from piecework.cli.output import print_fields, print_json, print_table, say
+from piecework.protocol.errors import UsageError
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import LIVE, Queue

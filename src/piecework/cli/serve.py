@@ -8,12 +8,13 @@ from cyclopts import Parameter
 from piecework.cli.chain import NO_BACKING, Backing
 from piecework.cli.database import database_location
 from piecework.cli.options import BehindProxy, Host, Port, TlsCert, TlsKey
-from piecework.cli.output import UsageError, say
+from piecework.cli.output import say
 from piecework.cli.welcome import welcome
 from piecework.dashboard.routes import Dashboard
 from piecework.engine.engine import Settings
 from piecework.engine.founding import default_founding
 from piecework.engine.node import Node
+from piecework.protocol.errors import UsageError
 from piecework.protocol.http import DEFAULT_HOST, DEFAULT_PORT
 from piecework.server import logs, serving
 from piecework.server.app import run_node

@@ -9,8 +9,9 @@ from typing import Final
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import address_of
 from piecework.cli.options import Member, Past
-from piecework.cli.output import Table, UsageError, json_text, print_json_array, safe
+from piecework.cli.output import Table, json_text, print_json_array, safe
 from piecework.client.statement import Movement, Statement
+from piecework.protocol.errors import UsageError
 from piecework.protocol.units import Token
 
 _TABLE_PAGE: Final = 5000

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App
-from msgspec.structs import replace
 
 from piecework.cli.auction import Offer, print_answer
 from piecework.cli.bulk import BY_THE_SERVER, Ids, add_command, report
@@ -25,7 +24,8 @@ from piecework.cli.views import (
 )
 from piecework.client.bulk import in_pages, reset_tasks, send_for_each
 from piecework.client.inspection import Part, read_parts
-from piecework.protocol.attachments import digest
+from piecework.client.options import creation
+from piecework.protocol.instructions import CreateTask
 from piecework.protocol.queries import ListJobs, ListTasks
 from piecework.protocol.records import Job, Task, TaskState
 from piecework.protocol.replies import Reply
@@ -133,14 +133,11 @@ async def create(
     payload
         The task's input, as text.
     """
-    from piecework.client.options import task_order
-
     value = source.read(payload)
     async with client.connect_async() as market:
-        order = task_order(market.session, kind, offer.price, offer.options(), offer.idempotency_key)
-        if attachment := market.session.pack_payload(value, offer.idempotency_key):
-            order = replace(order, payload_hash=digest(attachment))
-        outcome, _ = await market.session.do(order, attachment)
+        fields = {"kind": kind, "price": market.token.to_units(offer.price), "idempotency_key": offer.idempotency_key}
+        order = creation(market.session, CreateTask, offer.options(), **fields)
+        outcome, _ = await market.session.do(*market.session.with_payload(order, value)[:2])
     print(outcome.task, flush=True)
     say(f"Open its bidding with: piecework task open {outcome.task}")
 

@@ -6,7 +6,8 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.output import UsageError, print_json, print_table, say
+from piecework.cli.output import print_json, print_table, say
+from piecework.protocol.errors import UsageError
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import GetFate
 from piecework.protocol.transactions import Outcome

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Final
 import msgspec
 from cyclopts import Parameter
 
-from piecework.cli.output import UsageError, json_text, safe, say
-from piecework.protocol.errors import Refused
+from piecework.cli.output import json_text, safe, say
+from piecework.protocol.errors import Refused, UsageError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
 _PREVIEW_CHARS: Final = 2000

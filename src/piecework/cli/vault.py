@@ -16,10 +16,10 @@ from rich.prompt import Confirm
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, require_urls, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.options import Amount
-from piecework.cli.output import UsageError, json_text, print_fields, print_json, print_table, safe, say
+from piecework.cli.output import json_text, print_fields, print_json, print_table, safe, say
 from piecework.local.home import load_key
 from piecework.protocol import attachments
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.instructions import INSTRUCTIONS
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import SECOND

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
-from piecework.cli.output import UsageError
+from piecework.protocol.errors import UsageError
 from piecework.protocol.limits import MAX_ACTIVE
 from piecework.worker.loading import NoSuchWorker, load_worker
 from piecework.worker.program import Output, Program

@@ -1,6 +1,5 @@
 """The blocking client: the asynchronous one, on a thread of its own."""
 
-import asyncio
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
@@ -9,11 +8,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Location
-from piecework.client.intake import Intake
 from piecework.client.job import AsyncJob
+from piecework.client.map.intake import Intake
 from piecework.client.market import AsyncMarket
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
 from piecework.client.task import AsyncTask, Bid
+from piecework.local.exits import unclosed
 from piecework.local.home import KeySource
 from piecework.local.loop_thread import LoopThread
 from piecework.protocol.paging import Page
@@ -75,9 +75,14 @@ class _Handle(_Front[H]):
         """Only what can still change is read again."""
         inner = self._inner
         final = TERMINAL if isinstance(inner, AsyncJob) else ("completed",)
-        if not (inner.closed or inner.record.state in final or self._thread.loop.is_closed()):
+        if not (inner._is_detached or self._thread.is_closed or inner.record.state in final):
             self._thread.run(inner.refresh())
         return inner
+
+    def result(self, timeout: Seconds | None = None) -> Any:
+        """Wait for the result. For a job this only reads. A task's results are compared, and approved or disputed."""
+        inner = self._inner
+        return inner._outcome() if inner._is_ready else self._thread.run(inner.result(timeout))
 
     history = _blocking(AsyncJob.history)
 
@@ -102,10 +107,10 @@ class Job(_Handle[AsyncJob]):
         """Why a worker last gave the job back."""
         return self._current().error
 
-    def result(self, timeout: Seconds | None = None) -> Any:
-        """Wait for the result and check it against its hash. This only reads: it approves nothing."""
-        job = self._inner
-        return job._value() if job._is_ready else self._thread.run(job.result(timeout))
+    @property
+    def checked(self) -> bool:
+        """Whether this very result has passed its run's check."""
+        return self._inner.checked
 
     approve = _blocking(AsyncJob.approve)
     dispute = _blocking(AsyncJob.dispute)
@@ -129,20 +134,13 @@ class Task(_Handle[AsyncTask]):
     def jobs(self) -> list[Job]:
         return [Job(job, self._thread) for job in self._current().jobs]
 
-    def result(self, timeout: Seconds | None = None) -> Any:
-        """Wait for every seat. Approve the results that agree, dispute the others, and return the answer."""
-        answer = self._inner._answer
-        if isinstance(answer, AsyncJob) and answer._is_ready:
-            return answer._value()
-        return self._thread.run(self._inner.result(timeout))
-
     close_bidding = _blocking(AsyncTask.close_bidding)
     cancel = _blocking(AsyncTask.cancel)
     close = _blocking(AsyncTask.close)
 
 
 class Market(_Front[AsyncMarket]):
-    """One key's client of one market. Threads may share it, and their calls then share transactions."""
+    """One key's client of one market. Threads may share it, and a forked process can go on using it."""
 
     def __init__(self, market: AsyncMarket, thread: LoopThread | None = None) -> None:
         super().__init__(market, thread or LoopThread("piecework-client"))
@@ -154,6 +152,7 @@ class Market(_Front[AsyncMarket]):
             self.close()
             raise
         self._is_open = True
+        unclosed[self] = self.close
 
     def __enter__(self) -> Self:
         return self
@@ -162,13 +161,15 @@ class Market(_Front[AsyncMarket]):
         self.close()
 
     def close(self) -> None:
+        unclosed.pop(self, None)
         try:
             if self._is_open:
                 self._is_open = False
-                self._thread.run(self._inner.close())
+                # A forked process that never used the client has nothing to close.
+                if self._thread.has_started:
+                    self._thread.run(self._inner.close())
         finally:
             if self._owns_thread:
-                self._owns_thread = False
                 self._thread.close()
 
     @property
@@ -230,7 +231,7 @@ class Market(_Front[AsyncMarket]):
 
     def _drive(self, intake: Intake[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
         thread = self._thread
-        self._inner._runs.add(intake)
+        intake.begin(thread.loop)
         try:
             intake.pull()
             while (done := thread.run(intake.step())) is not None:
@@ -238,8 +239,8 @@ class Market(_Front[AsyncMarket]):
                     yield front(handle, thread)
                 intake.pull()
         finally:
-            if self._is_open:
-                ending = asyncio.run_coroutine_threadsafe(self._inner._end_run(intake), thread.loop)
+            if intake.is_under_way:
+                ending = thread.submit(intake.stop())
                 # The garbage collector can close this generator on any thread, and the loop's cannot wait for itself.
                 if not thread.is_current():
                     ending.result()

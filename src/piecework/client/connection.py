@@ -10,14 +10,16 @@ from typing import Any, Final, Self, TypeVar
 
 import msgspec
 
-from piecework.client.errors import Closed, HistoryRewritten, OutcomeUnknown
+from piecework.client.errors import HistoryRewritten, OutcomeUnknown
 from piecework.client.heads import Heads
 from piecework.client.retry import retry
 from piecework.client.transport import SLOWEST_BYTES_PER_S, Request, Transport, Unreachable
 from piecework.local import rerun
+from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.home import KeySource, load_key
+from piecework.local.threads import in_thread
 from piecework.protocol.credentials import issue_token
-from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+from piecework.protocol.errors import Closed, PieceworkError, Refused, Unavailable
 from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.instructions import ClaimJob, Instruction
 from piecework.protocol.keys import Key
@@ -46,9 +48,7 @@ def _decoder(reply: type[Reply]) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(reply)
 
 
-async def _transport_to(url: Location | None) -> Transport:
-    url = url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL
-    location = os.fspath(url) if isinstance(url, str | os.PathLike) else ",".join(url)
+async def _transport_to(location: str) -> Transport:
     # Each is imported only when it is used, because both are slow to load.
     if location.startswith(("http://", "https://")):
         from piecework.client.http import HttpTransport
@@ -58,13 +58,13 @@ async def _transport_to(url: Location | None) -> Transport:
         raise PieceworkError(f"{location!r} would name a database file. For a server, write http://{location}")
     from piecework.client.local import LocalTransport
 
-    return await asyncio.to_thread(LocalTransport, location)
+    return await in_thread(lambda: LocalTransport(location))
 
 
 class Connection:
     genesis: Genesis
 
-    def __init__(self, transport: Transport, key: Key, patience_s: float) -> None:
+    def __init__(self, location: str, transport: Transport, key: Key, patience_s: float) -> None:
         self.key = key
         self.address = key.address
         # How long to keep trying while no writer answers.
@@ -73,12 +73,20 @@ class Connection:
         # The furthest position seen, and what to add to a record's `due_ms`.
         self.position = self.outage_ms = 0
         self.heads: Heads | None = None
-        self._transport = transport
-        self._is_closed = False
+        self._location = location
+        # None in a forked process, until it sends something.
+        self._transport: Transport | None = transport
+        self.is_closed = False
         self._heard_ms, self._heard_at = 0, 0.0
         self._token: str | None = None
         self._token_until_ms = 0
         self._save_head_at = time.monotonic() + _SAVE_HEAD_S
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        if self._transport is not None and self._transport.is_remote:
+            abandon(self._transport)
+            self._transport = None
 
     @classmethod
     async def open(
@@ -89,10 +97,12 @@ class Connection:
         patience_s: float = DEFAULT_PATIENCE_S,
         check_history: bool = True,
     ) -> Self:
-        transport = await _transport_to(url)
+        url = url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL
+        location = os.fspath(url) if isinstance(url, str | os.PathLike) else ",".join(url)
+        transport = await _transport_to(location)
         try:
             # The key is loaded second, because a new market in this process makes the key `default`.
-            connection = cls(transport, load_key(key), patience_s)
+            connection = cls(location, transport, load_key(key), patience_s)
             connection.genesis = (await connection.read(GetMarket())).genesis
             if transport.is_remote and check_history:
                 connection.heads = Heads(connection.genesis)
@@ -103,12 +113,13 @@ class Connection:
         return connection
 
     async def close(self) -> None:
-        if self._is_closed:
+        if self.is_closed:
             return
-        self._is_closed = True
+        self.is_closed = True
         if self.heads is not None:
             self.heads.save()
-        await self._transport.close()
+        if self._transport is not None:
+            await self._transport.close()
 
     @property
     def url(self) -> str | None:
@@ -122,7 +133,9 @@ class Connection:
     async def read(self, query: Query[R]) -> R:
         return await self._persist(query, query.reply_type())
 
-    async def commit(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Receipt:
+    async def commit(
+        self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = (), *, records: bool = False
+    ) -> Receipt:
         """Send one transaction. It is signed again only when the market has said that it can never commit."""
         if receipt := rerun.replay(instructions):
             return receipt
@@ -131,7 +144,7 @@ class Connection:
         while True:
             expires_ms = await self._expiry(_LIFETIME_MS + upload_ms)
             envelope = sign(self.key, self.genesis.id, expires_ms, instructions)
-            envelope.attachments = list(attachments)
+            envelope.attachments, envelope.records = list(attachments), records
             if receipt := await self._deliver(envelope, expires_ms):
                 rerun.record(instructions, receipt)
                 return receipt
@@ -215,29 +228,34 @@ class Connection:
         if self.heads is None or (kept := self.heads.latest) is None:
             return
         self.heads.save()
-        body = await self._transport.exchange(GetHead(kept.position), None, 0)
+        body = await self._send(GetHead(kept.position), None, 0)
         served = msgspec.msgpack.decode(body, type=SignedHead).head
         if (served.position, served.hash) != (kept.position, kept.hash):
             raise HistoryRewritten(kept, served, self.heads.path)
 
     async def _exchange(self, request: Request, reply_type: type[R]) -> R:
-        if self._is_closed:
+        if self.is_closed:
             raise Closed
         anonymous = isinstance(request, GetMarket | GetHead)
         try:
-            body = await self._transport.exchange(request, None if anonymous else self._fresh_token(), self.position)
+            body = await self._send(request, None if anonymous else self._fresh_token(), self.position)
         except Refused as refusal:
             if refusal.code != "unauthenticated" or anonymous:
                 raise
             # The market's clock has jumped, or this process was suspended.
             await self._exchange(GetMarket(), MarketInfo)
             self._token = None
-            body = await self._transport.exchange(request, self._fresh_token(), self.position)
+            body = await self._send(request, self._fresh_token(), self.position)
         reply: R = _decoder(reply_type).decode(body)
         if reply.position >= self.position:
             self.position, self.outage_ms = reply.position, reply.outage_ms
             self._heard_ms, self._heard_at = reply.now_ms, time.monotonic()
         return reply
+
+    async def _send(self, request: Request, token: str | None, seen: int) -> bytes:
+        if self._transport is None:
+            self._transport = await _transport_to(self._location)
+        return await self._transport.exchange(request, token, seen)
 
     def _fresh_token(self) -> str:
         now_ms = self.now_ms()

@@ -32,13 +32,6 @@ class HistoryRewritten(PieceworkError):
         self.served = served
 
 
-class Closed(PieceworkError):
-    """The connection was used after its end."""
-
-    def __init__(self) -> None:
-        super().__init__("this connection is closed. Use it inside its `with` block.")
-
-
 class ResultTimeout(PieceworkError, TimeoutError):
     """The wait ended. The work goes on."""
 
@@ -49,6 +42,14 @@ class JobFailed(PieceworkError):
     def __init__(self, message: str, error: str | None = None) -> None:
         super().__init__(f"{message} Its worker said: {error}" if error else message)
         self.error = error
+
+
+class CheckFailed(JobFailed):
+    """A result did not pass `check`, and it was too late to dispute it. `result` is what the worker sent."""
+
+    def __init__(self, job: int, result: Any) -> None:
+        super().__init__(f"the result of job {job} did not pass the check, and could no longer be disputed.")
+        self.result = result
 
 
 class TaskFailed(PieceworkError):

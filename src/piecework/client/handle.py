@@ -1,24 +1,46 @@
 """What the handles on jobs and on tasks have in common."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, ClassVar, Final, Generic, Self, TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NamedTuple, Self, TypeVar
 
 from piecework.client.errors import ResultTimeout
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
 from piecework.protocol.attachments import Role, unpack
+from piecework.protocol.costs import Bill, bill_for
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Moment
+from piecework.protocol.instructions import Instruction
+from piecework.protocol.paging import pages
 from piecework.protocol.queries import GetHistory
-from piecework.protocol.records import Job, Task
-from piecework.protocol.replies import Records
+from piecework.protocol.records import Job, Task, Terms
+from piecework.protocol.replies import Receipt, Records
 from piecework.protocol.units import Seconds, show_duration, to_ms
+
+if TYPE_CHECKING:
+    from piecework.client.job import AsyncJob
 
 RecordT = TypeVar("RecordT", Job, Task)
 
 UNREAD: Final[Any] = object()
+# How long a market that is slow to answer can hold up a wait whose time is over.
+_LAST_READ_S: Final = 2.0
+
+
+class Deadline(NamedTuple):
+    """When a wait of `length_ms` ends, on the event loop's clock."""
+
+    at: float
+    length_ms: int
+
+
+def deadline_in(timeout: Seconds | None) -> Deadline | None:
+    if timeout is None:
+        return None
+    return Deadline(asyncio.get_running_loop().time() + to_ms(timeout) / 1000, to_ms(timeout))
 
 
 class Handle(Tracked, Generic[RecordT]):
@@ -31,7 +53,7 @@ class Handle(Tracked, Generic[RecordT]):
         self.id = record.id
         # In a `map`, the key of its item, if that was `Keyed`.
         self.key: str | None = None
-        # The latest record seen, in base units. Once the handle is `closed`, the last.
+        # The market's record as last seen, in base units. Once the handle is `closed`, the last.
         self.record: RecordT = record
         self.closed = False
         self._position = position
@@ -59,13 +81,39 @@ class Handle(Tracked, Generic[RecordT]):
     async def history(self) -> list[Moment]:
         """Everything that has happened to it, with every payment."""
         subject: dict[str, Any] = {self.noun: self.id}
-        moments: list[Moment] = []
-        after: int | None = 0
-        while after is not None:
-            page = await self._session.connection.read(GetHistory(**subject, after=after))
-            moments += page.moments
-            after = page.next
-        return moments
+        listed = pages(self._session.connection.read, GetHistory(**subject))
+        return [moment async for page in listed for moment in page.moments]
+
+    @property
+    @abstractmethod
+    def _jobs_seen(self) -> Sequence["AsyncJob"]:
+        """The job itself, or the task's jobs."""
+
+    @property
+    @abstractmethod
+    def _is_ready(self) -> bool:
+        """Whether `_outcome` needs nothing more from the market."""
+
+    @abstractmethod
+    def _outcome(self) -> Any:
+        """The result, or the failure raised."""
+
+    @property
+    def _is_detached(self) -> bool:
+        """Whether nothing more can be read about it."""
+        return self.closed or self._session.connection.is_closed
+
+    def _bill(self, terms: Terms) -> Bill:
+        return bill_for(self.record, [job.record for job in self._jobs_seen], terms)
+
+    async def _do(self, instruction: Instruction, attachment: bytes | None = None) -> None:
+        attachments = [attachment] if attachment else []
+        (outcome,), receipt = await self._session.outbox.send([instruction], attachments, records=True)
+        outcome.accepted()
+        self._take_from(receipt)
+
+    def _take_from(self, receipt: Receipt) -> None:
+        self._update(receipt.by_id[self.noun].get(self.id), receipt)
 
     def _take(self, record: RecordT | None, page: Records) -> None:
         if record is None:
@@ -89,9 +137,25 @@ class Handle(Tracked, Generic[RecordT]):
             if not waiter.done():
                 waiter.set_exception(error)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        if condition():
+    async def _until(self, condition: Callable[[], bool], deadline: Deadline | None) -> None:
+        if not condition() and (deadline is None or deadline.length_ms > 0):
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline.at if deadline else None):
+                    await self._watch(condition)
+        if condition() or deadline is None:
             return
+        # The time may have been too short to hear of what had happened before the wait began.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_READ_S):
+                await Handle.refresh(self)
+        if not condition():
+            self._require_unclosed()
+            raise ResultTimeout(
+                f"{self.noun} {self.id} has no result after {show_duration(max(0, deadline.length_ms))}. It is still "
+                f"in the market: wait again, or cancel it. Is a worker running for the kind {self.kind!r}?"
+            )
+
+    async def _watch(self, condition: Callable[[], bool]) -> None:
         tracker, creator = self._session.tracker, self.record.creator
         tracker.watch(creator, self)
         try:
@@ -117,17 +181,3 @@ class Handle(Tracked, Generic[RecordT]):
     def _require_unclosed(self) -> None:
         if self.closed:
             raise Refused("not_found", f"{self.noun} {self.id} was closed, which deleted its payload and result.")
-
-    @asynccontextmanager
-    async def _within(self, timeout: Seconds | None) -> AsyncIterator[None]:
-        limit_ms = None if timeout is None else to_ms(timeout)
-        try:
-            async with asyncio.timeout(None if limit_ms is None else limit_ms / 1000):
-                yield
-        except TimeoutError:
-            if limit_ms is None:
-                raise
-            raise ResultTimeout(
-                f"{self.noun} {self.id} has no result after {show_duration(limit_ms)}. It is still in the market: "
-                f"wait again, or cancel it. Is a worker running for the kind {self.kind!r}?"
-            ) from None

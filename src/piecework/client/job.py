@@ -1,17 +1,18 @@
 """A handle on a job."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, Final
 
-from piecework.client.errors import JobFailed
-from piecework.client.handle import UNREAD, Handle
+from piecework.client.errors import CheckFailed, JobFailed
+from piecework.client.handle import UNREAD, Handle, deadline_in
 from piecework.client.session import Session
 from piecework.protocol.attachments import HEADER_BYTES, digest, pack_reason, unpack
+from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import (
     ApproveResult,
     CancelJob,
     CloseJob,
-    CreateJob,
     DisputeResult,
     ExtendDeadline,
     Instruction,
@@ -22,28 +23,12 @@ from piecework.protocol.units import Seconds, to_ms
 
 UNANSWERED: Final = ("open", "claimed")
 FAILED: Final = ("expired", "cancelled")
-
-
-def posted_record(session: Session, id: int, order: CreateJob, now_ms: int) -> Job:
-    """What a job's record is known to be once `order` has made it, which saves reading it."""
-    return Job(
-        id,
-        order.queue,
-        order.kind,
-        session.address,
-        order.reward,
-        order.timeout_ms,
-        order.review_ms or 0,
-        order.max_retries,
-        order.priority,
-        order.not_before,
-        now_ms,
-        order.payload_hash,
-    )
+# The review has passed, or another process with the same key was first.
+_OVERTAKEN: Final = ("wrong_state", "too_late", "not_found")
 
 
 class AsyncJob(Handle[Job]):
-    __slots__ = ("_result", "_verified", "error")
+    __slots__ = ("_passed", "_result", "_verified", "error")
 
     is_task = False
     noun = "job"
@@ -53,6 +38,8 @@ class AsyncJob(Handle[Job]):
         self._result: bytes | None = None
         # The hash that `_result` has been checked against.
         self._verified: bytes | None = None
+        # What a run's `check` said of the result, if it has one.
+        self._passed: bool | None = None
         # Why a worker last gave the job back.
         self.error: str | None = None
 
@@ -69,46 +56,39 @@ class AsyncJob(Handle[Job]):
     def worker(self) -> str | None:
         return self.record.worker
 
+    @property
+    def checked(self) -> bool:
+        """Whether this very result has passed its run's check."""
+        return self._passed is True
+
     async def result(self, timeout: Seconds | None = None) -> Any:
         """Wait for the result and check it against its hash. This only reads: it approves nothing."""
         if not self._is_ready:
-            async with self._within(timeout):
-                await self._until(lambda: self.record.state not in UNANSWERED)
-                if self._has_failed:
-                    await self._load("errors", lambda: self.error is not None or self.record.error_hash is None)
-                else:
-                    await self._load("results", lambda: self._result is not None)
-        return self._value()
+            await self._until(lambda: self.record.state not in UNANSWERED, deadline_in(timeout))
+            await self._load("errors" if self.record.state in FAILED else "results", lambda: self._is_ready)
+        return self._outcome()
 
     async def approve(self) -> None:
         """Pay the worker."""
-        await self._move(ApproveResult(self.id), "completed")
+        await self._do(ApproveResult(self.id))
 
     async def dispute(self, reason: str | None = None) -> None:
         """Send the result to the queue's arbiters, who then see the payload, the result and `reason`."""
         attachment = None if reason is None else pack_reason(reason)
-        await self._move(DisputeResult(self.id, digest(attachment) if attachment else None), "disputed", attachment)
+        await self._do(DisputeResult(self.id, digest(attachment) if attachment else None), attachment)
 
     async def cancel(self) -> None:
         """Take back the reward of a job that no worker holds."""
-        await self._move(CancelJob(self.id), "cancelled")
+        await self._do(CancelJob(self.id))
 
     async def extend(self, by: Seconds) -> None:
         """Give the worker more time."""
-        await self._move(ExtendDeadline(self.id, to_ms(by)), "claimed")
+        await self._do(ExtendDeadline(self.id, to_ms(by)))
 
     async def close(self) -> None:
         """Take back the rent of a finished job. Its payload and result are deleted."""
         await self._session.do(CloseJob(self.id))
         self.closed = True
-
-    async def _move(self, instruction: Instruction, state: JobState, attachment: bytes | None = None) -> None:
-        _, position = await self._session.do(instruction, attachment)
-        self._moved(state, position)
-
-    def _moved(self, state: JobState, position: int) -> None:
-        if position > self._position:
-            self.record.state, self._position = state, position
 
     def _update(self, record: Job | None, page: Records) -> None:
         self._take(record, page)
@@ -125,19 +105,26 @@ class AsyncJob(Handle[Job]):
             self.error = page.errors[self.id][HEADER_BYTES:].decode(errors="replace")
 
     @property
-    def _has_failed(self) -> bool:
-        return self.record.state in FAILED
+    def _jobs_seen(self) -> Sequence["AsyncJob"]:
+        return (self,)
 
     @property
     def _is_ready(self) -> bool:
-        """Whether `_value` needs nothing more from the market."""
         if self.record.state in FAILED:
             return self.error is not None or self.record.error_hash is None
         return self._result is not None and self.record.result_hash is not None
 
-    def _value(self) -> Any:
+    def _outcome(self) -> Any:
         if self.record.state in FAILED:
             raise self._failure()
+        if self._passed is False and self.record.state != "disputed":
+            raise CheckFailed(self.id, self._value())
+        return self._value()
+
+    def _value(self) -> Any:
+        """The worker's result, whatever has become of it."""
+        if self._result is None:
+            self._require_unclosed()
         assert self._result is not None
         hash = self.record.result_hash
         value = unpack(self._result, None if hash is self._verified else hash)
@@ -154,3 +141,30 @@ class AsyncJob(Handle[Job]):
         if self.error is None:
             return JobFailed(f"job {job.id} expired after {attempts} with no result. Is its timeout long enough?")
         return JobFailed(f"job {job.id} expired after {attempts}.", self.error)
+
+
+async def send_verdicts(
+    session: Session, jobs: Sequence[AsyncJob], complaints: Sequence[str | None]
+) -> dict[AsyncJob, Refused]:
+    """Dispute each job that has a complaint, and approve the others. Returns the refusals that leave one unjudged."""
+    if not jobs:
+        return {}
+    reasons = {complaint: pack_reason(complaint) for complaint in set(complaints) if complaint}
+    verdicts: list[Instruction] = [
+        DisputeResult(job.id, digest(reasons[complaint])) if complaint else ApproveResult(job.id)
+        for job, complaint in zip(jobs, complaints, strict=True)
+    ]
+    # Approvals come by the thousand and change two known fields, so their records are not sent back.
+    outcomes, receipt = await session.outbox.send(verdicts, list(reasons.values()), records=bool(reasons))
+    position, overtaken, refused = receipt.committed_at or 0, [], {}
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if outcome.code in _OVERTAKEN:
+            overtaken.append(job)
+        elif outcome.code is not None:
+            refused[job] = outcome.refusal()
+        elif reasons:
+            job._take_from(receipt)
+        elif position > job._position:
+            job.record.state, job.record.due_ms, job._position = "completed", 0, position
+    await session.tracker.refresh(overtaken)
+    return refused

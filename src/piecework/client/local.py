@@ -1,6 +1,7 @@
 """The transport to an engine in this process."""
 
 import asyncio
+import threading
 
 from piecework.client.transport import Busy, Request
 from piecework.engine.embedded import Embedded
@@ -25,4 +26,6 @@ class LocalTransport:
             raise
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._market.release)
+        # Once the main thread has ended, the engine's thread pools take no work. It then ends as after a kill.
+        if threading.main_thread().is_alive():
+            await asyncio.to_thread(self._market.release)

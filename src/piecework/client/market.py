@@ -1,6 +1,5 @@
 """The asynchronous client."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -10,27 +9,19 @@ from msgspec.structs import replace
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Connection, Location
-from piecework.client.intake import Intake
-from piecework.client.items import Encoder
-from piecework.client.job import AsyncJob, posted_record
-from piecework.client.job_run import JobRun
-from piecework.client.options import (
-    Check,
-    JobOptions,
-    MapJobOptions,
-    MapTaskOptions,
-    TaskOptions,
-    job_order,
-    task_order,
-)
-from piecework.client.run import WINDOW, Run
+from piecework.client.job import AsyncJob
+from piecework.client.map.budget import Budget
+from piecework.client.map.intake import Intake
+from piecework.client.map.items import Encoder
+from piecework.client.map.order import new_order
+from piecework.client.map.recovery import Recovery
+from piecework.client.map.run import WINDOW
+from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions, creation
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, create_task, require_rounds
-from piecework.client.task_run import TaskRun
 from piecework.local.home import KeySource
-from piecework.protocol.attachments import digest
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import Instruction
+from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
 from piecework.protocol.paging import Page, pages
 from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListTasks, Query
 from piecework.protocol.records import Genesis
@@ -49,12 +40,11 @@ class AsyncMarket:
     def __init__(self, url: Location | None, key: KeySource | None, patience: Seconds) -> None:
         patience_s = float("inf") if patience == float("inf") else to_ms(patience) / 1000
         self._open: Callable[[], Any] = lambda: Connection.open(url, key, patience_s=patience_s)
-        self._runs: set[Intake[Any]] = set()
 
     async def __aenter__(self) -> Self:
         if not hasattr(self, "session"):
             self.session = Session(await self._open())
-            self._loop = asyncio.get_running_loop()
+            await self.session.close_with_the_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -64,8 +54,6 @@ class AsyncMarket:
         return self.__aenter__().__await__()
 
     async def close(self) -> None:
-        # Leaving an `async for` early does not close its generator.
-        await asyncio.gather(*[intake.stop() for intake in list(self._runs)])
         await self.session.close()
 
     @property
@@ -92,14 +80,12 @@ class AsyncMarket:
         **options: Unpack[JobOptions],
     ) -> AsyncJob:
         """Escrow `reward` for one job."""
-        session = self.session
-        order = job_order(session, kind, reward, options, idempotency_key)
-        if attachment := session.pack_payload(payload, idempotency_key):
-            order = replace(order, payload_hash=digest(attachment))
-        outcome, position = await session.do(order, attachment)
-        record = posted_record(session, outcome.job or 0, order, session.connection.now_ms())
-        job = AsyncJob(session, record, position, payload)
-        return await job.refresh() if outcome.existing else job
+        session, units = self.session, self.token.to_units(reward)
+        create = creation(session, CreateJob, options, kind=kind, reward=units, idempotency_key=idempotency_key)
+        create, attachment, sent = session.with_payload(create, payload)
+        record, is_earlier, receipt = await session.create(create, attachment)
+        job = AsyncJob(session, record, receipt.position, sent)
+        return await job.refresh() if is_earlier and record.error_hash else job
 
     async def auction(
         self,
@@ -113,12 +99,10 @@ class AsyncMarket:
         **options: Unpack[TaskOptions],
     ) -> AsyncTask:
         """Create a task and open its bidding. `price` is the most that one seat may cost."""
-        session = self.session
+        session, units = self.session, self.token.to_units(price)
         require_rounds(rounds)
-        order = task_order(session, kind, price, options, idempotency_key)
-        if attachment := session.pack_payload(payload, idempotency_key):
-            order = replace(order, payload_hash=digest(attachment))
-        return await create_task(session, order, attachment, payload, same, rounds)
+        create = creation(session, CreateTask, options, kind=kind, price=units, idempotency_key=idempotency_key)
+        return await create_task(session, *session.with_payload(create, payload), same, rounds)
 
     @overload
     def map(
@@ -132,43 +116,18 @@ class AsyncMarket:
 
     def map(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Any, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
-        return self._drive(self._new_run(kind, items, options))
+        return _one_by_one(self._new_run(kind, items, options))
 
     def _new_run(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], options: dict[str, Any]) -> Intake[Any]:
-        if ("reward" in options) == ("price" in options):
-            raise TypeError("map takes either reward=, for jobs, or price=, for auctions.")
         if isinstance(items, str | bytes | dict):
             raise TypeError(f"map would pay for each element of this {type(items).__name__}. Pass a list of payloads.")
-        encoder = Encoder(self.session, kind, options.pop("name", None))
-        return Intake(self._run_for(kind, options), encoder, items, self._loop)
-
-    def _run_for(self, kind: str, options: Any) -> Run[Any]:
-        session, budget = self.session, options.pop("budget", None)
-        shared = {
-            "budget": None if budget is None else self.token.to_units(budget),
-            "ordered": options.pop("ordered", True),
-            "window": options.pop("window", WINDOW),
-        }
-        if "reward" in options:
-            check: Check | None = options.pop("check", None)
-            return JobRun(session, job_order(session, kind, options.pop("reward"), options), check, **shared)
-        same, rounds = options.pop("same", None), options.pop("rounds", 1)
-        return TaskRun(session, task_order(session, kind, options.pop("price"), options), same, rounds, **shared)
-
-    async def _drive(self, intake: Intake[Any]) -> AsyncGenerator[Any, None]:
-        self._runs.add(intake)
-        try:
-            intake.pull()
-            while (done := await intake.step()) is not None:
-                for handle in done:
-                    yield handle
-                intake.pull()
-        finally:
-            await self._end_run(intake)
-
-    async def _end_run(self, intake: Intake[Any]) -> None:
-        await intake.stop()
-        self._runs.discard(intake)
+        session, name, limit = self.session, options.pop("name", None), options.pop("budget", None)
+        ordered, window = options.pop("ordered", True), options.pop("window", WINDOW)
+        order = new_order(session, kind, options)
+        budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
+        # Without a budget, an earlier start's job can be left until its item is reached.
+        recovery = None if name is None or limit is None else Recovery(session, order, name)
+        return Intake(session, order, budget, recovery, Encoder(session, kind, name).encode, items, ordered, window)
 
     async def job(self, id: int) -> AsyncJob:
         """A handle on any job that has not been closed."""
@@ -241,6 +200,13 @@ class AsyncMarket:
             if changes.jobs or changes.tasks or changes.gone_jobs or changes.gone_tasks:
                 yield changes
             query = replace(query, after=changes.through)
+
+
+async def _one_by_one(intake: Intake[Any]) -> AsyncGenerator[Any, None]:
+    async with intake:
+        async for done in intake:
+            for handle in done:
+                yield handle
 
 
 def connect_async(

@@ -1,36 +1,55 @@
-"""The options of a job and of a task, as people give them, and the checked instructions that they stand for."""
+"""The options of a job, a task and a run. The SDK's checks, the command line's flags and the docs follow from these."""
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypedDict
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple, TypedDict, TypeVar, cast, get_type_hints
+
+import msgspec
 
 from piecework.client.agreement import Same
-from piecework.client.session import Session
 from piecework.protocol.instructions import CreateJob, CreateTask
 from piecework.protocol.transactions import build
 from piecework.protocol.units import Seconds, Tokens, to_ms
 
+if TYPE_CHECKING:
+    from piecework.client.session import Session
+
+Create = TypeVar("Create", CreateJob, CreateTask)
 # Takes a payload and its result, and says whether to pay for it. It may be async.
 Check = Callable[[Any, Any], object]
+# A moment, or a delay from now.
+When = datetime | Seconds
+
+DEFAULT_QUEUE: Final = "default"
+
+
+class Option(NamedTuple):
+    """`field` is the instruction's, if its name is another. `default` is words for one that is not a plain value."""
+
+    meaning: str
+    field: str | None = None
+    default: str | None = None
 
 
 class Options(TypedDict, total=False):
-    queue: str
-    timeout: Seconds
+    queue: Annotated[str, Option("The queue to post in.", default=DEFAULT_QUEUE)]
+    timeout: Annotated[Seconds, Option("How long a worker has, once the work is its own.", "timeout_ms")]
 
 
 class JobOptions(Options, total=False):
-    max_retries: int
-    priority: int
-    # A moment, or a delay from now.
-    not_before: datetime | Seconds
-    review: Seconds
+    max_retries: Annotated[int, Option("How often the job reopens after it is given back or missed.")]
+    priority: Annotated[int, Option("0 to 255. Among equal rewards, the highest is claimed first.")]
+    not_before: Annotated[When, Option("Hold the job until this time, or for this long.", default="now")]
+    review: Annotated[
+        Seconds, Option("How long you have to dispute, before the worker is paid.", "review_ms", "the queue's longest")
+    ]
 
 
 class TaskOptions(Options, total=False):
-    seats: int
-    agree: int
-    bidding: Seconds
+    seats: Annotated[int, Option("How many workers do the work, 1 to 3. Each is paid its own bid.")]
+    agree: Annotated[int, Option("How many results have to agree. With 1, a lone result is believed.", "min_results")]
+    bidding: Annotated[Seconds, Option("How long a round of bidding lasts.", "bidding_ms")]
 
 
 class MapOptions(TypedDict, total=False):
@@ -49,33 +68,37 @@ class MapTaskOptions(MapOptions, TaskOptions, total=False):
     rounds: int
 
 
-_FIELDS = {"timeout": "timeout_ms", "review": "review_ms", "bidding": "bidding_ms", "agree": "min_results"}
+class Declared(NamedTuple):
+    """An option with its type, and its default in the instruction's units or in words."""
+
+    type: Any
+    meaning: str
+    field: str
+    default: Any
 
 
-def _fields(options: Any, allowed: type) -> dict[str, Any]:
-    if unknown := options.keys() - allowed.__annotations__.keys():
-        raise TypeError(f"there is no option {min(unknown)!r} here. There are: {', '.join(allowed.__annotations__)}.")
-    fields = {_FIELDS.get(name, name): value for name, value in options.items() if value is not None}
-    return {"queue": "default"} | {
-        name: to_ms(value) if name.endswith("_ms") else value for name, value in fields.items()
-    }
+@cache
+def options_of(instruction: type[CreateJob | CreateTask]) -> dict[str, Declared]:
+    defaults = {field.name: field.default for field in msgspec.structs.fields(instruction)}
+    found = {}
+    for name, hint in get_type_hints(JobOptions if instruction is CreateJob else TaskOptions, None, None, True).items():
+        meaning, field, default = hint.__metadata__[0]
+        found[name] = Declared(hint.__origin__, meaning, field or name, default or defaults[field or name])
+    return found
 
 
-def job_order(session: Session, kind: str, reward: Tokens, options: JobOptions, key: str | None = None) -> CreateJob:
-    fields = _fields(options, JobOptions)
-    if isinstance(start := fields.get("not_before"), datetime):
-        fields["not_before"] = to_ms(start.timestamp())
-    elif start is not None:
-        fields["not_before"] = session.connection.now_ms() + to_ms(start)
-    order = build(
-        "create_job", fields | {"kind": kind, "reward": session.token.to_units(reward), "idempotency_key": key}
-    )
-    assert isinstance(order, CreateJob)
-    return order
+def creation(session: "Session", instruction: type[Create], options: Any, **fields: Any) -> Create:
+    """The checked instruction that makes a job or a task with these options and these other fields."""
+    declared, fields["queue"] = options_of(instruction), DEFAULT_QUEUE
+    for name, value in options.items():
+        if name not in declared:
+            raise TypeError(f"there is no option {name!r} here. There are: {', '.join(declared)}.")
+        if value is not None:
+            fields[declared[name].field] = _in_market_units(session, declared[name].type, value)
+    return cast(Create, build(instruction.op(), fields))
 
 
-def task_order(session: Session, kind: str, price: Tokens, options: TaskOptions, key: str | None = None) -> CreateTask:
-    fields = _fields(options, TaskOptions) | {"kind": kind, "price": session.token.to_units(price)}
-    order = build("create_task", fields | {"idempotency_key": key})
-    assert isinstance(order, CreateTask)
-    return order
+def _in_market_units(session: "Session", type: Any, value: Any) -> Any:
+    if type == When:
+        return to_ms(value.timestamp()) if isinstance(value, datetime) else session.connection.now_ms() + to_ms(value)
+    return to_ms(value) if type == Seconds else value

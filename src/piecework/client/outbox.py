@@ -26,6 +26,7 @@ class Sent(NamedTuple):
 class _Call(NamedTuple):
     instructions: Sequence[Instruction]
     attachments: Sequence[bytes]
+    records: bool
     answer: asyncio.Future[Sent]
 
 
@@ -34,12 +35,18 @@ class Outbox:
         self._connection = connection
         self._calls: deque[_Call] = deque()
         self._senders: set[asyncio.Task[None]] = set()
-        self._sender_is_starting = False
+        # The sender that has not gathered its calls yet.
+        self._starting: asyncio.Task[None] | None = None
 
-    async def send(self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = ()) -> Sent:
-        """Commit up to 1,000 instructions, in order and in one transaction. Concurrent calls have no order."""
+    async def send(
+        self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = (), *, records: bool = False
+    ) -> Sent:
+        """Commit up to 1,000 instructions, in order and in one transaction. Concurrent calls have no order.
+
+        With `records`, the receipt has the jobs and tasks that the instructions made or acted on.
+        """
         answer: asyncio.Future[Sent] = asyncio.get_running_loop().create_future()
-        self._calls.append(_Call(instructions, attachments, answer))
+        self._calls.append(_Call(instructions, attachments, records, answer))
         self._start_sender()
         return await answer
 
@@ -56,18 +63,24 @@ class Outbox:
             await asyncio.wait(self._senders)
 
     async def close(self) -> None:
-        for sender in self._senders:
-            sender.cancel()
-        await asyncio.gather(*self._senders, return_exceptions=True)
-        self._senders.clear()
-        self._sender_is_starting = False
         while self._calls:
             self._calls.popleft().answer.cancel()
+        for sender in self._senders:
+            sender.cancel()
+        await self.flush()
 
     def _start_sender(self) -> None:
-        if self._calls and not self._sender_is_starting and len(self._senders) < _MOST_IN_FLIGHT:
-            self._sender_is_starting = True
-            self._senders.add(asyncio.create_task(self._send_gathered()))
+        if self._calls and self._starting is None and len(self._senders) < _MOST_IN_FLIGHT:
+            self._starting = sender = asyncio.create_task(self._send_gathered())
+            self._senders.add(sender)
+            # `asyncio.run` cancels every task as it ends, even one that has not started, and a run still has to stop.
+            sender.add_done_callback(self._sender_ended)
+
+    def _sender_ended(self, sender: asyncio.Task[None]) -> None:
+        self._senders.discard(sender)
+        if self._starting is sender:
+            self._starting = None
+        self._start_sender()
 
     def _gather(self) -> list[_Call]:
         calls: list[_Call] = []
@@ -84,14 +97,15 @@ class Outbox:
         return calls
 
     async def _send_gathered(self) -> None:
-        self._sender_is_starting = False
+        self._starting = None
         calls = self._gather()
         self._start_sender()
         try:
             if calls:
                 instructions = [instruction for call in calls for instruction in call.instructions]
                 attachments = [attachment for call in calls for attachment in call.attachments]
-                _hand_out(await self._connection.commit(instructions, attachments), calls)
+                records = any(call.records for call in calls)
+                _hand_out(await self._connection.commit(instructions, attachments, records=records), calls)
         except Exception as error:
             for call in calls:
                 if not call.answer.done():
@@ -100,8 +114,6 @@ class Outbox:
             for call in calls:
                 call.answer.cancel()
             raise
-        self._senders.discard(asyncio.current_task())
-        self._start_sender()
 
 
 def _hand_out(receipt: Receipt, calls: list[_Call]) -> None:

@@ -1,16 +1,28 @@
 """What a client's handles and runs share."""
 
+import asyncio
 import hmac
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from piecework.client.connection import Connection
+from piecework.client.options import Create
 from piecework.client.outbox import Outbox
 from piecework.client.tracker import Tracker
-from piecework.protocol.attachments import SALT_BYTES, pack
-from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import Instruction
+from piecework.local.forks import abandon, notify_after_fork
+from piecework.protocol.attachments import SALT_BYTES, digest, pack_with_copy
+from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import Terms
+from piecework.protocol.replies import Receipt
 from piecework.protocol.transactions import Outcome
+
+
+class Stoppable(Protocol):
+    async def stop(self) -> None: ...
 
 
 class Session:
@@ -22,6 +34,15 @@ class Session:
         self.tracker = Tracker(connection)
         self._salt_secret = connection.key.derive(f"salts {connection.genesis.id}")
         self._terms: dict[str, Terms] = {}
+        # The runs that have begun in this process, and have not stopped.
+        self.runs: set[Stoppable] = set()
+        self._closer: AsyncGenerator[None, None] | None = None
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        """What the parent is sending, waiting for or running stays the parent's."""
+        abandon(self.outbox, self.tracker, self.runs)
+        self.outbox, self.tracker, self.runs = Outbox(self.connection), Tracker(self.connection), set()
 
     async def do(self, instruction: Instruction, attachment: bytes | None = None) -> tuple[Outcome, int]:
         """The outcome of one instruction, and the position that the market had reached. Raises a refusal."""
@@ -36,18 +57,43 @@ class Session:
             self._terms[queue] = found[0].terms
         return self._terms[queue]
 
-    def salt_for(self, idempotency_key: str) -> bytes:
-        """The same key gives the same salt, so that the same payload gives the same hash."""
-        return hmac.digest(self._salt_secret, idempotency_key.encode(), "sha256")[:SALT_BYTES]
-
-    def pack_payload(self, payload: object, idempotency_key: str | None) -> bytes | None:
+    def with_payload(self, create: Create, payload: object) -> tuple[Create, bytes | None, Any]:
+        """The instruction with the payload's hash, the attachment, and the payload as it is now."""
         if payload is None:
-            return None
-        if idempotency_key is None:
-            return pack(payload)
-        return pack(payload, self.salt_for(idempotency_key), sort_keys=True)
+            return create, None, None
+        # The same key gives the same salt, so that the same payload gives the same hash.
+        key = create.idempotency_key
+        salt = None if key is None else hmac.digest(self._salt_secret, key.encode(), "sha256")[:SALT_BYTES]
+        attachment, sent = pack_with_copy(payload, salt, sort_keys=key is not None)
+        return replace(create, payload_hash=digest(attachment)), attachment, sent
+
+    async def create(self, create: CreateJob | CreateTask, attachment: bytes | None) -> tuple[Any, bool, Receipt]:
+        """Make a job or a task. Returns its record, whether its key found an earlier one, and the receipt."""
+        (outcome,), receipt = await self.outbox.send([create], [attachment] if attachment else [], records=True)
+        noun, id = ("job", outcome.job) if outcome.accepted().job else ("task", outcome.task)
+        if (record := receipt.by_id[noun].get(id or 0)) is None:
+            raise PieceworkError(f"{noun} {id} was posted, and another process has closed it since.")
+        return record, bool(outcome.existing), receipt
+
+    async def close_with_the_loop(self) -> None:
+        """An event loop closes its unfinished generators as it ends, which is its only hook for a forgotten client."""
+
+        async def until_the_end() -> AsyncGenerator[None, None]:
+            try:
+                yield
+            finally:
+                await self._close()
+
+        self._closer = until_the_end()
+        await anext(self._closer)
 
     async def close(self) -> None:
+        closer, self._closer = self._closer, None
+        await (closer.aclose() if closer else self._close())
+
+    async def _close(self) -> None:
+        # Leaving an `async for` early does not close its generator.
+        await asyncio.gather(*[run.stop() for run in list(self.runs)])
         await self.tracker.close()
         await self.outbox.close()
         await self.connection.close()

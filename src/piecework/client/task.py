@@ -2,24 +2,23 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from piecework.client.agreement import Comparison, Same, equal, find_agreement
 from piecework.client.errors import NoAgreement, TaskFailed
-from piecework.client.handle import UNREAD, Handle
-from piecework.client.job import AsyncJob
+from piecework.client.handle import UNREAD, Deadline, Handle, deadline_in
+from piecework.client.job import AsyncJob, send_verdicts
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
-from piecework.protocol.attachments import BadAttachment, WrongHash, digest, pack_reason
+from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import (
-    ApproveResult,
     CancelBid,
     CloseBidding,
     CloseTask,
     CreateTask,
-    DisputeResult,
     Instruction,
     MarkAsFailed,
     OpenBidding,
@@ -106,12 +105,9 @@ class AsyncTask(Handle[Task]):
 
         Without agreement this raises `NoAgreement`, and approves and disputes nothing.
         """
-        async with self._within(timeout):
-            await self._settle()
-            if isinstance(self._answer, AsyncJob):
-                return await self._answer.result()
-        assert self._answer is not None
-        raise self._answer
+        if not self._is_ready:
+            await self._settle(deadline_in(timeout))
+        return self._outcome()
 
     async def close_bidding(self) -> None:
         """Start the work now, with the bids that there are."""
@@ -127,6 +123,21 @@ class AsyncTask(Handle[Task]):
         """Take back the rent of a finished task and its jobs. Their payload and results are deleted."""
         await self._session.do(CloseTask(self.id))
         self.closed = True
+
+    @property
+    def _jobs_seen(self) -> Sequence[AsyncJob]:
+        return self.jobs
+
+    @property
+    def _is_ready(self) -> bool:
+        """A failure is final only once it can no longer be looked into, since another round may yet be opened."""
+        return isinstance(self._answer, AsyncJob) or (self._answer is not None and self._is_detached)
+
+    def _outcome(self) -> Any:
+        if isinstance(self._answer, AsyncJob):
+            return self._answer._value()
+        assert self._answer is not None
+        raise self._answer
 
     async def _start(self, order: CreateTask, rounds: int) -> None:
         """Open the first of up to `rounds` rounds, unless the task is under way or done from an earlier call."""
@@ -145,35 +156,35 @@ class AsyncTask(Handle[Task]):
         seats = max(task.needed, self._seats - task.standing)
         reset: list[Instruction] = [MarkAsFailed(task.id), ResetFailedBidsToCreated(task.id)]
         opening = OpenBidding(task.id, self._price, seats)
-        outcomes, receipt = await self._session.outbox.send([opening] if task.state == "created" else [*reset, opening])
+        steps = [opening] if task.state == "created" else [*reset, opening]
+        outcomes, receipt = await self._session.outbox.send(steps, records=True)
         if outcomes[-1].code == "wrong_state":
             # Another process with this key was first.
             await super().refresh()
             return
         outcomes[-1].accepted()
-        if (position := receipt.committed_at or 0) > self._position:
-            task.state, task.round, task.bids, self._position = "accepting_bids", task.round + 1, (), position
+        self._take_from(receipt)
 
     def _is_idle(self) -> bool:
         return self.record.state != "accepting_bids" and not self.record.count("claimed")
 
-    async def _settle(self) -> None:
-        async with self._settling:
-            if isinstance(self._answer, AsyncJob):
-                return
-            if self._answer is not None:
-                # The creator may have opened another round since.
-                await self.refresh()
-            while True:
-                await self._until(self._is_idle)
-                if self._deserves_another_round():
+    async def _settle(self, deadline: Deadline | None = None) -> None:
+        if self._answer is not None:
+            # The creator may have opened another round since it failed.
+            await self.refresh()
+        while True:
+            await self._until(self._is_idle, deadline)
+            async with self._settling:
+                if isinstance(self._answer, AsyncJob):
+                    return
+                if self._is_idle() and self._deserves_another_round():
                     await self._open_round()
                     continue
                 if not self._knows_its_jobs():
                     await self.refresh()
                 if self._is_idle():
-                    break
-            self._answer = await self._judge()
+                    self._answer = await self._judge()
+                    return
 
     def _knows_its_jobs(self) -> bool:
         return Counter(job.state for job in self.jobs) == Counter(self.record.counts)
@@ -201,23 +212,11 @@ class AsyncTask(Handle[Task]):
             return self._failure(results, comparison.error)
         answer, agreeing = agreement
         reason = f"This result differs from that of job {answer}, on which {len(agreeing)} workers agree."
-        await self._review([job for job in standing if job.state == "submitted"], agreeing, reason)
+        due = [job for job in standing if job.state == "submitted"]
+        refused = await send_verdicts(self._session, due, [None if job.id in agreeing else reason for job in due])
+        for refusal in refused.values():
+            raise refusal
         return self._jobs[answer]
-
-    async def _review(self, jobs: list[AsyncJob], agreeing: set[int], reason: str) -> None:
-        if not jobs:
-            return
-        attachments = [pack_reason(reason)] if any(job.id not in agreeing for job in jobs) else []
-        verdicts = [
-            ApproveResult(job.id) if job.id in agreeing else DisputeResult(job.id, digest(attachments[0]))
-            for job in jobs
-        ]
-        outcomes, receipt = await self._session.outbox.send(verdicts, attachments)
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            # The review may have passed, or another process with this key may have been first.
-            if outcome.code not in ("wrong_state", "too_late"):
-                outcome.accepted()
-                job._moved("completed" if job.id in agreeing else "disputed", receipt.committed_at or 0)
 
     def _failure(self, results: dict[int, Any], error: Exception | None) -> TaskFailed:
         task = self.record
@@ -256,18 +255,15 @@ async def create_task(
     session: Session, order: CreateTask, attachment: bytes | None, payload: Any, same: Same | None, rounds: int
 ) -> AsyncTask:
     """Create a task and open its bidding, or take up the task that has its idempotency key."""
-    outcome, position = await session.do(order, attachment)
-    given = {name: getattr(order, name) for name in order.__struct_fields__}
-    now_ms = session.connection.now_ms()
-    record = Task(id=outcome.task or 0, creator=session.address, created_ms=now_ms, counts={}, **given)
-    task = AsyncTask(session, record, position, payload, same)
-    if outcome.existing and _is_spent((await task.refresh()).record, order):
+    record, is_earlier, receipt = await session.create(order, attachment)
+    task = AsyncTask(session, record, receipt.position, payload, same)
+    if is_earlier and _is_spent(record, order):
         await task.close()
         return await create_task(session, order, attachment, payload, same, rounds)
     try:
         await task._start(order, rounds)
     except Refused:
-        if not outcome.existing:
+        if not is_earlier:
             # The caller never gets the handle, so it could not take back the rent.
             await task.close()
         raise

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Final, Protocol
 
 from piecework.client.background import Background
 from piecework.client.connection import Connection
-from piecework.client.errors import Closed
 from piecework.protocol.attachments import Role
+from piecework.protocol.errors import Closed
 from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
 from piecework.protocol.replies import Changes, Records
 
@@ -184,7 +184,7 @@ class Tracker:
         return attachments
 
     async def pages(
-        self, listing: Callable[..., ListJobs | ListTasks], ids: list[int], include: tuple[Role, ...]
+        self, listing: Callable[..., ListJobs | ListTasks], ids: list[int], include: tuple[Role, ...] = ()
     ) -> AsyncIterator[tuple[tuple[int, ...], Records]]:
         """The records of `ids`, a part at a time."""
         for start in range(0, len(ids), IDS_PER_READ):

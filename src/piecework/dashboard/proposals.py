@@ -12,11 +12,11 @@ from piecework.dashboard.evidence import EvidenceItem, gather
 from piecework.dashboard.page_request import ROOT
 from piecework.dashboard.review import MOST_AT_ONCE
 from piecework.protocol.attachments import WrongHash, digest, pack_reason
+from piecework.protocol.costs import share
 from piecework.protocol.instructions import ApproveResult, DisputeResult, Instruction, ResolveDispute
 from piecework.protocol.limits import MAX_REASON_CHARS
 from piecework.protocol.queries import Ids, ListJobs, ListQueues
 from piecework.protocol.records import Job, Terms
-from piecework.rules.settlement import share
 
 Action = Literal["approve", "dispute", "for_worker", "for_creator"]
 

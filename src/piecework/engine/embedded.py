@@ -1,5 +1,6 @@
 """A market that runs inside its client's process, on a thread of its own."""
 
+import os
 import threading
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, Self
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
 from piecework.local.loop_thread import LoopThread
-from piecework.protocol.errors import Unavailable
+from piecework.protocol.errors import PieceworkError, Unavailable
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
 from piecework.store.encoding import encode
@@ -24,6 +25,7 @@ class Embedded:
         self.node = node
         self.thread = LoopThread("piecework-engine")
         self._users = 0
+        self._pid = os.getpid()
         try:
             self.thread.run(node.start())
         except BaseException:
@@ -41,6 +43,8 @@ class Embedded:
             return embedded
 
     def release(self) -> None:
+        if os.getpid() != self._pid:
+            return
         with self._guard:
             self._users -= 1
             if not self._users:
@@ -50,6 +54,11 @@ class Embedded:
 
     async def exchange(self, request: Envelope | Query[Any], token: str | None) -> bytes:
         """The reply is encoded as it would be for the network, because records in it are the engine's own."""
+        if os.getpid() != self._pid:
+            raise PieceworkError(
+                f"this market runs inside process {self._pid}, which this one was forked from, and a market has one "
+                "writer. For several processes, start `piecework serve` and connect to its URL."
+            )
         return await self.thread.visit(self._exchange(request, token))
 
     async def _exchange(self, request: Envelope | Query[Any], token: str | None) -> bytes:

@@ -123,8 +123,8 @@ class Engine:
         """Whose fair share of the server a request counts against: a member's own, or that of all strangers."""
         return address if address is not None and self.market.is_member(address) else STRANGERS
 
-    async def submit(self, envelope: Envelope) -> tuple[bytes, Decision]:
-        """The transaction's id and its outcomes, once they are on disk."""
+    async def submit(self, envelope: Envelope) -> tuple[Request, Decision]:
+        """The transaction and its outcomes, once they are on disk."""
         message = open_message(envelope.message, envelope.signature, self.market.genesis.id)
         request = Request(envelope, message, self.party(message.signer))
         await request.check_attachments()
@@ -132,12 +132,12 @@ class Engine:
             # Any member can send again what is in the log, so that must not use up its signer's room in the backlog.
             expired = message.expires_ms < self.clock.now_ms()
             if decision := self.writer.committed.find(request.id, may_have_expired=expired):
-                return request.id, decision
+                return request, decision
             request = self._admit(request, now_ms)
         answer: asyncio.Future[Decision] = self._loop.create_future()
         request.senders.add(answer)
         try:
-            return request.id, await answer
+            return request, await answer
         finally:
             request.senders.discard(answer)
             if not request.senders and self.waiting.remove(request):

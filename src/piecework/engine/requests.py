@@ -76,6 +76,14 @@ class Request:
         self.size = max(self.size, to_store)
         return by_hash
 
+    def subjects(self, noun: str, outcomes: list[Outcome]) -> list[int]:
+        """The ids of the jobs, or of the tasks, that the instructions made or acted on."""
+        # A transaction that was committed before has not been opened.
+        orders = self.orders or read_instructions(self.envelope.message, self.message)
+        pairs = zip(orders, outcomes, strict=True)
+        ids = (getattr(outcome, noun) or getattr(order, noun, None) for order, outcome in pairs if not outcome.code)
+        return list(dict.fromkeys(filter(None, ids)))
+
     @property
     def waiting_claim(self) -> ClaimJob | None:
         """The claim, if that is all there is and it is to wait for a job."""

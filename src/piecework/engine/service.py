@@ -46,17 +46,21 @@ class Service:
         await self._scheduler.wait_for_turn(self.engine.party(reader))
 
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
-        id, (outcomes, position) = await self.engine.submit(envelope)
+        request, (outcomes, position) = await self.engine.submit(envelope)
         claimed = [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
         if claimed:
             await self.wait_for_turn(reader)
         with self.engine.serving():
-            receipt = r.Receipt(id=id, outcomes=outcomes, committed_at=position, head=self._writer.head())
+            receipt = r.Receipt(id=request.id, outcomes=outcomes, committed_at=position, head=self._writer.head())
             # Any member can copy a claim from the log, so it is the token and not the signer that decides who sees
             # the payloads.
-            if claimed and self.engine.party(reader) != STRANGERS:
-                receipt.jobs = self._loader.jobs(claimed)
-                self._attach(receipt, reader, ("payloads",))
+            if self.engine.party(reader) != STRANGERS:
+                if claimed:
+                    receipt.jobs = self._loader.jobs(claimed)
+                    self._attach(receipt, reader, ("payloads",))
+                if envelope.records:
+                    receipt.jobs += self._loader.jobs(request.subjects("job", outcomes))
+                    receipt.tasks = self._loader.tasks(request.subjects("task", outcomes))
         return self._stamp(receipt)
 
     async def read(self, query: q.Query[R], reader: str | None) -> R:

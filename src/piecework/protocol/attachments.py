@@ -3,7 +3,8 @@
 import os
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from hashlib import sha256
 from itertools import accumulate, chain, repeat
 from operator import itemgetter
@@ -11,6 +12,7 @@ from typing import Any, Final, Literal
 
 import msgspec
 
+from piecework.protocol import json_values
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES, MAX_JSON_DEPTH, MAX_REASON_CHARS
 
@@ -24,10 +26,6 @@ JSON, TEXT, BYTES = b"jtb"
 _SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
 _TYPES: Final = {b"j", b"t", b"b"}
 _type_of = itemgetter(slice(SALT_BYTES, HEADER_BYTES))
-
-_encode_json = msgspec.json.Encoder().encode
-_encode_sorted_json = msgspec.json.Encoder(order="sorted").encode
-_decode_json = msgspec.json.Decoder().decode
 
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -51,34 +49,35 @@ def salts() -> Iterator[bytes]:
 
 def pack(value: object, salt: bytes | None = None, *, sort_keys: bool = False) -> bytes:
     """`value` as an attachment: text and bytes as they are, anything else as JSON."""
+    return pack_with_copy(value, salt, sort_keys=sort_keys, copy=_no_copy)[0]
+
+
+def _no_copy(value: object) -> None:
+    return None
+
+
+def pack_with_copy(
+    value: object, salt: bytes | None = None, *, sort_keys: bool = False, copy: Callable[[Any], Any] = deepcopy
+) -> tuple[bytes, Any]:
+    """The attachment, and a value that equals `value` as it is now, whatever its owner does to it later."""
     salt = salt or os.urandom(SALT_BYTES)
     try:
         if isinstance(value, str):
-            attachment = salt + b"t" + value.encode()
-        elif value is None:
-            attachment = salt + b"jnull"
-        elif isinstance(value, (bytes, bytearray, memoryview)):
-            attachment = salt + b"b" + value
-        else:
-            body = _encode_sorted_json(msgspec.to_builtins(value, str_keys=True)) if sort_keys else _encode_json(value)
-            if b"null" in body:
-                _require_finite(msgspec.to_builtins(value))
-            attachment = salt + b"j" + body
-    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+            return _within_limits(salt + b"t" + value.encode()), value
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return _within_limits(salt + b"b" + value), bytes(value)
+        body = json_values.encode(value)
+        attachment = _within_limits(salt + b"j" + body)
+        arriving = json_values.decode(body)
+        if sort_keys:
+            attachment = salt + b"j" + json_values.encode_sorted(arriving)
+        if arriving == value:
+            return attachment, arriving
+        # Some changes are harmless, such as a tuple that becomes a list.
+        json_values.require_sendable(value)
+        return attachment, copy(value)
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise Refused("invalid", f"this {type(value).__name__} cannot be sent as JSON: {error}.") from None
-    if len(attachment) > _SURELY_WITHIN_LIMITS:
-        _require_within_limits(attachment)
-    return attachment
-
-
-def _require_finite(value: object) -> None:
-    """JSON has no NaN or infinity, and the encoder would quietly write null for them."""
-    if isinstance(value, float):
-        if value - value != 0:
-            raise ValueError(f"JSON has no {value}")
-    elif isinstance(value, (dict, list, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_finite(item)
 
 
 def pack_reason(reason: str) -> bytes:
@@ -98,7 +97,7 @@ def unpack(attachment: bytes, expected_hash: bytes | None = None) -> Any:
     kind, body = attachment[SALT_BYTES], attachment[HEADER_BYTES:]
     try:
         if kind == JSON:
-            return _decode_json(body)
+            return json_values.decode(body)
         return body.decode() if kind == TEXT else body
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadAttachment(f"its sender marked it as {'JSON' if kind == JSON else 'text'}, but: {error}") from None
@@ -110,12 +109,13 @@ def by_hash(attachments: list[bytes]) -> dict[bytes, bytes]:
         raise Refused("invalid", "an attachment is 16 bytes of salt, one of the letters j, t and b, and its content.")
     for attachment in attachments:
         if len(attachment) > _SURELY_WITHIN_LIMITS:
-            _require_within_limits(attachment)
+            _within_limits(attachment)
     return {sha256(attachment).digest(): attachment for attachment in attachments}
 
 
-def _require_within_limits(attachment: bytes) -> None:
-    size = len(attachment)
+def _within_limits(attachment: bytes) -> bytes:
+    if (size := len(attachment)) <= _SURELY_WITHIN_LIMITS:
+        return attachment
     if size - HEADER_BYTES > MAX_ATTACHMENT_BYTES:
         raise Refused(
             "too_large",
@@ -124,6 +124,7 @@ def _require_within_limits(attachment: bytes) -> None:
         )
     if attachment[SALT_BYTES] == JSON and _is_too_deep(attachment[HEADER_BYTES:]):
         raise Refused("too_large", f"JSON may nest {MAX_JSON_DEPTH} deep at most. Flatten it, or send it as bytes.")
+    return attachment
 
 
 def require_reason(attachment: bytes) -> None:

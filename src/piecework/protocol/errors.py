@@ -41,6 +41,10 @@ class PieceworkError(Exception):
     """The base of every error that Piecework raises."""
 
 
+class UsageError(PieceworkError):
+    """A command's options are wrong. Its exit code is 2."""
+
+
 class Refused(PieceworkError):
     """The market said no, and nothing changed. `code` is stable; the message is for people."""
 
@@ -59,3 +63,10 @@ class Unavailable(PieceworkError):
     def __init__(self, message: str, writer: str | None = None) -> None:
         super().__init__(message)
         self.writer = writer
+
+
+class Closed(PieceworkError, RuntimeError):
+    """A connection was used after its end."""
+
+    def __init__(self) -> None:
+        super().__init__("this connection is closed. Use it inside its `with` block.")

@@ -1,6 +1,7 @@
 """What the market answers."""
 
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -44,8 +45,8 @@ class Records(Reply, kw_only=True):
     next: int | None = None
 
 
-class Receipt(Records, kw_only=True):
-    """A transaction's outcomes, in order, with the jobs that it claimed.
+class Receipt(Records, kw_only=True, dict=True):
+    """A transaction's outcomes, in order, with the jobs that it claimed and the records that it asked for.
 
     `committed_at` is None if nothing was logged, which is so when all that a non-member sent was refused.
     """
@@ -54,6 +55,11 @@ class Receipt(Records, kw_only=True):
     outcomes: list[Outcome]
     committed_at: int | None
     head: Head
+
+    @cached_property
+    def by_id(self) -> dict[str, dict[int, Any]]:
+        """The records under "job" and "task". A thousand callers can share a receipt, and each looks for its own."""
+        return {"job": {job.id: job for job in self.jobs}, "task": {task.id: task for task in self.tasks}}
 
 
 class Changes(Records, kw_only=True):

@@ -45,12 +45,16 @@ class Message(Struct, forbid_unknown_fields=True):
 
 
 class Envelope(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """A message, its signature and its attachments. With `wait_ms`, a lone claim waits for a job."""
+    """A message, its signature and its attachments. With `wait_ms`, a lone claim waits for a job.
+
+    With `records`, the receipt has the jobs and tasks that the instructions made or named.
+    """
 
     message: bytes
     signature: bytes
     attachments: Annotated[list[bytes], Meta(max_length=MAX_INSTRUCTIONS)] = []
     wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+    records: bool = False
 
 
 class Outcome(Struct, omit_defaults=True, frozen=True, gc=False):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
+from piecework.protocol.costs import share
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import ClaimJob, FailJob, ReclaimExpired, SubmitResult
@@ -21,7 +22,7 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
-from piecework.rules.settlement import bind, deactivate, expire, lots, share, start, take_slash, unbind, worker_of
+from piecework.rules.settlement import bind, deactivate, expire, lots, start, take_slash, unbind, worker_of
 from piecework.rules.workers import registered_worker, require_access, require_room
 
 

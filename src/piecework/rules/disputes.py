@@ -1,5 +1,6 @@
 """Disputes, and the arbiters' rulings."""
 
+from piecework.protocol.costs import dispute_bond
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import DisputeResult, ExpireDispute, ResolveDispute
@@ -7,7 +8,7 @@ from piecework.protocol.keys import short
 from piecework.protocol.records import Job, Queue, Vote
 from piecework.rules.guards import require_creator, require_in_time, require_passed, wrong_state
 from piecework.rules.market import Market
-from piecework.rules.settlement import complete, expire, pay, settle, share, take_slash, worker_of
+from piecework.rules.settlement import complete, expire, pay, settle, take_slash, worker_of
 
 
 def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
@@ -17,7 +18,7 @@ def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
         raise wrong_state(job, "submitted")
     require_in_time(market, job, "review")
     queue = market.queue(job.queue)
-    bond = share(job.reward, queue.terms.dispute_bond_bps)
+    bond = dispute_bond(job.reward, queue.terms)
     market.require_funds(signer, bond, "the dispute's bond")
 
     creator = market.account(signer)

@@ -1,7 +1,7 @@
 """What each key would get if the market ended now."""
 
+from piecework.protocol.costs import share
 from piecework.rules.market import Market
-from piecework.rules.settlement import share
 
 
 def exit_values(market: Market) -> dict[str, int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from operator import attrgetter
 
+from piecework.protocol.costs import share
 from piecework.protocol.delta import worker_key
 from piecework.protocol.events import Event
 from piecework.protocol.limits import MAX_INTEGER
@@ -15,10 +16,6 @@ from piecework.rules.market import Market
 from piecework.rules.workers import room
 
 _parties = attrgetter("queue", "creator", "worker")
-
-
-def share(amount: int, bps: int) -> int:
-    return amount * bps // 10_000
 
 
 def _tally(total: int, amount: int) -> int:

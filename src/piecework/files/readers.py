@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-from piecework.cli.map.json_rows import json_array, json_lines
-from piecework.cli.map.source import STDIN, BadRow, Format, Layout, Row, Text, open_text
-from piecework.cli.map.table_rows import table_rows
-from piecework.cli.output import UsageError
+from piecework.files.json_rows import json_array, json_lines
+from piecework.files.table_rows import table_rows
+from piecework.files.text import STDIN, BadRow, Format, Layout, Row, Text, open_text
+from piecework.protocol.errors import UsageError
 
 _FORMATS: Final[dict[str, Format]] = {
     ".jsonl": "jsonl",
@@ -39,7 +39,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
         )
     if format not in ("csv", "tsv") and layout != Layout(format=layout.format, encoding=layout.encoding):
         raise UsageError(f"--delimiter, --header-line, --columns and --no-quotes are for csv and tsv, not {format}.")
-    with open_text(path, layout.encoding) as text:
+    with open_text(path, layout.encoding, keep_line_ends=format in ("csv", "tsv")) as text:
         match format:
             case "csv" | "tsv":
                 yield from table_rows(text, layout, "," if format == "csv" else "\t")

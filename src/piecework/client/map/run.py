@@ -1,63 +1,75 @@
-"""A `map`: a window of items that are posted in order, kept within a budget, and handed back as they finish."""
+"""The loop of a run: a window of items that are posted in order, kept within a budget, and handed back as they end."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice, takewhile
 from typing import Final, Generic
 
 from piecework.client.background import Background
-from piecework.client.errors import BudgetExceeded, RunStopped
-from piecework.client.items import H, Item
+from piecework.client.errors import OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
+from piecework.client.map.budget import Budget
+from piecework.client.map.items import UNPOSTED, H, Item
+from piecework.client.map.order import Order
+from piecework.client.map.recovery import Recovery
+from piecework.client.map.streak import MOST_FAILURES_IN_A_ROW, Streak
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
-from piecework.client.streak import MOST_FAILURES_IN_A_ROW, Streak
-from piecework.protocol.errors import PieceworkError, Refused
+from piecework.client.tracker import ANSWERS, IDS_PER_READ
+from piecework.protocol.costs import Cost
+from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
+from piecework.protocol.records import Terms
 
 log = logging.getLogger("piecework")
 
 WINDOW: Final = 8000
 WINDOW_BYTES: Final = 64 * MIB
-_KEYS_PER_READ: Final = 100
-_GOODBYE_S: Final = 10.0
+_STOP_WITHIN_S: Final = 10.0
 
 
 class Run(ABC, Generic[H]):
-    """An intake offers it items and takes what has finished. Whoever starts one calls `stop`, however it ends."""
+    """An intake offers it items and takes what has finished. Whoever starts one calls `stop`, however it ends.
 
-    def __init__(self, session: Session, *, budget: int | None, ordered: bool, window: int) -> None:
+    A subclass posts the items as jobs or as tasks, and reviews their results. With a `recovery`, the run first counts
+    what its earlier starts have in the market against the budget.
+    """
+
+    _terms: Terms
+    # The most that an item can cost.
+    _most: Cost
+
+    def __init__(
+        self, session: Session, order: Order, budget: Budget, recovery: Recovery | None, ordered: bool, window: int
+    ) -> None:
         if not isinstance(window, int) or window < 1:
             raise Refused("invalid", f"a window holds a whole number of items, at least one, not {window!r}.")
         self._session = session
+        self._order = order
         self._budget = budget
+        self._recovery = recovery
         self._ordered = ordered
         self._window = window
         self._streak = Streak(window)
         self._unposted: deque[Item[H]] = deque()
         # Ordered: all that was posted and not handed back. Otherwise only what is done.
         self._line: deque[Item[H]] = deque()
-        self._held = self._held_bytes = self._unfinished = self._committed = 0
+        # `_held` items were offered and not handed back. `_unclosed` ones have finished, and will return their rent.
+        self._held = self._held_bytes = self._unfinished = self._unclosed = 0
         self._input_ended = self._posting = self._stopped_posting = False
         # `_ending` is raised once the work under way has been handed back; `_abort` does not wait for that.
         self._ending: BaseException | None = None
         self._abort: BaseException | None = None
         self._changed = asyncio.Event()
-        self._background = Background(self._fail)
+        self._background = Background(self.abort)
         self._stopping: asyncio.Task[None] | None = None
 
     @abstractmethod
-    async def _most_per_item(self) -> int: ...
-
-    @abstractmethod
     async def _post(self, items: list[Item[H]]) -> None:
-        """Post the items, or find them from an earlier run. Call `_started` for them, in order, or raise a refusal."""
-
-    @abstractmethod
-    async def _resume_only(self, items: list[Item[H]]) -> None:
-        """Start those at the front that an earlier run has paid for."""
+        """Post the items, or find them from an earlier start. Call `_started` for them in order, or raise a refusal."""
 
     @abstractmethod
     async def _withdraw(self) -> None:
@@ -93,18 +105,37 @@ class Run(ABC, Generic[H]):
         self._changed.set()
 
     async def take(self, *, or_room: bool) -> list[H] | None:
-        """What has finished, once something has, or nothing once there is room. None when all is handed back."""
+        """What has finished, once something has, or nothing once there is room. None when all is handed back.
+
+        A handle that is handed back has its result, and needs nothing more from the market.
+        """
         while not (finished := self._hand_back()):
-            if self._abort is not None:
+            can_read = not (self._stopping or isinstance(self._abort, Unavailable | OutcomeUnknown))
+            if self._line and self._line[0].done and can_read:
+                await self._read_dropped()
+            elif self._abort is not None:
                 raise self._abort
-            if self._input_ended and not self._held:
+            elif self._input_ended and not self._held:
                 if self._ending is not None:
                     raise self._ending
                 return None
-            if or_room and self.room():
+            elif or_room and self.room():
                 break
-            await self._next_change()
+            else:
+                await self._next_change()
         return finished
+
+    def closed(self, count: int, rent: int) -> None:
+        """Where rent returns: `count` items that were handed back have been dealt with, and this much came back."""
+        self._unclosed -= count
+        self._budget.return_rent(rent)
+        self._progressed()
+
+    def abort(self, error: BaseException) -> None:
+        """Post and review no more. `take` gives what is ready, and then raises `error`."""
+        self._abort = self._abort or error
+        self._stop_posting(None)
+        self._changed.set()
 
     async def stop(self) -> None:
         """Cancel what no worker has begun. The rest goes on, and is paid once its review has passed."""
@@ -112,9 +143,9 @@ class Run(ABC, Generic[H]):
         await asyncio.shield(self._stopping)
 
     async def _stop(self) -> None:
-        self._fail(RunStopped("the run's connection was closed. Take its results inside the `with` block."))
+        self.abort(RunStopped("the run's connection was closed. Take its results inside the `with` block."))
         try:
-            async with asyncio.timeout(_GOODBYE_S):
+            async with asyncio.timeout(_STOP_WITHIN_S):
                 # A transaction that is on its way may still make jobs.
                 while self._posting:
                     await self._next_change()
@@ -131,7 +162,7 @@ class Run(ABC, Generic[H]):
 
     def _hand_back(self) -> list[H]:
         line, finished = self._line, []
-        while line and line[0].done:
+        while line and line[0].done and not (line[0].dropped and _lacking(line[0])):
             item = line.popleft()
             self._held_bytes -= item.size
             finished.append(item.handle)
@@ -139,6 +170,17 @@ class Run(ABC, Generic[H]):
             self._held -= len(finished)
             self._changed.set()
         return finished
+
+    async def _read_dropped(self) -> None:
+        """Read as many of the next results as one reply holds."""
+        done = takewhile(lambda item: item.done, islice(self._line, IDS_PER_READ))
+        await self._read_answers([job for item in done if item.dropped for job in _lacking(item)][:IDS_PER_READ])
+
+    async def _read_answers(self, jobs: list[AsyncJob]) -> None:
+        """A reply has room for only so many, and other callers share it, so none of these may be in it."""
+        served = await self._session.tracker.fetch(jobs, ANSWERS)
+        if not served and not any(job._is_ready or job.closed for job in jobs):
+            raise PieceworkError(f"the market does not serve the result of job {jobs[0].id}.")
 
     # The market's side
 
@@ -150,27 +192,37 @@ class Run(ABC, Generic[H]):
     async def _post_all(self) -> None:
         """One transaction at a time, so that ids follow the input, and a refusal leaves no gap in the results."""
         try:
-            most = await self._most_per_item()
+            self._terms = await self._session.terms(self._order.queue)
+            self._most = self._order.most(self._terms)
+            await self._recover()
             while self._unposted:
-                if batch := self._next_batch(most):
+                if batch := self._next_batch():
                     await self._post_batch(batch)
-                elif self._unfinished:
+                elif self._unfinished or self._unclosed:
                     # Work that ends makes way, and if it fails it gives its reward back to the budget.
                     break
                 else:
-                    await self._out_of_budget(most)
+                    self._stop_posting(self._budget.shortage(self._most))
                 self._changed.set()
         finally:
             self._posting = False
             self._changed.set()
 
-    def _next_batch(self, most: int) -> list[Item[H]]:
-        count = min(MAX_INSTRUCTIONS, len(self._unposted), self._most_at_once() - self._unfinished)
-        if self._budget is not None:
-            count = min(count, (self._budget - self._committed) // most)
+    async def _recover(self) -> None:
+        recovery, self._recovery = self._recovery, None
+        if recovery is None:
+            return
+        async for found in recovery.find():
+            found = await recovery.withdraw(found, lambda leftover: not self._order.is_outdated(leftover.record))
+            # A failure that cost money stays until its item is reached, so that a later start counts it too.
+            free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.bill.cost}
+            self._budget.count_leftovers(await recovery.close(found, free_failures))
+
+    def _next_batch(self) -> list[Item[H]]:
+        front = list(islice(self._unposted, max(0, min(MAX_INSTRUCTIONS, self._most_at_once() - self._unfinished))))
         batch: list[Item[H]] = []
         size = 0
-        for _ in range(count):
+        for _ in range(self._budget.admit(front, self._most)):
             batch.append(item := self._unposted.popleft())
             if (size := size + item.size) >= BATCH_BYTES:
                 break
@@ -180,23 +232,8 @@ class Run(ABC, Generic[H]):
         try:
             await self._post(batch)
         except Refused as refusal:
-            self._unposted += [item for item in batch if not item.cost]
+            self._unposted += [item for item in batch if item.cost is UNPOSTED]
             self._stop_posting(refusal)
-
-    async def _out_of_budget(self, most: int) -> None:
-        front = [self._unposted.popleft() for _ in range(min(_KEYS_PER_READ, len(self._unposted)))]
-        if front[0].key is not None:
-            await self._resume_only(front)
-        rest = [item for item in front if not item.cost]
-        self._unposted.extendleft(reversed(rest))
-        if len(rest) == len(front) or self._stopped_posting:
-            show, budget = self._session.token.show, self._budget or 0
-            self._stop_posting(
-                BudgetExceeded(
-                    f"{show(self._committed)} of the budget of {show(budget)} is spent, and the next item can cost "
-                    f"{show(most)}. Raise the budget to go on."
-                )
-            )
 
     def _stop_posting(self, cause: BaseException | None) -> None:
         self._stopped_posting = self._input_ended = True
@@ -208,32 +245,37 @@ class Run(ABC, Generic[H]):
                 self._held -= 1
         self._unposted.clear()
 
-    def _started(self, items: list[Item[H]], costs: list[int]) -> None:
+    def _started(self, items: list[Item[H]], costs: list[Cost]) -> None:
         """`costs` has the most that each can cost."""
         for item, cost in zip(items, costs, strict=True):
             if self._ordered and not item.starts:
                 self._line.append(item)
             item.cost = cost
             item.starts += 1
-        self._committed += sum(costs)
+        self._budget.reserve(items)
         self._unfinished += len(items)
 
-    def _post_again(self, item: Item[H]) -> None:
+    def _post_again(self, item: Item[H], spent: int) -> None:
         """Give an item whose job or task has failed another. It keeps its place among the results."""
-        self._committed -= item.cost
+        self._budget.settle([item], Cost(spent, 0))
         self._unfinished -= 1
-        item.cost, item.inherited = 0, False
+        item.cost, item.inherited, item.adopted = UNPOSTED, False, 0
         self._unposted.appendleft(item)
 
-    def _finished(self, items: list[Item[H]], cost: int) -> None:
+    def _can_post_again(self, item: Item[H]) -> bool:
+        return bool(item.attachment) and not self._stopped_posting
+
+    def _finished(self, items: list[Item[H]], cost: Cost) -> None:
         """`cost` is what they cost together."""
-        self._committed += cost - sum([item.cost for item in items])
+        self._budget.settle(items, cost)
         self._unfinished -= len(items)
         self._ready(items)
 
     def _ready(self, items: list[Item[H]]) -> None:
         for item in items:
             item.done = True
+        if self._budget.rent_returns:
+            self._unclosed += len(items)
         if not self._ordered:
             self._line += items
 
@@ -243,10 +285,10 @@ class Run(ABC, Generic[H]):
         for item, job in results:
             size = len(job._result or b"")
             if held + size > 2 * WINDOW_BYTES:
-                job._result = None
-            else:
-                held += size
-                item.size += size
+                job._result, size = None, 0
+            item.dropped |= not size
+            item.size += size
+            held += size
         self._held_bytes = held
 
     def _progressed(self) -> None:
@@ -255,9 +297,12 @@ class Run(ABC, Generic[H]):
         self._changed.set()
 
     def _give_up(self, cause: object) -> None:
-        self._fail(RunStopped(f"{MOST_FAILURES_IN_A_ROW} items in a row failed, so the run stopped. Last: {cause}"))
+        self.abort(RunStopped(f"{MOST_FAILURES_IN_A_ROW} items in a row failed, so the run stopped. Last: {cause}"))
 
-    def _fail(self, error: BaseException) -> None:
-        self._abort = self._abort or error
-        self._stop_posting(None)
-        self._changed.set()
+
+def closed_elsewhere(noun: str, id: int) -> RunStopped:
+    return RunStopped(f"{noun} {id} was closed by another process before this run had its result.")
+
+
+def _lacking(item: Item[H]) -> list[AsyncJob]:
+    return [job for job in item.handle._jobs_seen if not (job._is_ready or job.closed)]

@@ -7,11 +7,13 @@ from msgspec import Struct
 
 from piecework.client.handle import UNREAD, Handle
 from piecework.client.session import Session
-from piecework.protocol.attachments import SALT_BYTES, pack, salts
+from piecework.protocol.attachments import SALT_BYTES, pack_with_copy, salts
+from piecework.protocol.costs import Cost
 from piecework.protocol.errors import Refused
 
 H = TypeVar("H", bound=Handle[Any])
 
+UNPOSTED: Final = Cost(0, 0)
 _IDENTITY_BYTES: Final = 12
 
 
@@ -32,7 +34,10 @@ def key_prefix(session: Session, kind: str, name: str) -> str:
 
 
 class Item(Struct, Generic[H], gc=False, eq=False):
-    """The collector does not see what an item holds, so a run that ends must be unreachable from its session."""
+    """One input of a run.
+
+    `gc=False` saves time, but a reference cycle through an item is never freed: a session has to drop a run that ends.
+    """
 
     number: int
     payload: Any
@@ -43,11 +48,15 @@ class Item(Struct, Generic[H], gc=False, eq=False):
     key: str | None = None
     # A job's handle is made when the job is answered.
     handle: H = UNREAD
-    # What counts against the budget: the most that it can cost, until it is known what it did. 0 while unposted.
-    cost: int = 0
-    # How many jobs or tasks it has had in this run, and whether an earlier run posted the latest.
+    # The most that its job or task can cost.
+    cost: Cost = UNPOSTED
+    # How many jobs or tasks it has had in this start, and whether an earlier start posted the latest.
     starts: int = 0
     inherited: bool = False
+    # The id of an earlier start's job or task that it takes over as it is, with nothing new to be bought.
+    adopted: int = 0
+    # Whether a result of it may be missing from memory.
+    dropped: bool = False
     done: bool = False
 
 
@@ -69,7 +78,7 @@ class Encoder:
         if type(payload) is Keyed:
             given, payload = payload
         try:
-            attachment = pack(payload, next(self._salts), sort_keys=self._mac is not None)
+            attachment, payload = pack_with_copy(payload, next(self._salts), sort_keys=self._mac is not None)
         except Refused as refusal:
             raise Refused(refusal.code, f"item {number}: {refusal}") from None
         if self._mac is None:

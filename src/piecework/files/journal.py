@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import BinaryIO, Final
 
 import msgspec
 
-from piecework.cli.map.lines import Line, decode_line
-from piecework.local.atomic import sync_folder
+from piecework.files.lines import Line, decode_line
+from piecework.local.atomic import atomic_file, sync_folder
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MIB
 
@@ -26,8 +26,9 @@ class Journal:
         # Where the last whole line ends, once `scan` has run.
         self.end = 0
         self._file: BinaryIO | None = None
+        self._has_begun = False
         with suppress(FileNotFoundError):
-            self._file = self._locked(path, "r+b")
+            self._file = self._locked("r+b")
 
     def close(self) -> None:
         if self._file is not None:
@@ -61,11 +62,13 @@ class Journal:
         """Make the file, or cut off a torn last line."""
         if self._file is None:
             try:
-                self._file = self._locked(self.path, "x+b")
+                self._file = self._locked("x+b")
             except FileExistsError:
                 raise self._in_use() from None
             sync_folder(self.path.parent)
+        self.require_intact()
         self._file.truncate(self.end)
+        self._has_begun = True
         if self.end and self.read(self.end - 1, 1) != b"\n":
             self.append([b""])
         # A run that was killed may have written lines that it never synced.
@@ -74,11 +77,36 @@ class Journal:
     def append(self, lines: list[bytes]) -> int:
         """Add lines and sync them. Returns the offset of the first."""
         assert self._file is not None
+        self.require_intact()
         start, text = self.end, b"\n".join([*lines, b""])
         while self.end - start < len(text):
             self.end += os.pwrite(self._file.fileno(), memoryview(text)[self.end - start :], self.end)
         os.fsync(self._file.fileno())
+        self.require_intact()
         return start
+
+    def require_intact(self) -> None:
+        """An open file takes writes even after it is deleted, so a sync alone does not make a result safe."""
+        if self._has_lost_its_name():
+            raise PieceworkError(f"{self.path} was deleted, moved or replaced during the run, so the run stopped.")
+        if not self.is_intact():
+            raise PieceworkError(f"another program changed {self.path} during the run, so the run stopped.")
+
+    def is_intact(self) -> bool:
+        return self._file is None or not self._has_begun or os.fstat(self._file.fileno()).st_size == self.end
+
+    def _has_lost_its_name(self) -> bool:
+        return self._file is not None and not _is_at(self._file, self.path)
+
+    def rescue(self) -> Path | None:
+        """If the file has lost its name, write its lines back, or beside whatever has the name now. Returns where."""
+        if not self._has_lost_its_name():
+            return None
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(self.path):
+            self.path = self.path.with_stem(f"{self.path.stem}.rescued-{os.urandom(3).hex()}")
+        self._replace_with(self.read(at, min(MIB, self.end - at)) for at in range(0, self.end, MIB))
+        return self.path
 
     def read(self, offset: int, size: int) -> bytes:
         assert self._file is not None
@@ -86,35 +114,36 @@ class Journal:
 
     def keep_only(self, places: Iterable[tuple[int, int]]) -> None:
         """Replace the file, in one step, with the lines at these offsets and of these sizes."""
-        draft_path = self.beside("new")
-        # The draft is locked before it takes the name, so that the name is never free.
-        draft = self._locked(draft_path, "w+b")
-        try:
-            shutil.copymode(self.path, draft_path)
-            draft.writelines(self.read(offset, size) + b"\n" for offset, size in _joined(places))
-            draft.flush()
-            os.fsync(draft.fileno())
-            draft_path.replace(self.path)
-        except BaseException:
-            draft_path.unlink(missing_ok=True)
-            with suppress(OSError):
-                draft.close()
-            raise
-        self.close()
-        self._file, self.end = draft, draft.tell()
-        sync_folder(self.path.parent)
+        self._replace_with(self.read(offset, size) + b"\n" for offset, size in _joined(places))
 
-    def _locked(self, path: Path, mode: str) -> BinaryIO:
-        file: BinaryIO = path.open(mode)  # type: ignore[assignment]
+    def _replace_with(self, pieces: Iterable[bytes]) -> None:
+        assert self._file is not None
+        with atomic_file(self.path, draft=self.beside("new")) as draft:
+            # The draft is locked before it takes the name, so that the name is never free.
+            fcntl.flock(draft, fcntl.LOCK_EX)
+            os.fchmod(draft.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
+            draft.writelines(pieces)
+            end, descriptor = draft.tell(), os.dup(draft.fileno())
+        self.close()
+        self._file, self.end = os.fdopen(descriptor, "r+b"), end
+
+    def _locked(self, mode: str) -> BinaryIO:
+        file: BinaryIO = self.path.open(mode)  # type: ignore[assignment]
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            if _is_at(file, self.path):
                 return file
         file.close()
         raise self._in_use()
 
     def _in_use(self) -> PieceworkError:
         return PieceworkError(f"another `piecework map` is writing {self.path}. Wait for it, or give another -o.")
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
 
 
 def _joined(places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:

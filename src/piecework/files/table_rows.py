@@ -8,12 +8,12 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Final
 
-from piecework.cli.map.source import LONGEST_ROW, BadRow, Layout, Row, Text
-from piecework.cli.output import UsageError
+from piecework.files.text import LONGEST_ROW, BadRow, Layout, Row, Text
+from piecework.protocol.errors import UsageError
 
 _DELIMITERS: Final = ",;\t|"
 _SAMPLE_LINES: Final = 50
-_EXCEL_DELIMITER: Final = re.compile(r'"?sep=(.)"?\n')
+_EXCEL_DELIMITER: Final = re.compile(r'"?sep=(.)"?[\r\n]+')
 _NUMBER_OR_DATE: Final = re.compile(r"[-+]?\d[\d.,:/-]*")
 _LIKE_A_TITLE: Final = re.compile(r"^[#`]|: |\S+ \S+ \S+ \S+")
 _TOTAL: Final = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
@@ -46,6 +46,7 @@ def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row
             return
         if layout.header_line is None:
             _require_plain_header(*front)
+            _require_no_title(list(table.records(sample, delimiter, strict=False)))
         (start, header), records = front[0], chain(front[1:], records)
     else:
         header = []
@@ -140,6 +141,19 @@ def _require_plain_header(header: Record, first: Record | None = None) -> None:
     # In a table of one column, nothing else gives a title away.
     if len(names) == 1 and (_LIKE_A_TITLE.search(names[0]) or (first is not None and first[0] > line + 1)):
         raise BadRow(line, f"{names[0][:60]!r} looks like a title, not a column's name. {confirm} {_IF_TITLE}")
+
+
+def _require_no_title(sample: list[Record]) -> None:
+    """A title fills fewer columns than the table below it."""
+    widths = [max(at for at, cell in enumerate(cells, 1) if cell.strip()) for _, cells in sample]
+    if sum(width > widths[0] for width in widths) * 2 >= len(widths):
+        (line, cells), header = sample[0], sample[widths.index(max(widths))][0]
+        raise BadRow(
+            line,
+            f"{cells[widths[0] - 1][:60]!r} looks like a title above the header, since most lines below it have more "
+            f"cells. If line {header} is the header, give --header-line {header}. If this line is, name every column, "
+            "or put quotes around cells that hold the delimiter.",
+        )
 
 
 def _unless_total(records: Iterator[Record]) -> Iterator[Record]:

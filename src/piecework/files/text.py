@@ -10,8 +10,7 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Final, Literal, TextIO
 
-from piecework.cli.output import UsageError
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
 Format = Literal["jsonl", "json", "csv", "tsv", "lines"]
@@ -20,12 +19,14 @@ Row = tuple[int, Any]
 
 STDIN: Final = Path("-")
 BYTE_ORDER_MARK: Final = "\ufeff"
+END_OF_FILE_MARK: Final = "\x1a"
 # Escapes and indentation make a row longer in a file than it is as a payload.
 LONGEST_ROW: Final = 4 * MAX_ATTACHMENT_BYTES
 TOO_LONG: Final = "the row is over the limit of 8 MiB for a payload. Put the data elsewhere, and send its URL and hash."
 
 # A byte that the encoding does not have arrives as one of these surrogates.
 _NOT_TEXT: Final = re.compile("[\0\udc80-\udcff]")
+_END_OF_FILE: Final = re.compile(f"(?<!{END_OF_FILE_MARK}){END_OF_FILE_MARK}++\\s*+$")
 
 
 class BadRow(PieceworkError):
@@ -46,17 +47,20 @@ class Layout:
 
 
 class Text:
-    """Decoded text, with every line ending as a newline and no byte-order mark."""
+    """Decoded text, without byte-order marks or the Ctrl-Z with which some Windows programs end a file."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._line = 1
 
     def __iter__(self) -> Iterator[str]:
-        while line := self._checked(self._stream.readline(LONGEST_ROW)):
+        following = self._stream.readline(LONGEST_ROW)
+        while line := self._checked(following):
             if len(line) == LONGEST_ROW:
                 raise BadRow(self._line, TOO_LONG)
             self._line += 1
+            if not (following := self._stream.readline(LONGEST_ROW)):
+                line = _END_OF_FILE.sub("", line) if END_OF_FILE_MARK in line else line
             # Files that were joined end to end have a mark at each seam.
             yield line.lstrip(BYTE_ORDER_MARK)
 
@@ -77,15 +81,17 @@ class Text:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[Text]:
+def open_text(path: Path, encoding: str, *, keep_line_ends: bool) -> Iterator[Text]:
+    """Without `keep_line_ends`, every line ends in a newline."""
     try:
         "".encode(encoding)
     except LookupError:
         raise UsageError(f"there is no text encoding {encoding!r}. Common ones: utf-8, utf-16, cp1252.") from None
+    newline = "" if keep_line_ends else None
     file = sys.stdin.fileno() if path == STDIN else path
     with (
         open(file, "rb", closefd=path != STDIN) as raw,
-        TextIOWrapper(raw, encoding=encoding, errors="surrogateescape") as stream,
+        TextIOWrapper(raw, encoding=encoding, errors="surrogateescape", newline=newline) as stream,
     ):
         if raw.peek().startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
             raise BadRow(1, f"it begins with UTF-8's byte-order mark, so it is not {encoding}. Leave out --encoding.")

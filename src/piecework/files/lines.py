@@ -2,18 +2,17 @@
 
 import base64
 from hashlib import sha256
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 from msgspec import Raw, Struct
 
 from piecework.client.errors import JobFailed, NoAgreement, TaskFailed
-from piecework.client.job import AsyncJob
-from piecework.client.task import AsyncTask
 from piecework.protocol.attachments import SALT_BYTES, BadAttachment, WrongHash, pack
-from piecework.protocol.records import Job
 
-Work = AsyncJob | AsyncTask
+if TYPE_CHECKING:
+    from piecework.client.job import AsyncJob
+    from piecework.client.task import AsyncTask
 
 NO_SALT: Final = bytes(SALT_BYTES)
 
@@ -59,24 +58,18 @@ def row_key(payload: object) -> str:
     return fingerprint(pack(payload, NO_SALT, sort_keys=True))
 
 
-def inline(line: Line) -> None:
+def inline(line: Line) -> Line:
     """JSON cannot hold bytes, and a reader has to be able to tell them from text."""
     if isinstance(line.result, bytes):
         line.result, line.encoding = base64.b64encode(line.result).decode(), "base64"
+    return line
 
 
-def cost_of(job: Job) -> int:
-    """What a job has taken from its creator, or will if its result stands."""
-    if job.state == "expired" and job.contested:
-        # Half, if nobody ruled.
-        return job.reward - job.reward // 2
-    return job.reward + job.bond if job.state in ("submitted", "disputed", "completed") else 0
-
-
-async def fill_in(line: Line, work: Work) -> int:
-    """Put the outcome of finished work into its line, and return its cost."""
+def line_for(work: "AsyncJob | AsyncTask", input: Raw, key: str, cost: str) -> Line:
+    """The line of a job or task that a run has handed back."""
+    line = Line(input=input, state="completed", result=None, cost=cost, key=key)
     try:
-        line.result = await work.result()
+        line.result = work._outcome()
     except WrongHash:
         raise
     except NoAgreement as error:
@@ -84,14 +77,14 @@ async def fill_in(line: Line, work: Work) -> int:
         line.results = {str(job): _with_encoding(result) for job, result in error.results.items()}
     except (JobFailed, TaskFailed, BadAttachment) as error:
         line.state, line.error = "failed", str(error)
-    if isinstance(work, AsyncTask):
+    if work.is_task:
         line.task = work.id
-        return sum([cost_of(job.record) for job in work.jobs])
+        return line
     line.job = work.id
     if work.state != "completed":
         line.state, line.result = work.state, None
         line.error = line.error or f"the result of job {work.id} is disputed."
-    return cost_of(work.record)
+    return line
 
 
 def _with_encoding(result: object) -> dict[str, Any]:

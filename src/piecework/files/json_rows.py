@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from decimal import Decimal, DecimalException
 from typing import Any, Final, NoReturn
 
-from piecework.cli.map.source import BYTE_ORDER_MARK, LONGEST_ROW, TOO_LONG, BadRow, Row, Text
+from piecework.files.text import BYTE_ORDER_MARK, END_OF_FILE_MARK, LONGEST_ROW, TOO_LONG, BadRow, Row, Text
 
 _CHUNK: Final = 1 << 16
-_SPACE: Final = re.compile(f"[ \t\n{BYTE_ORDER_MARK}]*")
+_SPACE: Final = re.compile(f"[ \t\n{BYTE_ORDER_MARK}{END_OF_FILE_MARK}]*")
 # Longer than any word or escape, so that a value or an error this far from the end of a chunk is not due to the cut.
 _MARGIN: Final = 16
 

@@ -1,19 +1,16 @@
 """The output: a line for each row, and beside it the paid results that no row needs any more."""
 
 import asyncio
-import json
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
 import msgspec
 
-from piecework.cli.map.journal import Journal
-from piecework.cli.map.lines import Line, decode_line, encode_json, inline
-from piecework.cli.map.plan import Plan
-from piecework.cli.output import json_text
+from piecework.files.journal import Journal
+from piecework.files.lines import Line, decode_line, encode_json, inline
+from piecework.files.row_index import RowIndex
 from piecework.protocol.errors import PieceworkError
 
 _BATCH: Final = 1000
@@ -22,14 +19,15 @@ _BATCH: Final = 1000
 class Output:
     """A JSON Lines file. `origin` stands for the market, the kind and the way of checking that made its results."""
 
-    def __init__(self, path: Path, plan: Plan, origin: str) -> None:
-        self.plan = plan
+    def __init__(self, path: Path, index: RowIndex, origin: str) -> None:
+        self.index = index
         self.origin = origin
         self.journal = Journal(path)
         self.aside = Journal(path.with_name(f"{path.stem}.dropped{path.suffix}"))
-        # Says which jobs are this output's, for as long as any may be in the market.
         self.note_path = self.journal.beside("run")
         self.set_aside = 0
+        # Where lines were written back to, after their file had lost its name.
+        self.rescued: list[Path] = []
 
     def close(self) -> None:
         self.journal.close()
@@ -37,14 +35,14 @@ class Output:
 
     def load(self) -> None:
         """Match what earlier runs wrote to the rows. This changes nothing."""
-        self.plan.take_lines(self._lines())
+        self.index.take_lines(self._lines())
 
     def begin(self) -> None:
         self.journal.begin()
-        if next(self.plan.unused(), None):
+        if next(self.index.unused(), None):
             self._tidy()
             self.load()
-        while revivable := self.plan.revivable():
+        while revivable := self.index.revivable():
             rows = [(n, decode_line(self.aside.read(offset, size))) for n, offset, size in revivable]
             self._place(rows, *self._append([line for _, line in rows]))
             for _, line in rows:
@@ -52,7 +50,18 @@ class Output:
 
     async def record(self, rows: list[tuple[int, Line]]) -> None:
         """When this returns, the results are on disk."""
+        self.require_intact()
         self._place(rows, *await asyncio.to_thread(self._store, [line for _, line in rows]))
+
+    async def show(self) -> None:
+        """Print what has been recorded, if the output is stdout."""
+
+    def require_intact(self) -> None:
+        self.journal.require_intact()
+        self.aside.require_intact()
+
+    def rescue(self) -> None:
+        self.rescued += filter(None, (self.journal.rescue(), self.aside.rescue()))
 
     def keep_aside(self, lines: list[bytes]) -> None:
         if lines:
@@ -61,13 +70,14 @@ class Output:
 
     def recorded(self, ids: list[int]) -> Iterator[tuple[Line, bool]]:
         """The latest line that earlier runs wrote for each of these jobs or tasks, and whether its result is safe."""
-        for done, aside, offset, size in self.plan.recorded(ids).values():
+        for done, aside, offset, size in self.index.recorded(ids).values():
             line = decode_line((self.aside if aside else self.journal).read(offset, size))
             yield line, done or (aside and not line.is_undecided)
 
     async def finish(self) -> None:
         """Leave exactly the current rows, in their order."""
-        self._tidy()
+        if self.journal.is_intact():
+            self._tidy()
 
     def payload(self, key: str, input: bytes) -> Any:
         return msgspec.json.decode(input)
@@ -86,7 +96,7 @@ class Output:
                     )
 
     def _tidy(self) -> None:
-        unused = self.plan.unused()
+        unused = self.index.unused()
         while batch := list(islice(unused, _BATCH)):
             texts = [(self.journal.read(offset, size), done, kept) for offset, size, done, kept in batch]
             self.keep_aside([text for text, _, kept in texts if not kept])
@@ -94,12 +104,10 @@ class Output:
             for text, done, _ in texts:
                 if done:
                     self._put_away(decode_line(text))
-        self.journal.keep_only((offset, size) for _, _, offset, size in self.plan.in_order())
+        self.journal.keep_only((offset, size) for _, _, offset, size in self.index.in_order())
 
     def _store(self, lines: list[Line]) -> tuple[int, list[bytes]]:
-        for line in lines:
-            inline(line)
-        return self._append(lines)
+        return self._append(list(map(inline, lines)))
 
     def _append(self, lines: list[Line]) -> tuple[int, list[bytes]]:
         texts = [encode_json(line) for line in lines]
@@ -110,7 +118,7 @@ class Output:
         for (n, line), text in zip(rows, texts, strict=True):
             places.append((n, line.id, int(line.is_done), offset, len(text), line.cost))
             offset += len(text) + 1
-        self.plan.place(places)
+        self.index.place(places)
 
     # For an output whose results are not in its lines
 
@@ -127,43 +135,38 @@ class Output:
 class Printed(Output):
     """Stdout. A pipe cannot be synced or read again, so a file stands behind it until every row is done and printed."""
 
-    _printed = _fresh_from = 0
-    _is_broken = False
+    def __init__(self, path: Path, index: RowIndex, origin: str, print_lines: Callable[[list[bytes]], None]) -> None:
+        super().__init__(path, index, origin)
+        self._print_lines = print_lines
+        self._printed = self._fresh_from = 0
+        self._is_broken = False
 
     def begin(self) -> None:
         super().begin()
         self._fresh_from = self.journal.end
 
-    async def record(self, rows: list[tuple[int, Line]]) -> None:
-        await super().record(rows)
+    async def show(self) -> None:
         await self._print(to_the_end=False)
 
     async def finish(self) -> None:
-        if not self._is_broken:
+        if not self._is_broken and self.journal.is_intact():
             await self._print(to_the_end=True)
-            is_needed = 0 < self.plan.count(done=True) < self.plan.rows or self.note_path.exists()
+            is_needed = 0 < self.index.count(done=True) < self.index.rows or self.note_path.exists()
             if not is_needed:
                 self.journal.path.unlink()
 
     async def _print(self, *, to_the_end: bool) -> None:
         while texts := list(islice(self._next_lines(to_the_end), _BATCH)):
-            if sys.stdout.isatty():
-                texts = [json_text(json.loads(text)).encode() for text in texts]
             self._is_broken = True
-            await asyncio.to_thread(_write_out, b"\n".join([*texts, b""]))
+            await asyncio.to_thread(self._print_lines, texts)
             self._is_broken = False
 
     def _next_lines(self, to_the_end: bool) -> Iterator[bytes]:
         held = 0
-        for n, done, offset, size in self.plan.in_order(self._printed):
+        for n, done, offset, size in self.index.in_order(self._printed):
             # A failure from an earlier run is about to be replaced.
             is_next = n == self._printed + 1 and (done or offset >= self._fresh_from)
             if held > 1 << 20 or not (is_next or to_the_end):
                 return
             self._printed, held = n, held + size
             yield self.journal.read(offset, size)
-
-
-def _write_out(text: bytes) -> None:
-    sys.stdout.buffer.write(text)
-    sys.stdout.buffer.flush()

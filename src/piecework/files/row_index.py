@@ -7,7 +7,7 @@ from hashlib import sha256
 from itertools import count
 from typing import Final
 
-from piecework.cli.map.lines import Line
+from piecework.files.lines import Line
 
 # A row's number, key and input as JSON.
 Pending = tuple[int, str, bytes]
@@ -40,7 +40,7 @@ _PAGE_ROWS: Final = 1000
 _PAGE_BYTES: Final = 1 << 20
 
 
-class Plan:
+class RowIndex:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(_TABLES)
@@ -89,13 +89,13 @@ class Plan:
         found = self._db.execute("SELECT cost, count(*) FROM places WHERE done GROUP BY cost")
         return ((Decimal(cost), rows) for cost, rows in found)
 
-    def paid_failures(self) -> Iterator[tuple[str, int, Decimal]]:
-        """Each job or task that cost money and did not answer its row: the row's key, its id and its latest cost."""
+    def paid_failures(self) -> Iterator[tuple[int, Decimal]]:
+        """Each job or task that cost money and did not answer its row: its id and its latest cost."""
         found = self._db.execute(
-            """SELECT key, id, cost, max(lines.rowid) FROM lines CROSS JOIN rows USING (key)
+            """SELECT id, cost, max(lines.rowid) FROM lines CROSS JOIN rows USING (key)
             WHERE NOT done AND id NOT IN (SELECT id FROM places WHERE done) GROUP BY id HAVING cost != '0'"""
         )
-        return ((key, id, Decimal(cost)) for key, id, cost, _ in found)
+        return ((id, Decimal(cost)) for id, cost, _ in found)
 
     def recorded(self, ids: Iterable[int]) -> dict[int, tuple[bool, bool, int, int]]:
         """The latest line of each of these jobs or tasks: whether it is done and aside, its offset and its size."""

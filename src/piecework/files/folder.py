@@ -7,10 +7,10 @@ from typing import Any, Final
 
 import msgspec
 
-from piecework.cli.map.lines import Line, encode_json, fingerprint
-from piecework.cli.map.output import Output
-from piecework.cli.map.plan import Plan
-from piecework.local.atomic import sync_folder
+from piecework.files.lines import Line, encode_json, fingerprint
+from piecework.files.output import Output
+from piecework.files.row_index import RowIndex
+from piecework.local.atomic import atomic_file, sync_folder
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
@@ -56,14 +56,14 @@ def _key(input: bytes, content: bytes) -> str:
 class Folder(Output):
     """The lines are kept in a hidden folder among the results, and say which input each file answers."""
 
-    def __init__(self, source: Path, root: Path, plan: Plan, origin: str) -> None:
+    def __init__(self, source: Path, root: Path, index: RowIndex, origin: str) -> None:
         self._source, self._root, self._records = source, root, root / _RECORDS
         if root.exists() and not (root.is_dir() and (self._records.is_dir() or not any(root.iterdir()))):
             raise PieceworkError(
                 f"{root} is not a folder that `piecework map` made, so it is left as it is. "
                 "Give a new or empty folder with -o."
             )
-        super().__init__(self._records / "results.jsonl", plan, origin)
+        super().__init__(self._records / "results.jsonl", index, origin)
 
     def begin(self) -> None:
         _make_folder(self._records)
@@ -87,15 +87,12 @@ class Folder(Output):
         return self._append(lines)
 
     def _write(self, line: Line) -> Path:
-        result, draft = line.result, self._records / "draft"
-        content = result.encode() if isinstance(result, str) else result
+        content = line.result.encode() if isinstance(line.result, str) else line.result
         content = content if isinstance(content, bytes) else encode_json(content) + b"\n"
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
         target = self._vacated(line, content)
-        return draft.replace(target)
+        with atomic_file(target, private=False, draft=self._records / "draft", sync_name=False) as file:
+            file.write(content)
+        return target
 
     def _vacated(self, line: Line, content: bytes | None = None) -> Path:
         """Where a result goes. Anything else that is there is moved, never overwritten."""

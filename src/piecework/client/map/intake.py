@@ -1,28 +1,48 @@
 """How the items of a caller's source reach a run."""
 
 import asyncio
+import os
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Iterable
-from typing import Any, Final, Generic
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, Final, Generic, Self
 
-from piecework.client.items import Encoder, H, Item
+from piecework.client.errors import RunStopped
+from piecework.client.map.budget import Budget
+from piecework.client.map.items import H, Item
+from piecework.client.map.job_run import JobRun
+from piecework.client.map.order import JobOrder, Order
+from piecework.client.map.recovery import Recovery
+from piecework.client.map.run import Run
+from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
-from piecework.client.run import Run
+from piecework.client.session import Session
 
 # How long a source is read before the run gets its turn.
 _PULL_S: Final = 0.02
 
 
 class Intake(Generic[H]):
-    """A front calls `pull` and then `step` until that returns None."""
+    """Starts a run and feeds it. Use it with `async with`, and take lists of finished handles with `async for`.
+
+    From another thread, call `begin`, then `pull` there and `step` on the loop in turn, and at last `stop`.
+    """
 
     def __init__(
-        self, run: Run[H], encoder: Encoder, source: Iterable[Any] | AsyncIterable[Any], loop: asyncio.AbstractEventLoop
+        self,
+        session: Session,
+        order: Order,
+        budget: Budget,
+        recovery: Recovery | None,
+        encode: Callable[[Any], Item[H]],
+        source: Iterable[Any] | AsyncIterable[Any],
+        ordered: bool,
+        window: int,
     ) -> None:
-        self.run = run
-        self._encode = encoder.encode
-        self._loop = loop
+        loop = JobRun if isinstance(order, JobOrder) else TaskRun
+        self.run: Run[Any] = loop(session, order, budget, recovery, ordered, window)
+        self._session = session
+        self._encode = encode
         self._stream = source if isinstance(source, AsyncIterable) else None
         self._iterator = None if isinstance(source, AsyncIterable) else iter(source)
         self._feeder: asyncio.Task[None] | None = None
@@ -30,8 +50,35 @@ class Intake(Generic[H]):
         self._pulled: deque[Item[H]] = deque()
         self._end: Exception | None = None
 
+    async def __aenter__(self) -> Self:
+        self.begin(asyncio.get_running_loop())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[H]:
+        self.pull()
+        if (done := await self.step()) is None:
+            raise StopAsyncIteration
+        return done
+
+    def begin(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._pid = loop, os.getpid()
+        self._session.runs.add(self)
+
+    @property
+    def is_under_way(self) -> bool:
+        """False once it has stopped, and in a process that was forked from the one in which it began."""
+        return self in self._session.runs
+
     def pull(self) -> None:
         """Take and encode what there is room for. This runs on the caller's thread, as a database cursor requires."""
+        if os.getpid() != self._pid:
+            raise RunStopped("this run began before a fork, and goes on only in the parent. Call `map` after the fork.")
         source = self._iterator
         if source is None or not (room := self.run.room()):
             return
@@ -60,9 +107,11 @@ class Intake(Generic[H]):
         return await self.run.take(or_room=self._stream is None)
 
     async def stop(self) -> None:
-        if self._feeder is not None:
-            self._feeder.cancel()
-        await self.run.stop()
+        if self.is_under_way:
+            if self._feeder is not None:
+                self._feeder.cancel()
+            await self.run.stop()
+            self._session.runs.discard(self)
 
     def _offer_pulled(self) -> None:
         self.run.offer([self._pulled.popleft() for _ in range(len(self._pulled))])

@@ -1,0 +1,1 @@
+"""The batch engine, behind the SDK's `map` and `piecework map`. One `map` is a run."""

@@ -1,0 +1,219 @@
+"""A run that buys a job for each item: posting the jobs, finding them again, and reviewing their results."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from piecework.client.job import FAILED, UNANSWERED, AsyncJob, send_verdicts
+from piecework.client.map.checking import find_complaints
+from piecework.client.map.items import Item
+from piecework.client.map.order import JobOrder
+from piecework.client.map.run import Run, closed_elsewhere
+from piecework.client.tracker import ANSWERS, IDS_PER_READ
+from piecework.protocol.attachments import digest
+from piecework.protocol.costs import Cost, cost_of, most_for_job
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import CancelJob, CloseJob
+from piecework.protocol.limits import MAX_INSTRUCTIONS
+from piecework.protocol.queries import ListJobs
+from piecework.protocol.records import Job
+from piecework.protocol.replies import Records
+from piecework.protocol.transactions import Outcome
+
+JobItem = Item[AsyncJob]
+
+
+class JobRun(Run[AsyncJob]):
+    _order: JobOrder
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # The unanswered, by job id. Items with the same key share a job, and all but the first of them are twins.
+        self._open: dict[int, JobItem] = {}
+        self._twins: dict[int, list[JobItem]] = {}
+        self._to_review: dict[JobItem, None] = {}
+        # Their results are in memory for the review, and do not count against the window yet.
+        self._fetched: set[JobItem] = set()
+        self._reviewing = False
+
+    # Posting
+
+    async def _post(self, items: list[JobItem]) -> None:
+        ids, position, refusal = await self._create(items)
+        if freed := await self._free_keys(items, ids):
+            again, _, refused = await self._create([items[at] for at in freed])
+            for at, id in zip(freed, again, strict=False):
+                ids[at] = id
+            if refused:
+                # The results end where the refusal is, so nobody would review what comes after it.
+                refusal, end = refused, freed[len(again)]
+                await self._session.outbox.send_all([CancelJob(id) for id in ids[end:]])
+                del ids[end:]
+        self._follow(items[: len(ids)], ids, position)
+        if refusal:
+            raise refusal
+
+    async def _create(self, items: list[JobItem]) -> tuple[list[int], int, Refused | None]:
+        """The job ids up to the first refusal, the position, and that refusal. Inherited jobs get their handles."""
+        session, template = self._session, self._order.template
+        outcomes, position = list[Outcome](), session.connection.position
+        if new := [item for item in items if not item.adopted]:
+            orders = [replace(template, idempotency_key=item.key, payload_hash=digest(item.attachment)) for item in new]
+            outcomes, receipt = await session.outbox.send(orders, [item.attachment for item in new])
+            position = receipt.committed_at or 0
+        ids: list[int] = []
+        found: dict[int, list[JobItem]] = {}
+        next_outcome, refusal = iter(outcomes).__next__, None
+        for item in items:
+            outcome = Outcome(item.adopted, existing=True) if item.adopted else next_outcome()
+            if outcome.job is None:
+                refusal = outcome.refusal()
+                break
+            ids.append(outcome.job)
+            item.inherited = bool(outcome.existing or outcome.code)
+            if item.inherited:
+                found.setdefault(outcome.job, []).append(item)
+        async for _, page in session.tracker.pages(ListJobs, list(found), ANSWERS):
+            for record in page.jobs:
+                for item in found.pop(record.id):
+                    self._give_handle(item, record, page)
+        if found:
+            # This is no refusal, so the jobs that were made just now have to be found by `_withdraw`.
+            self._open |= zip(ids, items, strict=False)
+            raise closed_elsewhere("job", min(found))
+        return ids, position, refusal
+
+    def _give_handle(self, item: JobItem, record: Job, page: Records) -> None:
+        job = item.handle = AsyncJob(self._session, record, page.position, item.payload)
+        job.key = item.given
+        job._take_answer(page)
+
+    async def _free_keys(self, items: list[JobItem], ids: list[int]) -> list[int]:
+        """Close the jobs of an earlier start that have to be posted again. Returns the places of their items."""
+        found = {at: item.handle for at, item in enumerate(items[: len(ids)]) if item.inherited and not item.adopted}
+        outbox = self._session.outbox
+        outdated = list({job.id for job in found.values() if self._order.is_outdated(job.record)})
+        outcomes = await outbox.send_all([CancelJob(id) for id in outdated])
+        cancelled = {id for id, outcome in zip(outdated, outcomes, strict=True) if outcome.code is None}
+        freed = [at for at, job in found.items() if job.state in FAILED or job.id in cancelled]
+        await outbox.send_all([CloseJob(ids[at]) for at in freed])
+        return freed
+
+    def _follow(self, items: list[JobItem], ids: list[int], position: int) -> None:
+        """All that has happened to the jobs up to `position` is known."""
+        answered, unanswered, most, terms = [], [], self._most, self._terms
+        costs = [most_for_job(item.handle.record.reward, terms) if item.inherited else most for item in items]
+        self._started(items, costs)
+        for item, id in zip(items, ids, strict=True):
+            if not item.inherited:
+                item.attachment = b""
+            elif item.handle.state not in UNANSWERED:
+                answered.append(item)
+                continue
+            unanswered.append(id)
+            if self._open.setdefault(id, item) is not item:
+                self._twins.setdefault(id, []).append(item)
+        if unanswered:
+            self._session.tracker.admit(self, unanswered, position)
+        self._queue_for_review(answered)
+
+    async def _withdraw(self) -> None:
+        # A claim is not reported, so every job that may still be open is tried.
+        await self._session.outbox.send_all([CancelJob(id) for id in self._open])
+
+    async def _stop(self) -> None:
+        try:
+            await super()._stop()
+        finally:
+            self._session.tracker.dismiss(self)
+
+    # Hearing of answers
+
+    def hear(self, page: Records, gone: Iterable[int]) -> None:
+        open, answered = self._open, list[JobItem]()
+        for record in page.jobs:
+            if record.id in open and record.state not in UNANSWERED:
+                for item in (open.pop(record.id), *self._twins.pop(record.id, ())):
+                    self._give_handle(item, record, page)
+                    answered.append(item)
+        if not open:
+            self._session.tracker.dismiss(self)
+        self._queue_for_review(answered)
+        if lost := open.keys() & gone:
+            self.abort(closed_elsewhere("job", min(lost)))
+
+    def lose_touch(self, error: BaseException) -> None:
+        self.abort(error)
+
+    # Reviewing
+
+    def _queue_for_review(self, items: list[JobItem]) -> None:
+        self._hold_results(zip(items, [item.handle for item in items], strict=True))
+        self._to_review |= dict.fromkeys(items)
+        if self._to_review and not self._reviewing and self._abort is None:
+            self._reviewing = True
+            self._background.start(self._review_all())
+
+    async def _review_all(self) -> None:
+        try:
+            while self._to_review and self._abort is None:
+                batch = list(islice(self._to_review, MAX_INSTRUCTIONS))
+                if not (readable := _readable(batch)):
+                    await self._read_answers([item.handle for item in batch[:IDS_PER_READ]])
+                    self._fetched.update(readable := _readable(batch))
+                await self._review(readable)
+                self._progressed()
+        finally:
+            self._reviewing = False
+
+    async def _review(self, items: list[JobItem]) -> None:
+        """The check sees every result, also one that has been paid for because its review has passed."""
+        delivered, empty = list[JobItem](), list[JobItem]()
+        for item in items:
+            (empty if item.handle.record.state in FAILED or item.handle._result is None else delivered).append(item)
+        self._conclude(empty)
+        if not delivered or self._abort is not None:
+            return
+        complaints, last = await find_complaints([item.handle for item in delivered], self._order.check), None
+        for at, (item, complaint) in enumerate(zip(delivered, complaints, strict=False)):
+            is_new = complaint and (item.handle.state == "submitted" or not item.inherited)
+            # Every dispute may cost a bond, so a check that passes nothing is stopped before it has judged the batch.
+            if is_new and self._streak.is_too_long_with(item.number):
+                last = f"job {item.handle.id}. {complaint}"
+                del complaints[at + 1 :]
+                break
+        del delivered[len(complaints) :]
+        due = [at for at, item in enumerate(delivered) if item.handle.record.state == "submitted"]
+        refused = await send_verdicts(
+            self._session, [delivered[at].handle for at in due], [complaints[at] for at in due]
+        )
+        for refusal in refused.values():
+            self.abort(refusal)
+        self._conclude([item for item in delivered if item.handle not in refused])
+        if last:
+            self._give_up(last)
+
+    def _conclude(self, items: list[JobItem]) -> None:
+        if fetched := self._fetched and self._fetched.intersection(items):
+            self._fetched -= fetched
+            self._hold_results((item, item.handle) for item in fetched)
+        ended, work, terms = [], 0, self._terms
+        for item in items:
+            del self._to_review[item]
+            record = item.handle.record
+            if record.state in FAILED:
+                if item.inherited and self._can_post_again(item):
+                    # It had the terms of an earlier start, and perhaps that start's dead worker.
+                    self._post_again(item, cost_of(record, terms))
+                    continue
+                if self._streak.is_too_long_with(item.number):
+                    self._give_up(item.handle._failure())
+            ended.append(item)
+            work += cost_of(record, terms)
+        self._finished(ended, Cost(work, len(ended) * terms.job_rent))
+
+
+def _readable(items: list[JobItem]) -> list[JobItem]:
+    return [item for item in items if item.handle._is_ready or item.handle.closed]

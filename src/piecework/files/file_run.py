@@ -1,0 +1,150 @@
+"""The rows of a file on their way through the batch engine, with an output as its sink."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from msgspec import Raw
+
+from piecework.client.map.durable import DurableRun, Finished
+from piecework.client.map.items import Keyed
+from piecework.client.map.order import Order, TaskOrder, new_order
+from piecework.client.map.recovery import Leftover
+from piecework.client.market import AsyncMarket
+from piecework.files.folder import Folder
+from piecework.files.lines import Line, encode_json, fingerprint, inline, line_for, row_key
+from piecework.files.output import Output, Printed
+from piecework.files.row_index import RowIndex
+from piecework.files.run_note import RunNote, ensure_note, read_note
+from piecework.local.home import private_folder
+from piecework.protocol.costs import Cost
+from piecework.protocol.errors import Refused
+from piecework.protocol.records import Task
+from piecework.protocol.units import show_duration
+
+# A file, a folder if the input is one, or a function that prints lines.
+Target = Path | Callable[[list[bytes]], None]
+
+
+class FileRun:
+    """One start of `piecework map`. Nothing is paid for or written before `go`."""
+
+    def __init__(
+        self, market: AsyncMarket, order: Order, most: Cost, output: Output, note: RunNote, limit: int | None
+    ) -> None:
+        self.order, self.output = order, output
+        self._token, self._note = market.token, note
+        self._to_text = lru_cache(maxsize=1024)(market.token.to_text)
+        # The number and the input of each row that is in the market, by its key.
+        self._posted: dict[str | None, tuple[int, bytes]] = {}
+        self.engine = DurableRun(market, order, self, note.name, note.after, limit)
+        self.most_per_row = most
+        self.rows, self.done, self.failed = output.index.rows, output.index.count(done=True), 0
+        self.first_error: str | None = None
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, market: AsyncMarket, kind: str, options: dict[str, Any], source: Path, index: RowIndex, target: Target
+    ) -> AsyncIterator[Self]:
+        """`options` are those of the SDK's `map`. This refuses what the market would, so that a dry run does too."""
+        options = dict(options)
+        limit = None if (budget := options.pop("budget", None)) is None else market.token.to_units(budget)
+        order = new_order(market.session, kind, options)
+        terms = await market.session.terms(order.queue)
+        if order.template.timeout_ms < terms.min_timeout_ms:
+            shortest = show_duration(terms.min_timeout_ms)
+            raise Refused("invalid", f"the shortest --timeout in queue {order.queue} is {shortest}.")
+        if (getattr(order.template, "review_ms", None) or 0) > terms.review_ms:
+            longest = show_duration(terms.review_ms)
+            raise Refused("invalid", f"the longest --review in queue {order.queue} is {longest}.")
+        with closing(_open_output(market, order, source, index, target)) as output:
+            note = read_note(output.note_path, output.origin, order.queue, market.address)
+            if note is None:
+                page = await market.read(order.listing(creator=market.address, kind=kind, limit=1))
+                newest = max([record.id for record in page.tasks or page.jobs], default=0)
+                note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.address)
+            output.load()
+            yield cls(market, order, order.most(terms), output, note, limit)
+
+    async def go(self, window: int | None) -> None:
+        output = self.output
+        output.begin()
+        ensure_note(output.note_path, self._note)
+        try:
+            await self.engine.go(self._items(), window, "--budget")
+        finally:
+            output.rescue()
+            if self.engine.has_left_nothing:
+                output.note_path.unlink(missing_ok=True)
+            else:
+                ensure_note(output.note_path, self._note)
+            await output.finish()
+
+    async def _items(self) -> AsyncIterator[Keyed]:
+        for n, key, input in self.output.index.pending():
+            self._posted[key] = n, input
+            yield Keyed(key, self.output.payload(key, input))
+
+    # The engine's sink
+
+    def paid(self, besides: Collection[int]) -> int:
+        index, to_units = self.output.index, self._token.to_units
+        done = sum([to_units(cost) * rows for cost, rows in index.costs_of_done()])
+        return done + sum([to_units(cost) for id, cost in index.paid_failures() if id not in besides])
+
+    def saved(self, leftovers: Sequence[Leftover]) -> set[int]:
+        records = {leftover.id: leftover.record for leftover in leftovers}
+        recorded = self.output.recorded(list(records))
+        return {line.id for line, is_safe in recorded if is_safe or _has_every_result(line, records[line.id])}
+
+    async def store(self, finished: Sequence[Finished]) -> set[int]:
+        rows, origin = [], self.output.origin
+        for work, bill in finished:
+            n, input = self._posted.pop(work.key)
+            rows.append((n, line_for(work, Raw(input), f"{origin}.{work.key}", self._to_text(bill.cost))))
+        await self.output.record(rows)
+        failures = [(n, line) for n, line in rows if not line.is_done]
+        self.done += len(rows) - len(failures)
+        self.failed += len(failures)
+        if failures and self.first_error is None:
+            self.first_error = f"row {failures[0][0]}: {failures[0][1].error}"
+        await self.output.show()
+        return {line.id for _, line in rows if not line.is_undecided}
+
+    async def store_unasked(self, finished: Sequence[Finished]) -> set[int]:
+        output, lines = self.output, []
+        for work, bill in finished:
+            input = Raw(msgspec.json.encode(None if isinstance(work.payload, bytes) else work.payload))
+            key = f"{output.origin}.{output.index.spare_key(row_key(work.payload))}"
+            lines.append(inline(line_for(work, input, key, self._to_text(bill.cost))))
+        output.keep_aside(list(map(encode_json, lines)))
+        output.set_aside += len(lines)
+        return {line.id for line in lines if not line.is_undecided}
+
+    def require_intact(self) -> None:
+        self.output.require_intact()
+
+
+def _open_output(market: AsyncMarket, order: Order, source: Path, index: RowIndex, target: Target) -> Output:
+    bought_as = "job"
+    if isinstance(order, TaskOrder):
+        bought_as = "agreement" if order.template.min_results > 1 else "auction"
+    origin = fingerprint(f"{market.genesis.id} {order.kind} {bought_as}".encode())[:8]
+    if not isinstance(target, Path):
+        name = fingerprint(f"{origin} {order.queue} {market.address} {index.fingerprint()}".encode())
+        return Printed(private_folder("maps") / f"{name}.jsonl", index, origin, target)
+    path = Path(os.path.realpath(target))
+    return Folder(source, path, index, origin) if source.is_dir() else Output(path, index, origin)
+
+
+def _has_every_result(line: Line, record: object) -> bool:
+    """A task may have had another round since a line said that its results did not agree."""
+    results = line.results or {}
+    if not isinstance(record, Task):
+        return False
+    return record.state == "completed" and record.standing == len(results) and str(record.jobs[-1]) in results

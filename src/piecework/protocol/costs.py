@@ -1,0 +1,71 @@
+"""What a job or a task can cost its creator, and what it has cost."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from piecework.protocol.records import Job, Task, Terms
+
+
+class Cost(NamedTuple):
+    """`work` is rewards and bonds. `rent` comes back when the job or task is closed."""
+
+    work: int
+    rent: int
+
+
+class Bill(NamedTuple):
+    """Where a job or a task stands.
+
+    `spent` has been paid or is in dispute. `cost` adds the rewards that are still in escrow, and `most` adds the bonds
+    that disputing those would take.
+    """
+
+    spent: int
+    cost: int
+    most: int
+    rent: int
+
+
+def share(amount: int, bps: int) -> int:
+    return amount * bps // 10_000
+
+
+def dispute_bond(reward: int, terms: Terms) -> int:
+    return share(reward, terms.dispute_bond_bps)
+
+
+def most_for_job(reward: int, terms: Terms) -> Cost:
+    """The worst case is a dispute that the creator loses."""
+    return Cost(reward + dispute_bond(reward, terms), terms.job_rent)
+
+
+def most_for_task(price: int, seats: int, rounds: int, terms: Terms) -> Cost:
+    """Every seat at the full price, and all but the agreed result disputed. Each round leaves jobs that hold rent."""
+    return Cost(seats * price + (seats - 1) * dispute_bond(price, terms), (1 + seats * rounds) * terms.job_rent)
+
+
+def cost_of(job: Job, terms: Terms) -> int:
+    """What a job has taken from its creator's wallet, without its rent. A dispute that is still open counts as lost."""
+    if job.state not in ("expired", "cancelled"):
+        return job.reward + job.bond
+    if job.contested and sum(not vote.worker_wins for vote in job.votes) < terms.arbiter_threshold:
+        # The arbiters did not rule, so the reward was split.
+        return job.reward - job.reward // 2
+    return 0
+
+
+def bill_for(record: Job | Task, jobs: Sequence[Job], terms: Terms) -> Bill:
+    """`jobs` is the job itself, or the task's jobs."""
+    spent, escrowed, rents = 0, list[int](), 0
+    if isinstance(record, Task):
+        # The escrow for a round's seats covers the jobs of its bids, which are open.
+        escrowed = [record.price] * record.seats * (record.state == "accepting_bids")
+        jobs, rents = [job for job in jobs if job.state != "open"], 1 + len(escrowed)
+    for job in jobs:
+        if job.state in ("open", "claimed", "submitted"):
+            escrowed.append(job.reward)
+        else:
+            spent += cost_of(job, terms)
+    cost = spent + sum(escrowed)
+    bonds = sum([dispute_bond(reward, terms) for reward in escrowed]) if escrowed else 0
+    return Bill(spent, cost, cost + bonds, (rents + len(jobs)) * terms.job_rent)
