@@ -189,6 +189,20 @@ def test_a_running_handler_sees_its_deadline_move(harness, prefix):
     assert job.result(20) == pytest.approx(3000, abs=60)
 
 
+def test_a_result_may_hold_numpys_numbers_and_subclasses_of_the_plain_types(harness):
+    harness.script("""
+        import numpy
+
+        Metres, Count, Name = (type("Own", (base,), {}) for base in (float, int, str))
+        values = [numpy.mean([1, 2]), numpy.float32(0.5), numpy.int64(3), numpy.True_, Metres(2), Count(4), Name("a")]
+        worker.handler("one")(lambda at: values[at])
+        worker.handler("all")(lambda _: {"values": values})
+    """)
+    expected = [1.5, 0.5, 3, True, 2.0, 4, "a"]
+    assert repr([harness.post("one", at, max_retries=0).result(60) for at in range(7)]) == repr(expected)
+    assert repr(harness.post("all", max_retries=0).result(60)) == repr({"values": expected})
+
+
 def test_a_worker_can_have_more_kinds_than_one_claim_can_name(harness):
     harness.script("for number in range(250):\n    worker.handler(f'kind{number}')(str)")
     assert [harness.post(f"kind{number}", number).result(60) for number in (0, 149, 249)] == ["0", "149", "249"]

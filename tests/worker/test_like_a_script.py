@@ -400,7 +400,7 @@ def posting(harness):
 
 
 @pytest.mark.parametrize("how", ["script", "command"])
-@pytest.mark.parametrize("gpu", [GPU], ids=["fresh"])
+@pytest.mark.parametrize("gpu", ["\n    use_gpu = int\n", GPU], ids=["fork", "fresh"])
 def test_top_level_code_posts_once_and_handlers_can_use_its_market(harness, gpu, how):
     handlers = """
     import atexit
@@ -414,6 +414,24 @@ def test_top_level_code_posts_once_and_handlers_can_use_its_market(harness, gpu,
     stop(worker)
     assert [[job.id for job in posted(harness, kind)] for kind in ("top", "inner")] == [[first], [inner]]
     assert len(posted(harness, "exit")) == 1
+
+
+@pytest.mark.parametrize("gpu", ["", GPU], ids=["fork", "fresh"])
+def test_a_map_that_a_handler_leaves_open_is_cancelled_when_the_worker_stops(harness, gpu):
+    handlers = """
+    @worker.handler("do")
+    def do(_):
+        global jobs
+        jobs = market.map("inner", range(3), reward="0.01", queue=worker.plan.queue)
+        return next(jobs).id
+    """
+    worker = start(harness, gpu + posting(harness) + handlers)
+    job = harness.post("do")
+    eventually(lambda: len(posted(harness, "inner")) == 3)
+    harness.script("@worker.handler('inner')\nasync def only_one(_):\n    worker.stop()", key="helper", wait=False)
+    assert job.result(60) and "open" in {each.state for each in posted(harness, "inner")}
+    stop(worker)
+    assert "open" not in {each.state for each in posted(harness, "inner")} and "Traceback" not in worker.output
 
 
 @pytest.mark.parametrize(

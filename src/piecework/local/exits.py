@@ -8,6 +8,6 @@ unclosed: dict[object, Callable[[], None]] = {}
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     while unclosed:
         unclosed.popitem()[1]()

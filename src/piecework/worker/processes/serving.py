@@ -14,7 +14,7 @@ from contextvars import Context, copy_context
 from functools import cache
 from typing import TYPE_CHECKING, Any, Final, NoReturn
 
-from piecework.local import rerun
+from piecework.local import exits, rerun
 from piecework.protocol.attachments import pack, salts, unpack
 from piecework.protocol.units import Token
 from piecework.worker.context import JobContext, ThisProcess
@@ -157,6 +157,8 @@ def serve(code: Code, link_descriptor: int, buffer_descriptor: int) -> NoReturn:
         if not rerun.is_repeating():
             # `multiprocessing` and the like may import the handlers' modules in further processes.
             os.environ[rerun.VARIABLE] = " ".join(code.modules)
+        # The clients that handlers use are closed after the setups' exit hooks, and while they may still send.
+        atexit.register(exits.close_all)
         # The log then shows the line at which a handler crashed, and what it printed before it was killed.
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
