@@ -427,9 +427,12 @@ def test_a_map_that_a_handler_leaves_open_is_cancelled_when_the_worker_stops(har
     """
     worker = start(harness, gpu + posting(harness) + handlers)
     job = harness.post("do")
-    eventually(lambda: len(posted(harness, "inner")) == 3)
-    harness.script("@worker.handler('inner')\nasync def only_one(_):\n    worker.stop()", key="helper", wait=False)
-    assert job.result(60) and "open" in {each.state for each in posted(harness, "inner")}
+    only_the_first = "@worker.handler('inner')\nasync def inner(number):\n    await asyncio.sleep(600 * number)"
+    helper = harness.script(only_the_first, key="helper", grace=0)
+    job.result(60)
+    helper.terminate()
+    assert helper.wait(60) == 0
+    assert "open" in {each.state for each in posted(harness, "inner")}
     stop(worker)
     assert "open" not in {each.state for each in posted(harness, "inner")} and "Traceback" not in worker.output
 
