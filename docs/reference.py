@@ -104,6 +104,8 @@ def _type(name: str, field: dict) -> str:
             return f"integer, {field['minimum']} to {'2^63 - 1' if most == 2**63 - 1 else _number(name, most)}"
         case {"type": "integer", "minimum": least} if least:
             return f"integer, at least {least}"
+        case {"prefixItems": items}:
+            return " and ".join(_type(name, item) for item in items)
         case {"type": "array", "items": item}:
             count = f"{field.get('minItems', 0)} to {field['maxItems']:,} " if "maxItems" in field else ""
             return f"list of {count}({_type(name, item)})"

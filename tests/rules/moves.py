@@ -110,6 +110,7 @@ class Player:
                 (trader, "add_stake", queue | {"amount": amount}),
                 (trader, "withdraw_stake", queue | {"amount": pick([amount, 950])}),
                 (trader, "deregister_worker", queue),
+                (trader, "set_block", {"worker": self._addresses[pick(EVERYONE)], "blocked": not mostly}),
                 *[(trader, "claim_job", queue | {"limit": 3, "kinds": pick([None, ["a"]])})] * 2,
             ]
         )

@@ -11,7 +11,7 @@ HASH = "ab" * 32
 SECOND, HOUR, DAY = 1000, 3_600_000, 86_400_000
 RENT, STAKE, FUNDS = 7, 2000, 100_000
 TIMEOUT, REVIEW, ARBITRATION, BIDDING = 60_000, 100_000, 200_000, 10_000
-TERMS = {"min_stake": 1000, "job_rent": RENT, "review_ms": REVIEW, "arbitration_ms": ARBITRATION}
+TERMS = {"min_stake": 1000, "job_rent": RENT, "review_ms": REVIEW, "arbitration_ms": ARBITRATION, "dispute_bond_bps": 0}
 
 
 class Person:

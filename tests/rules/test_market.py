@@ -77,7 +77,7 @@ def test_a_queue_has_these_terms_by_default(t):
         "slash_cap_bps": 100_000,
         "crank_reward_bps": 2000,
         "fail_slash_bps": 0,
-        "dispute_bond_bps": 0,
+        "dispute_bond_bps": 10_000,
         "fee_bps": 0,
         "job_rent": 2000,
         "min_timeout_ms": 10_000,
@@ -85,6 +85,9 @@ def test_a_queue_has_these_terms_by_default(t):
         "arbitration_ms": 7 * DAY,
         "retry_backoff_ms": 1000,
         "invite_only": False,
+        "fair_share": True,
+        "lapse_cap_bps": 100_000,
+        "others_first": True,
     }
 
 

@@ -162,6 +162,7 @@ class Service:
             disputes_to_rule=sum(
                 queue.jobs["disputed"] for queue in market.queues.values() if address in queue.terms.arbiters
             ),
+            blocked=sorted(market.blocked.get(address, ())),
         )
 
     def _workers(self, query: q.ListWorkers) -> r.Workers:

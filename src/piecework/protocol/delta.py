@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
+from piecework.protocol.records import Account, Job, Queue, Relation, Task, Totals, Worker
 
 
 class Delta(Struct):
@@ -19,10 +19,15 @@ class Delta(Struct):
     tasks: dict[int, Task | None] = {}
     keys: dict[str, int] = {}
     freed_keys: list[str] = []
+    relations: dict[str, Relation] = {}
 
 
 def worker_key(queue: str, address: str) -> str:
     return f"{queue} {address}"
+
+
+def relation_key(creator: str, worker: str) -> str:
+    return f"{creator} {worker}"
 
 
 def job_key(queue: str, creator: str, idempotency_key: str) -> str:

@@ -21,10 +21,13 @@ from piecework.protocol.fields import (
 from piecework.protocol.keys import public_key
 from piecework.protocol.limits import (
     DAY,
+    MAX_ACTIVE,
+    MAX_AVOIDED,
     MAX_CLAIM,
     MAX_DURATION_MS,
     MAX_KEY_CHARS,
     MAX_KINDS,
+    MAX_NAMED,
     MAX_SEATS,
     MINUTE,
     SECOND,
@@ -33,6 +36,8 @@ from piecework.protocol.limits import (
 Timeout = Annotated[int, Meta(ge=1, le=MAX_DURATION_MS)]
 Seats = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
 Memo = Annotated[str, Meta(max_length=MAX_KEY_CHARS)]
+Named = Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_NAMED)]
+Excluded = Annotated[tuple[Address, ...], Meta(max_length=MAX_NAMED)]
 HashField = Literal["payload_hash", "hash", "reason_hash"]
 
 
@@ -130,7 +135,7 @@ class CreateQueue(Instruction, frozen=True):
     slash_cap_bps: Count | None = 100_000
     crank_reward_bps: BasisPoints = 2000
     fail_slash_bps: BasisPoints = 0
-    dispute_bond_bps: BasisPoints = 0
+    dispute_bond_bps: BasisPoints = 10_000
     fee_bps: BasisPoints = 0
     job_rent: Amount | None = None
     min_timeout_ms: Timeout = 10 * SECOND
@@ -138,6 +143,9 @@ class CreateQueue(Instruction, frozen=True):
     arbitration_ms: Duration = 7 * DAY
     retry_backoff_ms: Duration = SECOND
     invite_only: bool = False
+    fair_share: bool = True
+    lapse_cap_bps: Count | None = 100_000
+    others_first: bool = True
 
     def __post_init__(self) -> None:
         if len({public_key(arbiter) for arbiter in self.arbiters}) != len(self.arbiters):
@@ -213,6 +221,16 @@ class CreateJob(OnQueue, frozen=True):
     review_ms: Duration | None = None
     idempotency_key: IdempotencyKey | None = None
     payload_hash: Hash | None = None
+    workers: Named | None = None
+    exclude: Excluded = ()
+    newcomer_limit: Annotated[int, Meta(ge=1, le=MAX_ACTIVE)] | None = None
+
+
+class SetBlock(Instruction, frozen=True):
+    """A creator keeps a member from all its jobs and auctions, or lets it back. Work that it holds can finish."""
+
+    worker: Address
+    blocked: bool
 
 
 class CancelJob(OnJob, frozen=True):
@@ -228,6 +246,8 @@ class ClaimJob(Instruction, frozen=True):
     min_reward: Amount = 0
     limit: Annotated[int, Meta(ge=1, le=MAX_CLAIM)] = 1
     holder: Name | None = None
+    avoid: Annotated[tuple[Address, ...], Meta(max_length=MAX_AVOIDED)] = ()
+    avoid_kinds: Annotated[tuple[tuple[Address, Name], ...], Meta(max_length=MAX_AVOIDED)] = ()
 
     def __post_init__(self) -> None:
         if (self.job is None) == (self.queue is None):
@@ -306,6 +326,8 @@ class CreateTask(OnQueue, frozen=True):
     bidding_ms: Annotated[int, Meta(ge=1, le=DAY)] = 10 * SECOND
     idempotency_key: IdempotencyKey | None = None
     payload_hash: Hash | None = None
+    workers: Named | None = None
+    exclude: Excluded = ()
 
     def __post_init__(self) -> None:
         if self.min_results > self.seats:

@@ -13,6 +13,10 @@ MAX_DURATION_MS: Final = 30 * DAY
 MAX_ACTIVE: Final = 10_000
 MAX_CLAIM: Final = 1000
 MAX_KINDS: Final = 100
+# The accounts that one job or task names or excludes, that one claim avoids, and that one creator blocks.
+MAX_NAMED: Final = 32
+MAX_AVOIDED: Final = 100
+MAX_BLOCKED: Final = 1000
 MAX_SEATS: Final = 3
 MAX_ROUNDS: Final = 100
 # In a market on a chain, so that the proof of a balance fits a transaction there.

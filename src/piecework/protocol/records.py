@@ -43,7 +43,10 @@ class Totals(Struct, array_like=True, gc=False):
 
 
 class Account(Struct, array_like=True, gc=False):
-    """A key's wallet, and its standing as a creator. `escrowed` is its rewards, rents, bonds and bidding escrow."""
+    """A wallet, and its owner's record as a creator. `escrowed` is its rewards, rents, bonds and bidding escrow.
+
+    A dispute has lapsed if it ended with no ruling.
+    """
 
     address: Address
     member: bool = False
@@ -54,6 +57,8 @@ class Account(Struct, array_like=True, gc=False):
     disputes_lost: int = 0
     credited: Amount = 0
     withdrawn: Amount = 0
+    disputes_open: int = 0
+    disputes_lapsed: int = 0
 
 
 class Terms(Struct, array_like=True, frozen=True):
@@ -74,6 +79,10 @@ class Terms(Struct, array_like=True, frozen=True):
     arbitration_ms: int
     retry_backoff_ms: int
     invite_only: bool
+    # These defaults are the terms of a queue that was made under version 1 of the rules.
+    fair_share: bool = False
+    lapse_cap_bps: int | None = None
+    others_first: bool = False
 
 
 class Queue(Struct, array_like=True, gc=False):
@@ -94,6 +103,9 @@ class Queue(Struct, array_like=True, gc=False):
     paid: Amount = 0
     slashes: int = 0
     slashed: Amount = 0
+    disputes_open: int = 0
+    disputes_lapsed: int = 0
+    disputes_ruled: int = 0
 
     @property
     def rents(self) -> int:
@@ -102,7 +114,10 @@ class Queue(Struct, array_like=True, gc=False):
 
 
 class Worker(Struct, array_like=True, gc=False):
-    """A key's stake, load and record in one queue. `allowed` is None until the operator has said."""
+    """An account's stake, load and record in one queue. `allowed` is None until the operator has said.
+
+    `lapse_pay` is what counts against the queue's `lapse_cap_bps`.
+    """
 
     queue: str
     address: Address
@@ -120,10 +135,25 @@ class Worker(Struct, array_like=True, gc=False):
     disputes_lost: int = 0
     earned: Amount = 0
     slashed: Amount = 0
+    disputes_open: int = 0
+    disputes_lapsed: int = 0
+    disputes_won: int = 0
+    lapse_pay: Amount = 0
 
     @property
     def free_stake(self) -> int:
         return self.stake - self.active_slash
+
+
+class Relation(Struct, array_like=True, gc=False):
+    """How a worker stands with one creator, in all queues. The counts are of jobs that have a `newcomer_limit`."""
+
+    creator: Address
+    worker: Address
+    blocked: bool = False
+    # Submitted or disputed.
+    undecided: int = 0
+    completed: int = 0
 
 
 class Vote(Struct, array_like=True, frozen=True, gc=False):
@@ -132,7 +162,10 @@ class Vote(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Job(Struct, array_like=True, gc=False):
-    """A piece of paid work. `due_ms` ends its claim, review or arbitration, and is 0 in the other states."""
+    """A piece of paid work. `due_ms` ends its claim, review or arbitration, and is 0 in the other states.
+
+    `failed_by` has the accounts that gave it back or missed its deadline, each once.
+    """
 
     id: int
     queue: str
@@ -161,6 +194,10 @@ class Job(Struct, array_like=True, gc=False):
     reason_hash: Hash | None = None
     bond: Amount = 0
     votes: tuple[Vote, ...] = ()
+    workers: tuple[Address, ...] | None = None
+    exclude: tuple[Address, ...] = ()
+    newcomer_limit: int | None = None
+    failed_by: tuple[Address, ...] = ()
 
     @property
     def attempt(self) -> int:
@@ -202,6 +239,8 @@ class Task(Struct, array_like=True, gc=False):
     delivered: tuple[Address, ...] = ()
     contested: bool = False
     called_off: bool = False
+    workers: tuple[Address, ...] | None = None
+    exclude: tuple[Address, ...] = ()
 
     def count(self, *states: JobState) -> int:
         total = 0

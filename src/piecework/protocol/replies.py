@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from piecework.protocol.errors import Code
 from piecework.protocol.events import Moment
-from piecework.protocol.fields import Amount, Hash
+from piecework.protocol.fields import Address, Amount, Hash
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.records import Account, Genesis, Job, Queue, Task, Totals, Worker
 from piecework.protocol.transactions import Outcome
@@ -84,12 +84,13 @@ class Fate(Reply, kw_only=True):
 
 
 class Balance(Reply, kw_only=True):
-    """A key's money, and the disputes in the queues where it is an arbiter."""
+    """An account's money, the disputes in the queues where it is an arbiter, and the workers that it has blocked."""
 
     account: Account
     staked: Amount
     workers: list[Worker]
     disputes_to_rule: int
+    blocked: list[Address] = []
 
 
 class Queues(Reply, kw_only=True):
@@ -112,9 +113,10 @@ class Ledger(Reply, kw_only=True):
 
 
 class Takers(Reply, kw_only=True):
-    """How many claims are waiting for such a job now."""
+    """How many claims are waiting for such a job from the reader, and the accounts that would take it now or soon."""
 
     waiting: int
+    workers: list[Address] = []
 
 
 class History(Reply, kw_only=True):

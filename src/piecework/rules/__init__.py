@@ -8,16 +8,16 @@ from typing import Any, Final
 
 from piecework.protocol.instructions import INSTRUCTIONS, Instruction
 from piecework.protocol.transactions import Outcome
-from piecework.rules import bidding, claims, disputes, jobs, money, queues, tasks, workers
+from piecework.rules import bidding, claims, disputes, jobs, matching, money, queues, tasks, workers
 from piecework.rules.bulk import ByQueue, InBulk, OneByOne
 from piecework.rules.market import Market
 
 # Raise this with any change that could give another outcome, event or record for the same log.
-VERSION: Final = 1
+VERSION: Final = 2
 
 Rule = OneByOne | ByQueue | InBulk[Any]
 
-_SECTIONS = (money, queues, workers, jobs, claims, disputes, tasks, bidding)
+_SECTIONS = (money, queues, workers, matching, jobs, claims, disputes, tasks, bidding)
 
 
 def _rule(op: str) -> Rule:

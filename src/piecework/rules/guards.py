@@ -28,13 +28,18 @@ def require_accounts(market: Market, *addresses: str) -> None:
         raise Refused("at_capacity", f"this market has its {MAX_ACCOUNTS:,} accounts. Use a key that has one.")
 
 
-def require_party(market: Market, queue: Queue, signer: str) -> Account:
-    """The account of a member that may create or work in `queue`."""
+def require_member(market: Market, signer: str) -> Account:
     account = market.accounts.get(signer)
     if account is None or not account.member:
         raise Refused(
             "not_allowed", f"{short(signer)} is not a member. Ask the operator to run: piecework invite {signer}"
         )
+    return account
+
+
+def require_party(market: Market, queue: Queue, signer: str) -> Account:
+    """The account of a member that may create or work in `queue`."""
+    account = require_member(market, signer)
     if signer in queue.terms.arbiters:
         raise Refused(
             "conflict_of_interest",

@@ -63,6 +63,7 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
             market.now_ms,
             order.payload_hash,
         )
+        job.workers, job.exclude, job.newcomer_limit = order.workers, order.exclude, order.newcomer_limit
         market.debit("posted", creator, cost, id)
         posted.append(job)
         if key:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from piecework.protocol.attachments import Role
-from piecework.protocol.delta import Delta
+from piecework.protocol.delta import Delta, relation_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Credit, Debit, Event
 from piecework.protocol.keys import short
-from piecework.protocol.records import Account, Genesis, Job, JobState, Queue, Task, TaskState, Totals, Worker
+from piecework.protocol.records import Account, Genesis, Job, JobState, Queue, Relation, Task, TaskState, Totals, Worker
 from piecework.rules.book import Book
 
 
@@ -40,6 +40,9 @@ class Market:
         self.accounts = {address: Account(address, member=True) for address in (genesis.operator, genesis.node)}
         self.queues: dict[str, Queue] = {}
         self.workers: dict[str, Worker] = {}
+        self.relations: dict[str, Relation] = {}
+        # The workers that each creator has blocked: an index of `relations`.
+        self.blocked: dict[str, set[str]] = {}
         self.jobs: dict[int, Job] = {}
         self.tasks: dict[int, Task] = {}
         self.keys: dict[str, int] = {}
@@ -64,6 +67,9 @@ class Market:
         self.accounts.update(delta.accounts)
         self.queues.update(delta.queues)
         self.workers.update(delta.workers)
+        self.relations.update(delta.relations)
+        for relation in delta.relations.values():
+            self.index_block(relation)
         self.keys.update(delta.keys)
         for id, job in delta.jobs.items():
             if job is None:
@@ -102,6 +108,16 @@ class Market:
     def is_member(self, address: str) -> bool:
         account = self.accounts.get(address)
         return account is not None and account.member
+
+    def relation(self, creator: str, worker: str) -> Relation:
+        """Their relation, which is made if they have none: for effects, not for guards."""
+        key = relation_key(creator, worker)
+        relation = self.changed.relations[key] = self.relations.setdefault(key, Relation(creator, worker))
+        return relation
+
+    def index_block(self, relation: Relation) -> None:
+        blocked = self.blocked.setdefault(relation.creator, set())
+        (blocked.add if relation.blocked else blocked.discard)(relation.worker)
 
     def queue(self, name: str) -> Queue:
         try:

@@ -44,6 +44,8 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         payload_hash=order.payload_hash,
         idempotency_key=order.idempotency_key,
         counts={},
+        workers=order.workers,
+        exclude=order.exclude,
     )
     queue.tasks["created"] += 1
     market.escrow("task_created", queue, creator, queue.terms.job_rent, 0, id)

@@ -14,10 +14,10 @@ from piecework.protocol.records import Job
 from piecework.store.encoding import decompress
 
 # A job that was only claimed, submitted or approved is stored as a transition, which halves the bytes. A transition has
-# these fields, and then every field that was added to `Job` after format 2, so that recovery cannot lose a new one.
-_FORMAT_2_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
-_FORMAT_2_JOB_FIELDS: Final = 27
-_TRANSITION: Final = (*_FORMAT_2_TRANSITION, *Job.__struct_fields__[_FORMAT_2_JOB_FIELDS:])
+# these fields, and then every field that was added to `Job` after format 3, so that recovery cannot lose a new one.
+_FORMAT_3_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
+_FORMAT_3_JOB_FIELDS: Final = 31
+_TRANSITION: Final = (*_FORMAT_3_TRANSITION, *Job.__struct_fields__[_FORMAT_3_JOB_FIELDS:])
 _TYPES: Final = {field.name: field.type for field in fields(Job)}
 
 transition_of: Final = attrgetter(*_TRANSITION)
