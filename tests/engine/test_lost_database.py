@@ -157,6 +157,13 @@ async def test_a_file_without_its_wal_is_refused(path, tmp_path, megabytes):
         assert Path(f"{path}-wal").stat().st_size < 6 * 2**20
 
 
+async def test_a_file_that_a_kill_left_half_merged_is_refused_without_its_wal(path):
+    await burned(path)
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(PieceworkError, match="without its -wal"):
+        await burned(path)
+
+
 async def test_a_file_is_whole_alone_once_any_program_has_closed_it(path, tmp_path):
     async with Rig(str(path)) as rig:
         await rig.send("carol", i.Burn(1))

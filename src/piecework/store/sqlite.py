@@ -121,7 +121,11 @@ class SQLite(Database):
             with self._guard:
                 yield
         except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            code = getattr(error, "sqlite_errorcode", None)
+            if code == sqlite3.SQLITE_CORRUPT:
+                way_out = "If it was moved without its -wal file, put that beside it. Otherwise restore a backup."
+                raise StoreError(f"{self.name} is damaged. {way_out}") from error
+            if code == sqlite3.SQLITE_NOTADB:
                 raise FormatError(f"{self.name} is not a SQLite database. Name another file.") from None
             raise StoreError(f"{self.name}: {error}") from error
 
