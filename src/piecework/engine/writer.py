@@ -18,7 +18,7 @@ from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, Stor
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
 from piecework.store.encoding import encode
-from piecework.store.pending import CommittedTransaction, Pending, transition_of
+from piecework.store.pending import CommittedTransaction, Pending, transitions_of
 from piecework.store.store import Attached, Store
 
 
@@ -81,8 +81,7 @@ class Writer:
             role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
             for role, hashes in effects.attachments.items()
         }
-        transitions = list(map(transition_of, effects.transitioned))
-        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions)
+        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions_of(effects.transitioned))
         commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, effects.removed)
         with self._store.appending(entry, pending, attached) as is_under_way:
             # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.

@@ -1,7 +1,6 @@
 """The `pending` table: the records that each recent entry changed, kept until a checkpoint has them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
 from types import GenericAlias
 from typing import Any, Final
 
@@ -17,10 +16,16 @@ from piecework.store.encoding import decompress
 # these fields, and then every field that was added to `Job` after format 2, so that recovery cannot lose a new one.
 _FORMAT_2_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
 _FORMAT_2_JOB_FIELDS: Final = 27
-_TRANSITION: Final = (*_FORMAT_2_TRANSITION, *Job.__struct_fields__[_FORMAT_2_JOB_FIELDS:])
+_NEWER_FIELDS: Final = Job.__struct_fields__[_FORMAT_2_JOB_FIELDS:]
 _TYPES: Final = {field.name: field.type for field in fields(Job)}
 
-transition_of: Final = attrgetter(*_TRANSITION)
+
+def transitions_of(jobs: list[Job]) -> list[Any]:
+    # Spelled out, since `attrgetter` takes over twice as long.
+    rows: list[Any] = [(j.id, j.state, j.due_ms, j.worker, j.holder, j.slash, j.result_hash) for j in jobs]
+    for name in _NEWER_FIELDS:
+        rows = [(*row, getattr(job, name)) for row, job in zip(rows, jobs, strict=True)]
+    return rows
 
 
 class CommittedTransaction(Struct, array_like=True, gc=False):
@@ -42,7 +47,7 @@ _decode = msgspec.msgpack.Decoder(Pending).decode
 
 def _typed(transitions: list[Any]) -> Iterator[dict[str, Any]]:
     """One entry's transitions, by field. Those that an earlier release wrote lack the newer fields."""
-    names = _TRANSITION[: len(transitions[0])] if transitions else ()
+    names = (*_FORMAT_2_TRANSITION, *_NEWER_FIELDS)[: len(transitions[0])] if transitions else ()
     row_type = GenericAlias(tuple, tuple(_TYPES[name] for name in names))
     return (dict(zip(names, row, strict=True)) for row in msgspec.convert(transitions, GenericAlias(list, row_type)))
 
