@@ -1,6 +1,7 @@
 """A test kit: the real engine on in-memory SQLite, with a clock that moves only when it is told to."""
 
 import itertools
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, Final, Self
 
@@ -13,9 +14,11 @@ from piecework.engine.embedded import Embedded
 from piecework.engine.engine import Settings
 from piecework.engine.founding import Founding
 from piecework.engine.node import Node
+from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
-from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.limits import MAX_PAGE, MINUTE
 from piecework.protocol.queries import GetLedger, ListJobs, ListTasks
+from piecework.protocol.transactions import Outcome, sign
 from piecework.store.sqlite import IN_MEMORY
 
 _START_MS: Final = 1_800_000_000_000
@@ -70,6 +73,16 @@ class Sandbox:
     def checkpoint(self) -> None:
         """Bring the tables up to date now. Left alone, they follow a second behind."""
         self._market.thread.run(self._market.node.service().catch_up())
+
+    def send_once(self, name: str, instructions: Sequence[Instruction]) -> list[Outcome]:
+        """Send one transaction. Where a client would wait and try again, this raises `Refused` with the code `busy`."""
+        service = self._market.node.service()
+        envelope = sign(self.key(name), service.engine.market.genesis.id, self.now + MINUTE, instructions)
+        return self._market.thread.run(service.submit(envelope, None)).outcomes
+
+    def log_bytes(self) -> int:
+        """The size of the log's entries and their history, as they are stored."""
+        return self._market.thread.run(self._market.node.service().slow.run(lambda store: store.log.size()))
 
     def snapshot(self) -> dict[str, Any]:
         """Every balance, job and task, in base units."""

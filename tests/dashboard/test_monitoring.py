@@ -44,6 +44,7 @@ def test_metrics_follow_the_queues(harness):
     metrics = scrape()
     assert {name: metrics[name] for name in expected} == expected
     assert metrics["piecework_commit_seconds_count"] == metrics["piecework_log_position"] - 1
+    assert metrics[f"piecework_logged_bytes_total {harness.alice.address}"] > 1000
     for job, age_s in ((oldest, 1.5), (newest, 0)):
         job.cancel()
         assert scrape()["piecework_oldest_open_job_age_seconds default"] == age_s

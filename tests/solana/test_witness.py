@@ -8,7 +8,7 @@ from solders.account import Account
 
 from piecework import rules
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import CreditDeposit, SubmitResult, Transfer, Withdraw
+from piecework.protocol.instructions import AddStake, CreditDeposit, SubmitResult, Transfer, Withdraw
 from piecework.protocol.transactions import sign
 from piecework.solana.accounts import RECEIPT_LAYOUT, Addresses
 from piecework.solana.documents import load_leaves
@@ -226,6 +226,19 @@ async def test_others_cannot_fill_a_witness_so_that_it_takes_nothing_from_a_memb
             await scripted.witness.take_relay(lasting(scripted, key, Withdraw(1)))
     await scripted.witness.relaying.once()
     assert (await scripted.mark()).balances == [Balance(ALICE.address, 100, 40, 60)]
+
+
+async def test_it_rations_what_it_relays_for_one_key(scripted):
+    def large():
+        return lasting(scripted, ALICE, AddStake("x" * 600_000, 1))
+
+    for _ in range(2):
+        await scripted.witness.take_relay(large())
+    with pytest.raises(Refused, match="bytes a second"):
+        await scripted.witness.take_relay(large())
+    await scripted.witness.take_relay(lasting(scripted, OPERATOR, Withdraw(1)))
+    scripted.rpc.advance(100)
+    await scripted.witness.take_relay(large())
 
 
 async def test_no_root_passes_until_a_relayed_transaction_is_logged(scripted):

@@ -6,7 +6,7 @@ what is on disk, with no lock, and what arrives during a commit makes up the nex
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final
@@ -17,6 +17,7 @@ from piecework.engine.commit import Commit
 from piecework.engine.crank import Crank
 from piecework.engine.founding import Founding
 from piecework.engine.heartbeat import Heartbeat
+from piecework.engine.log_allowance import LogAllowance
 from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.samples import Samples
@@ -28,7 +29,7 @@ from piecework.protocol.instructions import Resume
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, MIB, SECOND
 from piecework.protocol.records import Genesis
-from piecework.protocol.transactions import Envelope, open_message
+from piecework.protocol.transactions import Envelope, Outcome, open_message
 from piecework.store.database import StoreError
 from piecework.store.store import Store
 
@@ -73,6 +74,9 @@ class Engine:
             self._crank = None if settings.sandbox else Crank(self.market)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
+        self.allowance = LogAllowance(self.market)
+        # The vault's witnesses. What they relay has to be logged whatever its signer's allowance, or the vault freezes.
+        self.witnesses: Collection[str] = ()
         self._requests: dict[bytes, Request] = {}
         # Why no transaction is taken any more, once the market's vault has frozen.
         self.ended: str | None = None
@@ -123,8 +127,8 @@ class Engine:
         """Whose fair share of the server a request counts against: a member's own, or that of all strangers."""
         return address if address is not None and self.market.is_member(address) else STRANGERS
 
-    async def submit(self, envelope: Envelope) -> tuple[Request, Decision]:
-        """The transaction and its outcomes, once they are on disk."""
+    async def submit(self, envelope: Envelope, sender: str | None = None) -> tuple[Request, Decision]:
+        """The transaction and its outcomes, once they are on disk. `sender` is whose token came with it."""
         message = open_message(envelope.message, envelope.signature, self.market.genesis.id)
         request = Request(envelope, message, self.party(message.signer))
         await request.check_attachments()
@@ -134,6 +138,7 @@ class Engine:
             if decision := self.writer.committed.find(request.id, may_have_expired=expired):
                 return request, decision
             request = self._admit(request, now_ms)
+            request.is_relayed |= message.lasts and sender in self.witnesses
         answer: asyncio.Future[Decision] = self._loop.create_future()
         request.senders.add(answer)
         try:
@@ -273,15 +278,22 @@ class Engine:
             # Its worker has gone, and would be slashed for jobs that it never heard of.
             del self._requests[request.id]
             return
+        if not self.allowance.admits(request):
+            answers.append((request, self.allowance.turn_away(request)))
+            return
         outcomes = rules.apply(self.market, signer, request.orders)
         if claim is not None and outcomes[0].jobs == []:
             wait_ms = min(request.envelope.wait_ms, request.message.expires_ms + 5 - self.market.now_ms)
             self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._stop_waiting, request))
         elif self.market.is_member(signer) or any(outcome.code is None for outcome in outcomes):
-            position = self.writer.include(request.envelope, request.id, request.message.expires_ms, outcomes)
-            answers.append((request, Decision(outcomes, position)))
+            answers.append((request, self._include(request, outcomes)))
         else:
             answers.append((request, Decision(outcomes, None)))
+
+    def _include(self, request: Request, outcomes: list[Outcome]) -> Decision:
+        self.allowance.charge(request, outcomes)
+        position = self.writer.include(request.envelope, request.id, request.message.expires_ms, outcomes)
+        return Decision(outcomes, position)
 
     def _serve_waiting_claims(self, answers: Answers) -> None:
         market = self.market
@@ -292,11 +304,13 @@ class Engine:
                 message = request.message
                 if message.expires_ms < market.now_ms:
                     continue
+                if not self.allowance.admits(request):
+                    self._stop_waiting(request)
+                    continue
                 outcomes = rules.apply(market, message.signer, request.orders)
                 if outcomes[0].jobs != []:
                     self.waiting.remove(request)
-                    position = self.writer.include(request.envelope, request.id, message.expires_ms, outcomes)
-                    answers.append((request, Decision(outcomes, position)))
+                    answers.append((request, self._include(request, outcomes)))
                     if not any(market.book.best_first(queue, [kind], 0, market.now_ms)):
                         break
 

@@ -42,6 +42,8 @@ class Request:
         # The same, with consecutive instructions of one type grouped.
         self.groups: list[tuple[type, list[Any]]] = []
         self.may_wait = bool(envelope.wait_ms) and not message.lasts
+        # Whether a witness of the vault has sent it on.
+        self.is_relayed = False
         self.senders: set[asyncio.Future[Decision]] = set()
         self._by_hash: dict[bytes, bytes] = {}
 

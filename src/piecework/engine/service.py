@@ -46,7 +46,7 @@ class Service:
         await self._scheduler.wait_for_turn(self.engine.party(reader))
 
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
-        request, (outcomes, position) = await self.engine.submit(envelope)
+        request, (outcomes, position) = await self.engine.submit(envelope, reader)
         claimed = [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
         if claimed:
             await self.wait_for_turn(reader)

@@ -22,6 +22,8 @@ from piecework.server.wire import bearer_token, is_secret
 # The scraper's bearer token is derived from the node key and this label.
 TOKEN_PURPOSE: Final = "metrics token"
 
+# Each member in a metric is a series that Prometheus has to keep.
+_MOST_MEMBERS: Final = 20
 _COMMIT_BUCKETS_S: Final = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _LAG_BUCKETS_S: Final = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 
@@ -117,6 +119,16 @@ def _market_families(service: Service, oldest_ms: dict[str, int], reserves: Rese
         family = kind(f"piecework_{name}", meaning, labels=["queue"])
         for queue in market.queues.values():
             family.add_metric([queue.name], measure(queue))
+        yield family
+
+    by_member = [
+        ("logged_bytes", "About how much a member has logged.", engine.allowance.logged_bytes),
+        ("over_allowance", "Transactions turned away for a spent allowance.", engine.allowance.turned_away),
+    ]
+    for name, meaning, counts in by_member:
+        family = counter(f"piecework_{name}", meaning, labels=["member"])
+        for member, count in counts.most_common(_MOST_MEMBERS):
+            family.add_metric([member or "strangers"], count)
         yield family
 
     yield gauge("piecework_supply_tokens", "All wallets and vaults.", market.totals.supply / unit)

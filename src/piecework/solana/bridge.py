@@ -73,6 +73,7 @@ class Bridge:
             vault = await Vault.open(self._chain, self._address)
             await backing.require_backs(vault, engine.market.genesis)
             self._key, self._vault = load_key(self._node_key), vault
+        engine.witnesses = self._vault.terms.witnesses
         return self._vault
 
     def _sign(self, engine: Engine, instructions: Sequence[Instruction]) -> Envelope:

@@ -42,6 +42,10 @@ class Log:
         rows = self._query("SELECT position, time_ms, hash FROM log ORDER BY position DESC LIMIT 1")
         return rows[0] if rows else None
 
+    def size(self) -> int:
+        """The stored bytes of all entries and their history. This reads the whole log."""
+        return int(self._query("SELECT COALESCE(SUM(LENGTH(body) + LENGTH(history)), 0) FROM log")[0][0])
+
     def genesis(self) -> Genesis | None:
         first = self.entry(1)
         return first.genesis if first else None

@@ -1,15 +1,17 @@
 """Transactions that users have handed over, until they are in the log."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 from pathlib import Path
 from typing import Final
 
 from msgspec import Struct
 
+from piecework.engine.log_allowance import REFILL_BYTES_PER_S, TRANSACTION_BYTES, Budget
 from piecework.engine.requests import Request
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import short
+from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.transactions import Envelope, open_message
 from piecework.rules.market import Market
 from piecework.solana.files import read_record, write_record
@@ -44,6 +46,8 @@ class Relays:
         found = ((path, read_record(path, Relay)) for path in folder.glob("relay-*.json"))
         self.waiting = {bytes.fromhex(path.stem.removeprefix("relay-")): relay for path, relay in found if relay}
         self._held = Counter(relay.signer for relay in self.waiting.values())
+        # The server logs whatever a witness relays, so here is where a member is kept from filling its disk this way.
+        self._budgets = defaultdict[str, Budget](lambda: Budget(MIB, REFILL_BYTES_PER_S))
 
     def add(self, request: Request, now_s: int) -> None:
         if request.id in self.waiting:
@@ -62,6 +66,10 @@ class Relays:
                 f"this witness is full, so it takes at most {MOST_BYTES_WHEN_FULL:,} bytes, and this transaction has "
                 f"{request.size:,}. Send a smaller one, or try later.",
             )
+        budget = self._budgets[signer]
+        if budget.left(now_s * SECOND) <= 0:
+            raise Refused("busy", f"this witness relays {REFILL_BYTES_PER_S:,} bytes a second for a key. Try later.")
+        budget.spend(TRANSACTION_BYTES + len(request.envelope.message), now_s * SECOND)
         relay = Relay(signer, now_s, request.envelope)
         write_record(self._path(request.id), relay)
         self.waiting[request.id] = relay

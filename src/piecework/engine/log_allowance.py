@@ -1,0 +1,211 @@
+"""How much each member may add to the log, which is kept for good.
+
+A transaction that is answered has to be logged, even if it achieved nothing, or it could still commit later. So the
+only way to keep it off the disk is to answer `busy` before any rule has run. That is the engine's choice and no rule of
+the market: nothing here is stored or audited, and a new writer starts everyone afresh.
+"""
+
+import logging
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+from operator import attrgetter, countOf
+from typing import Any, Final
+
+from piecework.engine.requests import STRANGERS, Request
+from piecework.engine.settling import SETTLES, is_settling, is_taking_money_out
+from piecework.protocol import instructions as i
+from piecework.protocol.errors import Refused
+from piecework.protocol.limits import MIB, MINUTE, SECOND
+from piecework.protocol.transactions import DONE, Outcome
+from piecework.protocol.units import show_duration
+from piecework.rules.market import Market
+from piecework.store.encoding import compress, encode_compressed
+
+log = logging.getLogger("piecework.allowance")
+
+BURST_BYTES: Final = 8 * MIB
+REFILL_BYTES_PER_S: Final = 2048
+# More than either side logs for a job, or for a task, when each step is a transaction of its own.
+BYTES_PER_RESULT: Final = 4096
+# A large batch is posted long before it earns anything, so a creator may borrow this for each unclosed job or task:
+# enough to post it about ten times. Closing ends the loan and leaves the debt, so a loop of posts gains nothing.
+LOAN_BYTES_PER_JOB: Final = 1024
+# A bid, or an instruction that settles a job, with a transaction to itself.
+_LONE_INSTRUCTION_BYTES: Final = 1024
+_RESERVE_BYTES: Final = 64 * 1024
+_RESERVE_BYTES_PER_S: Final = 128
+# What the database keeps besides the message and the outcomes: a signature, hashes and index rows, and the history.
+TRANSACTION_BYTES: Final = 320
+_EVENT_BYTES: Final = 12
+_QUIET_MS: Final = 10 * MINUTE
+
+_code, _existing, _jobs = attrgetter("code"), attrgetter("existing"), attrgetter("jobs")
+_job, _task, _creator = attrgetter("job"), attrgetter("task"), attrgetter("creator")
+
+
+@dataclass(slots=True)
+class Budget:
+    """Bytes that can be spent, and that come back at a steady rate. Overspending leaves a debt to work off."""
+
+    most: int
+    per_s: int
+    # What may be spent beyond `most` for now. It is spent first and paid back last, so that when it is withdrawn, the
+    # debt blocks nothing but further loans.
+    loan: int = 0
+    _borrowed: float = 0
+    _spent: float = 0
+    _at_ms: int = 0
+
+    def left(self, now_ms: int) -> float:
+        self.earn(max(0, now_ms - self._at_ms) * self.per_s / SECOND)
+        self._at_ms = now_ms
+        return self.most - self._spent + max(0, self.loan - self._borrowed)
+
+    def spend(self, size: int, now_ms: int) -> None:
+        self.left(now_ms)
+        borrowed = min(size, max(0, self.loan - self._borrowed))
+        self._borrowed += borrowed
+        self._spent += size - borrowed
+
+    def earn(self, size: float) -> None:
+        repaid = min(size, self._spent)
+        self._spent -= repaid
+        self._borrowed = max(0, self._borrowed - (size - repaid))
+
+
+def _reserves() -> defaultdict[str, Budget]:
+    return defaultdict(lambda: Budget(_RESERVE_BYTES, _RESERVE_BYTES_PER_S))
+
+
+class LogAllowance:
+    """Charges every logged transaction to its party, and turns away a party that has spent its allowance.
+
+    Time refills an allowance slowly, and delivered results quickly. Two small reserves let a party that has spent it
+    settle its jobs and take its money out.
+    """
+
+    def __init__(self, market: Market) -> None:
+        self._market = market
+        self._unlimited = (market.genesis.operator, market.genesis.node)
+        self._budgets = defaultdict[str, Budget](lambda: Budget(BURST_BYTES, REFILL_BYTES_PER_S))
+        self._for_settling, self._for_money_out = _reserves(), _reserves()
+        # The reserve on which the latest transaction was admitted, if it needed one.
+        self._reserve: Budget | None = None
+        # A bidder that is always undercut earns nothing, so each round of bidding brings every other member some bytes
+        # that only bids can use. These are the total so far, and how much of it each party no longer has.
+        self._bid_bytes = 0
+        self._bid_bytes_gone = Counter[str]()
+        # Jobs and tasks up to these ids are older than this writer, so they bring a loan only once they are named.
+        self._last_old = {_job: market.totals.last_job, _task: market.totals.last_task}
+        # Which of them have been posted again, as one bit for each, so that a million take little memory.
+        self._posted_again = {_job: Counter[int](), _task: Counter[int]()}
+        self._warn_at_ms: dict[str, int] = {}
+        # By party, for the operator.
+        self.logged_bytes = Counter[str]()
+        self.turned_away = Counter[str]()
+
+    def admits(self, request: Request) -> bool:
+        """Call this before the rules run, with the records that the transaction names loaded."""
+        party, self._reserve = request.party, None
+        if party in self._unlimited or request.is_relayed or self._budgets[party].left(self._market.now_ms) > 0:
+            return True
+        self._reserve = self._reserve_for(request)
+        return self._reserve is not None and self._reserve.left(self._market.now_ms) > 0
+
+    def _reserve_for(self, request: Request) -> Budget | None:
+        # These go by signer, since a key that is no member can still have a wallet, from cranking.
+        signer = request.message.signer
+        if is_settling(self._market, request):
+            return self._for_settling[signer]
+        return self._for_money_out[signer] if signer in self._market.accounts and is_taking_money_out(request) else None
+
+    def turn_away(self, request: Request) -> Refused:
+        """Count and report a transaction that is not admitted, and return its answer."""
+        party, now_ms = request.party, self._market.now_ms
+        self.turned_away[party] += 1
+        who = "keys that are not members have" if party == STRANGERS else f"{party} has"
+        if now_ms >= self._warn_at_ms.get(party, 0):
+            self._warn_at_ms[party] = now_ms + _QUIET_MS
+            fields = {"event": "allowance_spent", "address": party, "logged_bytes": self.logged_bytes[party]}
+            log.warning("%s logged too much that led to no result, and will be slowed down", who, extra=fields)
+        wait = show_duration(max(1, ceil(-self._budgets[party].left(now_ms) / REFILL_BYTES_PER_S)) * SECOND)
+        return Refused(
+            "busy",
+            f"{who} logged too much that led to no result, such as refused instructions or cancelled jobs. Send this "
+            f"again in {wait}. Results, reviews, cancellations and withdrawals are still taken if they come alone.",
+        )
+
+    def charge(self, request: Request, outcomes: list[Outcome]) -> None:
+        """Call this for an admitted transaction that is logged, straight after the rules have run."""
+        budget, size = self._budgets[request.party], _stored_size(request, outcomes)
+        self.logged_bytes[request.party] += size
+        settled = unclosed = 0
+        results = Counter[str]()
+        for declared, orders, answers in _groups(request, outcomes):
+            if declared in SETTLES:
+                id_of = _job if issubclass(declared, i.OnJob) else _task
+                ids = list(map(id_of, _accepted(orders, answers)))
+                settled += len(ids)
+                old = bisect_right(sorted(ids), self._last_old[id_of])
+                unclosed += old - (len(ids) - old if declared in (i.CloseJob, i.CloseTask) else 0)
+                if declared is i.SubmitResult:
+                    results[request.party] += len(ids)
+                    results.update(map(_creator, filter(None, map(self._market.jobs.get, ids))))
+            elif declared in (i.CreateJob, i.CreateTask):
+                unclosed += self._count_posted(_job if declared is i.CreateJob else _task, answers)
+            elif declared is i.OpenBidding:
+                opened = len(_accepted(orders, answers)) * _LONE_INSTRUCTION_BYTES
+                self._bid_bytes += opened
+                self._bid_bytes_gone[request.party] += opened
+            elif declared is i.PlaceBid:
+                size -= self._take_bid_bytes(request.party, min(size, len(orders) * _LONE_INSTRUCTION_BYTES))
+
+        now_ms = self._market.now_ms
+        budget.loan = max(0, budget.loan + unclosed * LOAN_BYTES_PER_JOB)
+        budget.spend(size, now_ms)
+        for party, count in results.items():
+            self._budgets[party].earn(count * BYTES_PER_RESULT)
+        if self._reserve is not None:
+            # A job can be settled only so often, so what succeeds need not be rationed.
+            self._reserve.spend(max(0, size - settled * _LONE_INSTRUCTION_BYTES), now_ms)
+
+    def _count_posted(self, id_of: "attrgetter[Any]", answers: list[Outcome]) -> int:
+        """How many jobs, or tasks, are new, or are old ones that their creator names for the first time."""
+        count = countOf(map(_code, answers), None)
+        last_old, bits = self._last_old[id_of], self._posted_again[id_of]
+        for id in map(id_of, filter(_existing, answers)):
+            block, bit = id >> 10, 1 << (id & 1023)
+            if id > last_old or bits[block] & bit:
+                count -= 1
+            else:
+                bits[block] |= bit
+        return count
+
+    def _take_bid_bytes(self, party: str, wanted: int) -> int:
+        gone = max(self._bid_bytes_gone[party], self._bid_bytes - BURST_BYTES)
+        taken = min(wanted, self._bid_bytes - gone)
+        self._bid_bytes_gone[party] = gone + taken
+        return taken
+
+
+def _groups(request: Request, outcomes: list[Outcome]) -> Iterator[tuple[type, list[Any], list[Outcome]]]:
+    start = 0
+    for declared, orders in request.groups:
+        yield declared, orders, outcomes[start : start + len(orders)]
+        start += len(orders)
+
+
+def _accepted(orders: list[Any], answers: list[Outcome]) -> list[Any]:
+    if answers.count(DONE) == len(answers):
+        return orders
+    return [order for order, answer in zip(orders, answers, strict=True) if answer.code is None]
+
+
+def _stored_size(request: Request, outcomes: list[Outcome]) -> int:
+    """An estimate, since the log compresses whole entries. Attachments are left out: they go when their job does."""
+    claimed = sum(map(len, filter(None, map(_jobs, outcomes))))
+    compressed = len(compress(request.envelope.message)) + len(encode_compressed(outcomes))
+    return TRANSACTION_BYTES + compressed + _EVENT_BYTES * (len(outcomes) + claimed)
