@@ -8,8 +8,8 @@ the market: nothing here is stored or audited, and a new writer starts everyone 
 import logging
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from math import ceil
 from operator import attrgetter, countOf
 from typing import Any, Final
@@ -22,7 +22,7 @@ from piecework.protocol.limits import MIB, MINUTE, SECOND
 from piecework.protocol.transactions import DONE, Outcome
 from piecework.protocol.units import show_duration
 from piecework.rules.market import Market
-from piecework.store.encoding import compress, encode_compressed
+from piecework.store.encoding import compress, encode
 
 log = logging.getLogger("piecework.allowance")
 
@@ -59,13 +59,17 @@ class Budget:
     _spent: float = 0
     _at_ms: int = 0
 
+    @property
+    def owed(self) -> float:
+        return self._spent + self._borrowed
+
     def left(self, now_ms: int) -> float:
+        """Call this before `spend`, since it also credits the time that has passed."""
         self.earn(max(0, now_ms - self._at_ms) * self.per_s / SECOND)
         self._at_ms = now_ms
         return self.most - self._spent + max(0, self.loan - self._borrowed)
 
-    def spend(self, size: int, now_ms: int) -> None:
-        self.left(now_ms)
+    def spend(self, size: int) -> None:
         borrowed = min(size, max(0, self.loan - self._borrowed))
         self._borrowed += borrowed
         self._spent += size - borrowed
@@ -110,7 +114,7 @@ class LogAllowance:
     def admits(self, request: Request) -> bool:
         """Call this before the rules run, with the records that the transaction names loaded."""
         party, self._reserve = request.party, None
-        if party in self._unlimited or request.is_relayed or self._budgets[party].left(self._market.now_ms) > 0:
+        if self._budgets[party].left(self._market.now_ms) > 0 or party in self._unlimited or request.is_relayed:
             return True
         self._reserve = self._reserve_for(request)
         return self._reserve is not None and self._reserve.left(self._market.now_ms) > 0
@@ -140,37 +144,43 @@ class LogAllowance:
 
     def charge(self, request: Request, outcomes: list[Outcome]) -> None:
         """Call this for an admitted transaction that is logged, straight after the rules have run."""
-        budget, size = self._budgets[request.party], _stored_size(request, outcomes)
-        self.logged_bytes[request.party] += size
-        settled = unclosed = 0
-        results = Counter[str]()
-        for declared, orders, answers in _groups(request, outcomes):
+        party, budget = request.party, self._budgets[request.party]
+        size = _stored_size(request, outcomes, budget)
+        self.logged_bytes[party] += size
+        settled = unclosed = end = 0
+        for declared, orders in request.groups:
+            start, end = end, end + len(orders)
+            answers = outcomes[start:end]
             if declared in SETTLES:
-                id_of = _job if issubclass(declared, i.OnJob) else _task
-                ids = list(map(id_of, _accepted(orders, answers)))
-                settled += len(ids)
-                old = bisect_right(sorted(ids), self._last_old[id_of])
-                unclosed += old - (len(ids) - old if declared in (i.CloseJob, i.CloseTask) else 0)
-                if declared is i.SubmitResult:
-                    results[request.party] += len(ids)
-                    results.update(map(_creator, filter(None, map(self._market.jobs.get, ids))))
-            elif declared in (i.CreateJob, i.CreateTask):
+                accepted = _accepted(orders, answers)
+                settled += len(accepted)
+                unclosed += self._note_settled(party, declared, accepted)
+            elif declared is i.CreateJob or declared is i.CreateTask:
                 unclosed += self._count_posted(_job if declared is i.CreateJob else _task, answers)
             elif declared is i.OpenBidding:
                 opened = len(_accepted(orders, answers)) * _LONE_INSTRUCTION_BYTES
                 self._bid_bytes += opened
-                self._bid_bytes_gone[request.party] += opened
+                self._bid_bytes_gone[party] += opened
             elif declared is i.PlaceBid:
-                size -= self._take_bid_bytes(request.party, min(size, len(orders) * _LONE_INSTRUCTION_BYTES))
+                size -= self._take_bid_bytes(party, min(size, len(orders) * _LONE_INSTRUCTION_BYTES))
 
-        now_ms = self._market.now_ms
         budget.loan = max(0, budget.loan + unclosed * LOAN_BYTES_PER_JOB)
-        budget.spend(size, now_ms)
-        for party, count in results.items():
-            self._budgets[party].earn(count * BYTES_PER_RESULT)
+        budget.spend(size)
         if self._reserve is not None:
             # A job can be settled only so often, so what succeeds need not be rationed.
-            self._reserve.spend(max(0, size - settled * _LONE_INSTRUCTION_BYTES), now_ms)
+            self._reserve.spend(max(0, size - settled * _LONE_INSTRUCTION_BYTES))
+
+    def _note_settled(self, party: str, declared: type, orders: list[Any]) -> int:
+        """Credit any results. Returns the change in the number of jobs and tasks that `party` may borrow against."""
+        id_of = _job if issubclass(declared, i.OnJob) else _task
+        ids = sorted(map(id_of, orders))
+        if declared is i.SubmitResult:
+            self._budgets[party].earn(len(ids) * BYTES_PER_RESULT)
+            for creator, jobs in groupby(filter(None, map(self._market.jobs.get, ids)), _creator):
+                self._budgets[creator].earn(len(list(jobs)) * BYTES_PER_RESULT)
+        old = bisect_right(ids, self._last_old[id_of])
+        closed = len(ids) - old if declared is i.CloseJob or declared is i.CloseTask else 0
+        return old - closed
 
     def _count_posted(self, id_of: "attrgetter[Any]", answers: list[Outcome]) -> int:
         """How many jobs, or tasks, are new, or are old ones that their creator names for the first time."""
@@ -191,21 +201,17 @@ class LogAllowance:
         return taken
 
 
-def _groups(request: Request, outcomes: list[Outcome]) -> Iterator[tuple[type, list[Any], list[Outcome]]]:
-    start = 0
-    for declared, orders in request.groups:
-        yield declared, orders, outcomes[start : start + len(orders)]
-        start += len(orders)
-
-
 def _accepted(orders: list[Any], answers: list[Outcome]) -> list[Any]:
     if answers.count(DONE) == len(answers):
         return orders
     return [order for order, answer in zip(orders, answers, strict=True) if answer.code is None]
 
 
-def _stored_size(request: Request, outcomes: list[Outcome]) -> int:
+def _stored_size(request: Request, outcomes: list[Outcome], budget: Budget) -> int:
     """An estimate, since the log compresses whole entries. Attachments are left out: they go when their job does."""
     claimed = sum(map(len, filter(None, map(_jobs, outcomes))))
-    compressed = len(compress(request.envelope.message)) + len(encode_compressed(outcomes))
-    return TRANSACTION_BYTES + compressed + _EVENT_BYTES * (len(outcomes) + claimed)
+    message, answers = request.envelope.message, encode(outcomes)
+    # Compressing takes time, and a charge that is too high does no harm while most of the allowance is there.
+    if budget.owed + len(message) + len(answers) > budget.most // 4:
+        message, answers = compress(message), compress(answers)
+    return TRANSACTION_BYTES + len(message) + len(answers) + _EVENT_BYTES * (len(outcomes) + claimed)

@@ -122,7 +122,7 @@ def _market_families(service: Service, oldest_ms: dict[str, int], reserves: Rese
         yield family
 
     by_member = [
-        ("logged_bytes", "About how much a member has logged.", engine.allowance.logged_bytes),
+        ("logged_bytes", "What a member has been charged for the log.", engine.allowance.logged_bytes),
         ("over_allowance", "Transactions turned away for a spent allowance.", engine.allowance.turned_away),
     ]
     for name, meaning, counts in by_member:

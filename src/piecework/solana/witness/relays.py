@@ -69,7 +69,7 @@ class Relays:
         budget = self._budgets[signer]
         if budget.left(now_s * SECOND) <= 0:
             raise Refused("busy", f"this witness relays {REFILL_BYTES_PER_S:,} bytes a second for a key. Try later.")
-        budget.spend(TRANSACTION_BYTES + len(request.envelope.message), now_s * SECOND)
+        budget.spend(TRANSACTION_BYTES + len(request.envelope.message))
         relay = Relay(signer, now_s, request.envelope)
         write_record(self._path(request.id), relay)
         self.waiting[request.id] = relay
