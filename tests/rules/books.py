@@ -15,6 +15,7 @@ def check_books(snapshot):
         assert account["wallet"] >= 0
         assert account["escrowed"] == escrowed[address]
         assert account["unreviewed"] == sum(job["creator"] == address and job["state"] == "submitted" for job in jobs)
+        assert account["disputes_open"] == _open_disputes(job for job in jobs if job["creator"] == address)
     for worker in snapshot["workers"].values():
         _check_worker(worker, [job for job in jobs if (job["queue"], job["worker"]) == _name(worker)])
     for task in snapshot["tasks"].values():
@@ -22,11 +23,16 @@ def check_books(snapshot):
     for job in jobs:
         assert bool(job["due_ms"]) == (job["state"] in ("claimed", "submitted", "disputed"))
         assert job["retry_count"] <= job["max_retries"]
+        assert bool(job["retry_count"]) <= len(set(job["failed_by"])) == len(job["failed_by"]) <= job["retry_count"] + 1
         assert not job["task"] or job["task"] in snapshot["tasks"]
 
 
 def _name(worker):
     return worker["queue"], worker["address"]
+
+
+def _open_disputes(jobs):
+    return sum(job["state"] == "disputed" and job["creator"] != job["worker"] for job in jobs)
 
 
 def _is_bid(job):
@@ -39,6 +45,7 @@ def _check_vault(snapshot, queue):
     jobs = [job for job in snapshot["jobs"].values() if job["queue"] == name]
     tasks = [task for task in snapshot["tasks"].values() if task["queue"] == name]
     assert Counter(queue["jobs"]) == Counter(job["state"] for job in jobs)
+    assert queue["disputes_open"] == queue["jobs"]["disputed"]
     assert Counter(queue["tasks"]) == Counter(task["state"] for task in tasks)
 
     escrowed, bonds, bidding = Counter(), 0, 0
@@ -63,6 +70,7 @@ def _check_worker(worker, jobs):
     unsettled = [job["slash"] for job in jobs if job["state"] in LIVE]
     assert (worker["active"], worker["active_slash"]) == (len(active), sum(active))
     assert (worker["unsettled"], worker["unsettled_slash"]) == (len(unsettled), sum(unsettled))
+    assert worker["disputes_open"] == _open_disputes(jobs)
     assert worker["stake"] >= 0
     assert worker["registered"] or not (worker["stake"] or unsettled)
 

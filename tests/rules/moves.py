@@ -82,6 +82,7 @@ class Player:
         pick = self._pick
         shared = {"queue": pick(QUEUES), "kind": pick("ab"), "timeout_ms": pick([1000, 3000])}
         shared |= {"idempotency_key": pick([None, "x"]), "payload_hash": pick([None, HASH])}
+        shared |= {"workers": self._some_traders(3) or None, "exclude": self._some_traders(1)}
         if with_task and pick([True, False]):
             task = {
                 "price": self._amount(),
@@ -91,11 +92,17 @@ class Player:
             }
             return pick(TRADERS), "create_task", shared | task
         job = {"reward": self._amount(), "max_retries": pick([0, 1, 2]), "not_before": pick([0, 0, now + 500])}
-        return pick(TRADERS), "create_job", shared | job
+        return pick(TRADERS), "create_job", shared | job | {"newcomer_limit": pick([None, 1, 2])}
+
+    def _some_traders(self, count):
+        """Mostly none."""
+        return [self._addresses[name] for name in self._random.sample(TRADERS, self._pick([0, 0, 0, count]))]
 
     def _housekeeping(self):
         pick, trader, queue, amount = self._pick, self._pick(TRADERS), {"queue": self._pick(QUEUES)}, self._amount()
         someone, mostly = self._addresses[pick([*TRADERS, *ARBITERS])], pick([True, True, True, False])
+        claim = {"limit": 3, "kinds": pick([None, ["a"]]), "avoid": self._some_traders(1)}
+        claim["avoid_kinds"] = [[address, "a"] for address in self._some_traders(2)]
         return pick(
             [
                 ("operator", "mint", {"to": someone, "amount": amount if mostly else 2**64 - 1}),
@@ -111,7 +118,7 @@ class Player:
                 (trader, "withdraw_stake", queue | {"amount": pick([amount, 950])}),
                 (trader, "deregister_worker", queue),
                 (trader, "set_block", {"worker": self._addresses[pick(EVERYONE)], "blocked": not mostly}),
-                *[(trader, "claim_job", queue | {"limit": 3, "kinds": pick([None, ["a"]])})] * 2,
+                *[(trader, "claim_job", queue | claim)] * 4,
             ]
         )
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import piecework
+from piecework.audit import Auditor, sources
 from piecework.protocol.errors import Code
 from piecework.protocol.instructions import INSTRUCTIONS
 from piecework.protocol.limits import DAY
@@ -24,6 +25,8 @@ TERMS = st.fixed_dictionaries(
         "min_stake": st.sampled_from([100, 0, 900]),
         "job_rent": st.sampled_from([7, 0]),
         "slash_cap_bps": st.sampled_from([100_000, None, 5000]),
+        "lapse_cap_bps": st.sampled_from([100_000, None, 1000]),
+        **dict.fromkeys(("fair_share", "others_first"), st.sampled_from([True, False])),
         "retry_backoff_ms": st.sampled_from([300, 0]),
         **dict.fromkeys(("slash_rate_bps", "crank_reward_bps", "fail_slash_bps", "dispute_bond_bps", "fee_bps"), RATES),
     }
@@ -38,6 +41,7 @@ class Play(RuleBasedStateMachine):
         self.addresses = {name: self.box.key(name).address for name in EVERYONE}
         self.state = self.box.snapshot()
         self.random = None
+        self.blocks = set()
 
     @initialize(terms=st.tuples(TERMS, TERMS), random=st.randoms(use_true_random=True))
     def open_the_market(self, terms, random):
@@ -72,6 +76,13 @@ class Play(RuleBasedStateMachine):
         self.reached |= {op, *((noun, it["state"]) for noun in ("jobs", "tasks") for it in after[noun].values())}
 
         check_books(after)
+        if op == "set_block":
+            (self.blocks.add if fields["blocked"] else self.blocks.discard)((signer, fields["worker"]))
+        for id, job in after["jobs"].items():
+            if job["worker"] and job["worker"] != before["jobs"].get(id, {}).get("worker"):
+                work = after["tasks"].get(job["task"], job)
+                assert signer in (work["workers"] or [signer]) and signer not in work["exclude"]
+                assert (job["creator"], signer) not in self.blocks and job["creator"] not in fields.get("avoid", ())
         assert after["supply"] - before["supply"] == {"mint": 1, "burn": -1}.get(op, 0) * fields.get("amount", 0)
         for address, wallet in before["wallets"].items():
             assert address == signer or after["wallets"][address] >= wallet, "only its owner takes from a wallet"
@@ -94,6 +105,7 @@ class Play(RuleBasedStateMachine):
                 assert not any(self.state["vaults"].values())
                 for address in self.addresses.values():
                     self.check_history(address)
+                self.check_replay()
 
     def leave_alone(self, name):
         """Nobody else signs anything, and only what this key is a party to is touched."""
@@ -114,6 +126,11 @@ class Play(RuleBasedStateMachine):
             self.send(name, "deregister_worker", {"queue": queue})
         assert not self.state["accounts"].get(me, {}).get("escrowed")
         assert not any(me in stakes for stakes in self.state["stakes"].values())
+
+    def check_replay(self):
+        """The market has restarted many times, and the audit never does."""
+        operator = self.box.client("operator")
+        sources.audit(sources.served_source(operator.genesis, operator.read), Auditor(), [], lambda _: None)
 
     def check_history(self, address):
         wallet, after = 0, 0

@@ -17,8 +17,9 @@ from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_LIFETIME_MS
 from piecework.protocol.log import NO_ENTRY, Entry, Logged, Snapshot, StoredEntry, entry_hash
 from piecework.protocol.records import Genesis
-from piecework.protocol.transactions import MALFORMED, Message, open_message, read_instructions, transaction_id
+from piecework.protocol.transactions import MALFORMED, Message, open_message, transaction_id
 from piecework.rules.market import Market
+from piecework.rules.versions import EARLIER_VERSIONS, read_logged, with_history_of
 from piecework.store.encoding import decompress, encode, encode_compressed
 from piecework.store.log import decode_entry
 
@@ -34,6 +35,8 @@ class _State(Struct):
     not_rerun: int = 0
     # Whether the records are the state at `position`. They are not after an entry that could not be run again.
     in_step: bool = True
+    # Whether the records have what version 1 did not store. They do not, if its release saved them.
+    has_history: bool = False
 
 
 class _Saved(Struct):
@@ -45,7 +48,7 @@ class _Saved(Struct):
 
 
 def _whole(market: Market) -> Delta:
-    return Delta(market.totals, market.accounts, market.queues, market.workers, {**market.jobs}, {**market.tasks})
+    return replace(market.standing_records(), jobs={**market.jobs}, tasks={**market.tasks})
 
 
 class Auditor:
@@ -55,7 +58,7 @@ class Auditor:
     market: Market
 
     def __init__(self) -> None:
-        self._state = _State()
+        self._state = _State(has_history=True)
         self._unexpired: deque[tuple[int, bytes]] = deque()
         self._seen: set[bytes] = set()
         # The ids of the transactions that have no expiry.
@@ -84,11 +87,18 @@ class Auditor:
         """Whether `market` is the state at `position`."""
         return self._state.in_step
 
+    @property
+    def awaits_upgrade(self) -> bool:
+        """Whether the market's own records may still be as an earlier release stored them."""
+        return self._state.rules in EARLIER_VERSIONS
+
     def check(self, stored: StoredEntry) -> Entry:
         state = self._state
         entry = self._linked(stored)
         messages = [self._signed(entry, logged) for logged in entry.transactions]
-        if entry.rules != rules.VERSION:
+        if entry.rules < state.rules:
+            raise self.failure(f"it goes back from version {state.rules} of the rules to version {entry.rules}.")
+        if not rules.can_run(entry.rules):
             state.not_rerun += 1
             state.in_step = False
         elif entry.snapshot is not None:
@@ -151,7 +161,7 @@ class Auditor:
         market = self.market
         market.advance(entry.time_ms)
         for logged, message in zip(entry.transactions, messages, strict=True):
-            outcomes = rules.apply(market, message.signer, read_instructions(logged.message, message))
+            outcomes = rules.apply(market, message.signer, read_logged(entry.rules, logged.message, message))
             if outcomes == logged.outcomes:
                 continue
             # The wording of a refusal is no part of the rules.
@@ -163,7 +173,7 @@ class Auditor:
                     f"{msgspec.to_builtins(claimed[at : at + 1])} and the rules give {msgspec.to_builtins(given[at])}."
                 )
         effects = market.take_effects()
-        market.book.fresh.clear()
+        market.take_openings()
         if encode(effects.events) != history:
             raise self.failure("its history, from which timelines and statements are made, is not what the rules give.")
         self._holdings.update(effects.delta)
@@ -182,10 +192,14 @@ class Auditor:
             return
         stated = self._rebuilt(self.market.genesis, self._snapshot, entry.time_ms)
         self._snapshot = []
-        if self.in_step and _whole(stated) != _whole(self.market):
+        given, claimed = _whole(self.market), _whole(stated)
+        for field in () if self._state.has_history else ("accounts", "queues", "workers", "jobs"):
+            own, theirs = getattr(given, field), getattr(claimed, field)
+            setattr(given, field, {name: with_history_of(theirs.get(name), record) for name, record in own.items()})
+        if self.in_step and claimed != given:
             raise self.failure("its snapshot is not the state that the entries before it give.")
         self._adopt(stated)
-        self._state.in_step = True
+        self._state.in_step = self._state.has_history = True
         self._require_conservation()
         if complaint := vault_complaint(stated):
             raise self.failure(f"in its snapshot, {complaint}")

@@ -13,7 +13,8 @@ from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Ledger
 from piecework.rules.market import Market
-from piecework.store.store import Store
+from piecework.rules.versions import with_history_of
+from piecework.store.store import RECORD_KINDS, Store
 
 _KEYS_PER_QUERY: Final = 10_000
 
@@ -26,7 +27,7 @@ def compare_served(auditor: Auditor, ledger: Ledger) -> None:
         {queue.name: queue for queue in ledger.queues},
         {worker_key(worker.queue, worker.address): worker for worker in ledger.workers},
     )
-    _raise_first(auditor, _balance_complaints(auditor.market, served))
+    _raise_first(auditor, _balance_complaints(auditor, served, ("account", "queue", "worker")))
 
 
 def compare_stored(auditor: Auditor, store: Store) -> None:
@@ -39,12 +40,13 @@ def _raise_first(auditor: Auditor, complaints: Iterator[str]) -> None:
         raise AuditFailure(auditor.position, complaint)
 
 
-def _balance_complaints(market: Market, found: Delta) -> Iterator[str]:
+def _balance_complaints(auditor: Auditor, found: Delta, kinds: Iterable[str]) -> Iterator[str]:
+    market = auditor.market
     if complaint := vault_complaint(market):
         yield complaint
-    yield from _differences("account", market.accounts, found.accounts.items())
-    yield from _differences("queue", market.queues, found.queues.items())
-    yield from _differences("worker", market.workers, found.workers.items())
+    for kind in kinds:
+        field, _ = RECORD_KINDS[kind]
+        yield from _record_differences(auditor, kind, getattr(market, field), getattr(found, field).items())
     yield from _differences("market's", {"totals": market.totals}, [("totals", found.totals)])
 
 
@@ -58,8 +60,8 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         stored.install(pending.delta)
         jobs |= pending.delta.jobs
         tasks |= pending.delta.tasks
-    yield from _balance_complaints(market, Delta(stored.totals, stored.accounts, stored.queues, stored.workers))
-    yield from _differences("job", market.jobs, _current(store.jobs.checked(market.jobs), jobs))
+    yield from _balance_complaints(auditor, stored.standing_records(), RECORD_KINDS)
+    yield from _record_differences(auditor, "job", market.jobs, _current(store.jobs.checked(market.jobs), jobs))
     yield from _differences("task", market.tasks, _current(store.tasks.checked(market.tasks), tasks))
     keys = list(market.keys)
     for start in range(0, len(keys), _KEYS_PER_QUERY):
@@ -86,6 +88,14 @@ def _attachment_hashes(market: Market) -> dict[Role, dict[int, bytes]]:
         "reasons": {job.id: job.reason_hash for job in jobs if job.reason_hash},
         "task_payloads": {task.id: task.payload_hash for task in market.tasks.values() if task.payload_hash},
     }
+
+
+def _record_differences(
+    auditor: Auditor, noun: str, expected: Mapping[Any, Any], found: Iterable[tuple[Any, Any]]
+) -> Iterator[str]:
+    if auditor.awaits_upgrade:
+        found = ((name, with_history_of(expected.get(name), record)) for name, record in found)
+    return _differences(noun, expected, found)
 
 
 def _differences(noun: str, expected: Mapping[Any, Any], found: Iterable[tuple[Any, Any]]) -> Iterator[str]:

@@ -23,7 +23,7 @@ EVENTS: Final = {
     "crank_reward": "got the crank's share of the slash",
     "slash_award": "was awarded the slash",
     "bond_award": "was awarded the bond",
-    "dispute_split": "got half of the reward back, as nobody ruled",
+    "dispute_split": "got half or more of the reward back, as nobody ruled",
     "closed": "closed the job, and got the rent back",
     "task_created": "created the task, and put up the rent",
     "bidding_opened": "put up the escrow for every seat",

@@ -18,7 +18,7 @@ from piecework.rules.market import Market
 from piecework.store.log import job_subject, task_subject
 from piecework.store.packed_table import blocks
 from piecework.store.pending import CommittedTransaction
-from piecework.store.store import Store
+from piecework.store.store import RECORD_KINDS, Store
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -75,6 +75,8 @@ class Checkpointer:
             delta.accounts |= changed.accounts
             delta.queues |= changed.queues
             delta.workers |= changed.workers
+            delta.relations |= changed.relations
+            delta.activity |= changed.activity
             ids = list(filter(self.jobs.__contains__, changed.jobs))
             self.jobs.difference_update(ids)
             delta.jobs.update(zip(ids, map(market.jobs.get, ids), strict=True))
@@ -89,9 +91,9 @@ class Checkpointer:
         if not position:
             return
         # A delta that was read during recovery has old copies of these, so take the current ones.
-        delta.accounts = {name: market.accounts[name] for name in delta.accounts}
-        delta.queues = {name: market.queues[name] for name in delta.queues}
-        delta.workers = {name: market.workers[name] for name in delta.workers}
+        for field, _ in RECORD_KINDS.values():
+            current = getattr(market, field)
+            setattr(delta, field, {name: current[name] for name in getattr(delta, field)})
         rows = self._store.checkpoint(position, delta, transactions, subjects)
         self._is_packed = 10 * rows < len(delta.jobs) + len(delta.tasks)
         self._forget(delta)

@@ -22,10 +22,11 @@ from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.samples import Samples
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
+from piecework.engine.takers import RecentClaims
 from piecework.engine.waiting import WaitingClaims
 from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.instructions import Resume
+from piecework.protocol.instructions import ClaimJob, Resume
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, MIB, SECOND
 from piecework.protocol.records import Genesis
@@ -74,6 +75,7 @@ class Engine:
             self._crank = None if settings.sandbox else Crank(self.market)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
+        self.recent_claims = RecentClaims(self.market, self.waiting)
         self.allowance = LogAllowance(self.market)
         # The vault's witnesses. What they relay has to be logged whatever its signer's allowance, or the vault freezes.
         self.witnesses: Collection[str] = ()
@@ -205,6 +207,8 @@ class Engine:
         requests = self._take_requests(answers)
         crank_lag_ms = self._run_crank()
         with writer.loader.preload(requests):
+            # A job that has just reopened goes to those who have waited, and not to a claim that was timed for it.
+            self._serve_waiting_claims(answers)
             for request in requests:
                 self._apply(request, answers)
             self._serve_waiting_claims(answers)
@@ -282,6 +286,9 @@ class Engine:
             answers.append((request, self.allowance.turn_away(request)))
             return
         outcomes = rules.apply(self.market, signer, request.orders)
+        for declared, group in request.groups:
+            for order in group if declared is ClaimJob else ():
+                self.recent_claims.note(signer, order)
         if claim is not None and outcomes[0].jobs == []:
             wait_ms = min(request.envelope.wait_ms, request.message.expires_ms + 5 - self.market.now_ms)
             self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._stop_waiting, request))
@@ -297,22 +304,16 @@ class Engine:
 
     def _serve_waiting_claims(self, answers: Answers) -> None:
         market = self.market
-        fresh, market.book.fresh = market.book.fresh, set()
-        for queue, kind in fresh if self.waiting else ():
-            best = next(market.book.best_first(queue, [kind], 0, market.now_ms), None)
-            for request in self.waiting.wanting(queue, kind, best.reward) if best else ():
-                message = request.message
-                if message.expires_ms < market.now_ms:
-                    continue
-                if not self.allowance.admits(request):
-                    self._stop_waiting(request)
-                    continue
-                outcomes = rules.apply(market, message.signer, request.orders)
-                if outcomes[0].jobs != []:
-                    self.waiting.remove(request)
-                    answers.append((request, self._include(request, outcomes)))
-                    if not any(market.book.best_first(queue, [kind], 0, market.now_ms)):
-                        break
+        for request in self.waiting.to_try(market):
+            if request.message.expires_ms < market.now_ms:
+                continue
+            if not self.allowance.admits(request):
+                self._stop_waiting(request)
+                continue
+            outcomes = rules.apply(market, request.message.signer, request.orders)
+            if outcomes[0].jobs != []:
+                self.waiting.remove(request)
+                answers.append((request, self._include(request, outcomes)))
 
     def _answer(self, request: Request, answer: Decision | Exception) -> None:
         del self._requests[request.id]

@@ -24,6 +24,7 @@ def recover(store: Store, genesis: Genesis) -> tuple[Market, list[Commit]]:
                 job.timeout_ms = shared(job.timeout_ms, job.timeout_ms)
                 job.review_ms = shared(job.review_ms, job.review_ms)
                 job.created_ms = shared(job.created_ms, job.created_ms)
+                job.workers, job.exclude = shared(job.workers, job.workers), shared(job.exclude, job.exclude)
                 market.jobs[job.id] = job
     for tasks in store.tasks.scan("activity", "live"):
         market.tasks.update((task.id, task) for task in tasks)

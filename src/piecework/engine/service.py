@@ -104,9 +104,9 @@ class Service:
                 )
                 return r.LogPage(entries=[entry for entry in entries if entry.position <= head.position], head=head)
         with self.engine.serving():
-            return self._from_memory(query)
+            return self._from_memory(query, reader)
 
-    def _from_memory(self, query: q.Query[Any]) -> r.Reply:
+    def _from_memory(self, query: q.Query[Any], reader: str | None) -> r.Reply:
         market = self._market
         match query:
             case q.GetMarket():
@@ -133,7 +133,7 @@ class Service:
             case q.ListWorkers():
                 return self._workers(query)
             case q.CountTakers():
-                return r.Takers(waiting=self.engine.waiting.count(query.queue, query.kind, query.reward))
+                return self.engine.recent_claims.takers(query, reader or "", self.engine.clock.now_ms())
         assert isinstance(query, q.GetLedger)
         return r.Ledger(
             totals=market.totals,

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from piecework import rules
 from piecework.engine.clock import Clock
+from piecework.engine.upgrade import upgrade_records
 from piecework.engine.writer import Writer
 from piecework.protocol.delta import Delta
 from piecework.protocol.log import Snapshot
 from piecework.rules.market import Market
+from piecework.rules.versions import EARLIER_VERSIONS
 from piecework.store.store import Store
 
 
@@ -19,11 +21,13 @@ def log_snapshot_if_rules_changed(store: Store, market: Market, writer: Writer, 
     # If it kept the time of the entry before it, witnesses would reject it as backdated.
     market.advance(clock.now_ms())
     writer.checkpointer.write_all()
+    if last.rules in EARLIER_VERSIONS:
+        upgrade_records(store, market, writer)
     part = 0
     for records in _numbered_records(store, market):
         writer.commit(Snapshot(part, False, records))
         part += 1
-    writer.commit(Snapshot(part, True, Delta(market.totals, market.accounts, market.queues, market.workers)))
+    writer.commit(Snapshot(part, True, market.standing_records()))
 
 
 def _numbered_records(store: Store, market: Market) -> Iterator[Delta]:

@@ -7,7 +7,8 @@ from piecework.protocol.limits import MAX_INLINE_BYTES
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Records
 from piecework.rules.market import Market
-from piecework.rules.workers import has_access
+from piecework.rules.matching import is_blocked, is_welcome
+from piecework.rules.workers import has_access, may_work
 
 
 class Viewer:
@@ -49,14 +50,20 @@ class Viewer:
 
     def _sees_payload(self, job: Job) -> bool:
         if job.worker == self._address:
-            holds = job.state in ("claimed", "submitted", "disputed")
-            return holds or (job.state != "cancelled" and self._has_access(job.queue)) or job.creator == job.worker
+            if job.state in ("claimed", "submitted", "disputed") or job.creator == job.worker:
+                return True
+            queue, worker = self._market.queues[job.queue], self._market.workers[worker_key(job.queue, job.worker)]
+            is_shut_out = not has_access(queue, worker) or is_blocked(self._market, job.creator, job.worker)
+            return job.state != "cancelled" and not is_shut_out
         return job.creator == self._address or self._judges(job)
 
     def _sees_task_payload(self, task: Task) -> bool:
         if task.creator == self._address or (task.contested and self._arbitrates(task.queue)):
             return True
-        return task.state == "accepting_bids" and self._has_access(task.queue, registered=True)
+        worker = self._market.workers.get(worker_key(task.queue, self._address))
+        if task.state != "accepting_bids" or worker is None:
+            return False
+        return may_work(self._market.queues[task.queue], worker) and is_welcome(self._market, task, self._address)
 
     def _is_involved(self, job: Job) -> bool:
         return job.worker == self._address or self._judges(job)
@@ -68,9 +75,3 @@ class Viewer:
 
     def _arbitrates(self, queue: str) -> bool:
         return self._address in self._market.queues[queue].terms.arbiters
-
-    def _has_access(self, queue: str, *, registered: bool = False) -> bool:
-        worker = self._market.workers.get(worker_key(queue, self._address))
-        if worker is None or (registered and not worker.registered):
-            return False
-        return has_access(self._market.queues[queue], worker)

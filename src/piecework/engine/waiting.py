@@ -1,12 +1,15 @@
 """Claims that found no job and wait for one."""
 
 from asyncio import TimerHandle
-from collections import Counter
+from collections.abc import Iterator
 from typing import Final
 
 from piecework.engine.requests import Request
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import ClaimJob
+from piecework.rules.book import Lane
+from piecework.rules.market import Market
+from piecework.rules.matching import Claimant
 
 MOST_PER_SIGNER: Final = 2048
 
@@ -23,18 +26,18 @@ class WaitingClaims:
     def __init__(self) -> None:
         self._waiting: dict[Request, tuple[ClaimJob, TimerHandle]] = {}
         self._by_interest: dict[Interest, dict[Request, ClaimJob]] = {}
-        self._per_signer: Counter[str] = Counter()
+        self._by_signer: dict[str, dict[Request, None]] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def require_room(self, signer: str) -> None:
-        if self._per_signer[signer] >= MOST_PER_SIGNER:
+        if len(self._by_signer.get(signer, ())) >= MOST_PER_SIGNER:
             raise Refused("busy", f"this key has {MOST_PER_SIGNER} claims waiting already.")
 
     def add(self, request: Request, claim: ClaimJob, timer: TimerHandle) -> None:
         self._waiting[request] = (claim, timer)
-        self._per_signer[request.message.signer] += 1
+        self._by_signer.setdefault(request.message.signer, {})[request] = None
         for interest in _interests(claim):
             self._by_interest.setdefault(interest, {})[request] = claim
 
@@ -44,20 +47,38 @@ class WaitingClaims:
             return False
         claim, timer = self._waiting.pop(request)
         timer.cancel()
-        self._per_signer[request.message.signer] -= 1
+        del self._by_signer[request.message.signer][request]
         for interest in _interests(claim):
             del self._by_interest[interest][request]
             if not self._by_interest[interest]:
                 del self._by_interest[interest]
         return True
 
-    def wanting(self, queue: str, kind: str, reward: int) -> list[Request]:
-        return [
-            request
-            for interest in ((queue, kind), (queue, None))
-            for request, claim in self._by_interest.get(interest, {}).items()
-            if claim.min_reward <= reward
-        ]
+    def for_kind(self, queue: str, kind: str) -> list[tuple[Request, ClaimJob]]:
+        interests = self._by_interest
+        return [*interests.get((queue, kind), {}).items(), *interests.get((queue, None), {}).items()]
 
-    def count(self, queue: str, kind: str, reward: int) -> int:
-        return len(self.wanting(queue, kind, reward))
+    def to_try(self, market: Market) -> Iterator[Request]:
+        """The claims that may now find a job. Apply each before asking for the next."""
+        lanes, admitted = market.take_openings()
+        if not self._waiting:
+            return
+        # Accounts that have failed one of these jobs come last, since a claim takes all that it can.
+        failed = {address for lane in lanes for address in lane.failed_by}
+        for have_failed in (False, True) if failed else (False,):
+            for lane in lanes:
+                yield from self._takers_of(market, lane, failed, have_failed=have_failed)
+        for address in admitted:
+            yield from list(self._by_signer.get(address, ()))
+
+    def _takers_of(self, market: Market, lane: Lane, failed: set[str], *, have_failed: bool) -> Iterator[Request]:
+        job = market.book.best_in(lane, market.now_ms)
+        for request, claim in self.for_kind(job.queue, job.kind) if job else ():
+            signer = request.message.signer
+            if job is None:
+                return
+            if (signer in failed) != have_failed or job.reward < claim.min_reward:
+                continue
+            if Claimant(market, market.queues[job.queue], signer, claim).may_take(job):
+                yield request
+                job = market.book.best_in(lane, market.now_ms)

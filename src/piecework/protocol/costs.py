@@ -34,6 +34,17 @@ def dispute_bond(reward: int, terms: Terms) -> int:
     return share(reward, terms.dispute_bond_bps)
 
 
+def lapse_pay(job: Job, terms: Terms, stake: int, paid_before: int) -> int:
+    """What a dispute with no ruling pays the worker: half of the reward, as far as the queue's cap allows.
+
+    `paid_before` is the worker's `lapse_pay`.
+    """
+    half = job.reward - job.reward // 2
+    if terms.lapse_cap_bps is None:
+        return half
+    return max(0, min(half, min(stake, share(job.slash, terms.lapse_cap_bps)) - paid_before))
+
+
 def most_for_job(reward: int, terms: Terms) -> Cost:
     """The worst case is a dispute that the creator loses."""
     return Cost(reward + dispute_bond(reward, terms), terms.job_rent)
@@ -49,7 +60,7 @@ def cost_of(job: Job, terms: Terms) -> int:
     if job.state not in ("expired", "cancelled"):
         return job.reward + job.bond
     if job.contested and sum(not vote.worker_wins for vote in job.votes) < terms.arbiter_threshold:
-        # The arbiters did not rule, so the reward was split.
+        # The arbiters did not rule. The job does not say whether the cap kept the worker's part below a half.
         return job.reward - job.reward // 2
     return 0
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from piecework.protocol.records import Account, Job, Queue, Relation, Task, Totals, Worker
+from piecework.protocol.records import Account, Activity, Job, Queue, Relation, Task, Totals, Worker
 
 
 class Delta(Struct):
@@ -20,6 +20,7 @@ class Delta(Struct):
     keys: dict[str, int] = {}
     freed_keys: list[str] = []
     relations: dict[str, Relation] = {}
+    activity: dict[str, Activity] = {}
 
 
 def worker_key(queue: str, address: str) -> str:

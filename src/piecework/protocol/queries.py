@@ -93,7 +93,7 @@ class GetLedger(Query[replies.Ledger], frozen=True):
 
 
 class CountTakers(Query[replies.Takers], frozen=True):
-    """How many idle workers would take a job of this kind and reward."""
+    """Who would take a job of this kind and reward from the reader, now or soon."""
 
     path = "/v1/takers"
 

@@ -9,6 +9,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from piecework.protocol.fields import Address, Amount, Hash
+from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.units import Token
 
 JobState = Literal["open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"]
@@ -154,6 +155,24 @@ class Relation(Struct, array_like=True, gc=False):
     # Submitted or disputed.
     undecided: int = 0
     completed: int = 0
+
+
+class PastClaim(Struct, array_like=True, frozen=True, gc=False):
+    time_ms: int
+    claim: ClaimJob
+
+
+class Activity(Struct, array_like=True, gc=False):
+    """What an account has lately done in a queue, as far as it decides who gets the next job.
+
+    `turns` has, for the last few kinds of its jobs that were taken, the queue's count of claims just afterwards.
+    `claims` are its own latest that took a job, timed on the market's clock less its outages.
+    """
+
+    queue: str
+    address: Address
+    turns: dict[str, int]
+    claims: list[PastClaim]
 
 
 class Vote(Struct, array_like=True, frozen=True, gc=False):

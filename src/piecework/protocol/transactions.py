@@ -94,6 +94,8 @@ _decode_instruction = msgspec.msgpack.Decoder(AnyInstruction).decode
 _decode_well_formed = msgspec.msgpack.Decoder(_WellFormed).decode
 _decode_message = msgspec.msgpack.Decoder(Message).decode
 _decode_json_message = msgspec.json.Decoder(Message).decode
+_decode_fields = msgspec.msgpack.Decoder(dict[str, Raw]).decode
+_decode_json_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def transaction_id(message: bytes) -> bytes:
@@ -108,14 +110,19 @@ def sign(key: Key, market: str, expires_ms: int | None, instructions: Sequence[I
     return Envelope(message, key.sign(SIGNING_PREFIX + transaction_id(message)))
 
 
+def read_message(message: bytes) -> Message:
+    """The message, with no check of who signed it."""
+    try:
+        return _decode_json_message(message) if _is_json(message) else _decode_message(message)
+    except MALFORMED as error:
+        raise Refused("invalid", f"the message is malformed: {str(error)[:300]}") from None
+
+
 def open_message(message: bytes, signature: bytes, market: str) -> Message:
     """The message, if its signer signed exactly these bytes for this market."""
     if len(message) > MAX_MESSAGE_BYTES:
         raise Refused("too_large", f"a message has at most 2 MiB, not {len(message):,} bytes. Send it in parts.")
-    try:
-        opened = _decode_json_message(message) if _is_json(message) else _decode_message(message)
-    except MALFORMED as error:
-        raise Refused("invalid", f"the message is malformed: {str(error)[:300]}") from None
+    opened = read_message(message)
     if not is_signed(opened.signer, SIGNING_PREFIX + transaction_id(message), signature):
         raise Refused("bad_signature", f"{opened.signer} did not sign this message.")
     if opened.market != market:
@@ -137,6 +144,11 @@ def read_instructions(message: bytes, opened: Message) -> list[Instruction | Out
         except (Refused, *MALFORMED) as error:
             instructions.append(Outcome(code="invalid", message=str(error)[:300]))
     return instructions
+
+
+def fields_sent(message: bytes, instruction: Raw) -> dict[str, Raw]:
+    """The fields that a well-formed instruction of `message` spells out, as against those left to their defaults."""
+    return _decode_json_fields(instruction) if _is_json(message) else _decode_fields(instruction)
 
 
 def build(op: object, fields: Mapping[str, Any], *, amounts_as_text: bool = False) -> Instruction:

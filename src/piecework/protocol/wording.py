@@ -34,6 +34,10 @@ def describe_vault(queue: Queue, token: Token) -> str:
 def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], object] = str) -> dict[str, str]:
     """Every term, by its label."""
     cap = "" if terms.slash_cap_bps is None else f", and at most {_percent(terms.slash_cap_bps)} of the reward"
+    lapse_cap = ""
+    if terms.lapse_cap_bps is not None:
+        most = _percent(terms.lapse_cap_bps)
+        lapse_cap = f", and in all at most its stake or {most} of the slash, beyond what it has since earned"
     return {
         **{f"arbiter {number}": str(show_address(arbiter)) for number, arbiter in enumerate(terms.arbiters, 1)},
         "votes needed": str(terms.arbiter_threshold),
@@ -47,7 +51,10 @@ def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], obj
         "min timeout": show_duration(terms.min_timeout_ms),
         "review": f"{show_duration(terms.review_ms)}, after which an undisputed result is paid",
         "arbitration": show_duration(terms.arbitration_ms),
+        "no ruling": f"the worker gets half of the reward{lapse_cap}",
         "retry back-off": show_duration(terms.retry_backoff_ms),
+        "retries": "go to other workers first" if terms.others_first else "go to any worker",
+        "fair share": "at equal reward, creators take turns" if terms.fair_share else "no",
         "invite only": "yes" if terms.invite_only else "no",
     }
 

@@ -11,6 +11,7 @@ from piecework.protocol.transactions import Outcome
 from piecework.rules import bidding, claims, disputes, jobs, matching, money, queues, tasks, workers
 from piecework.rules.bulk import ByQueue, InBulk, OneByOne
 from piecework.rules.market import Market
+from piecework.rules.versions import EARLIER_VERSIONS
 
 # Raise this with any change that could give another outcome, event or record for the same log.
 VERSION: Final = 2
@@ -27,6 +28,11 @@ def _rule(op: str) -> Rule:
 
 _RULES: Final[dict[type, Rule]] = {declared: _rule(op) for op, declared in INSTRUCTIONS.items()}
 _RULES[Outcome] = OneByOne(lambda market, signer, refusal: refusal)
+
+
+def can_run(version: int) -> bool:
+    """Whether these rules give the entries of that version their outcomes and events."""
+    return version == VERSION or version in EARLIER_VERSIONS
 
 
 def apply(market: Market, signer: str, orders: list[Instruction | Outcome]) -> list[Outcome]:

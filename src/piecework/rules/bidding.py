@@ -24,6 +24,7 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
+from piecework.rules.matching import require_welcome
 from piecework.rules.settlement import bind, start, unbind, worker_of
 from piecework.rules.workers import registered_worker, require_access, require_room
 
@@ -61,6 +62,7 @@ def place_bid(market: Market, signer: str, order: PlaceBid) -> Outcome:
     require_in_time(market, task, "bidding window")
     worker = registered_worker(market, queue, signer)
     require_access(queue, worker)
+    require_welcome(market, task, signer)
     if signer in task.delivered:
         raise Refused("already_delivered", f"{short(signer)} has submitted a result for task {task.id} already.")
 

@@ -22,38 +22,52 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
-from piecework.rules.settlement import bind, deactivate, expire, lots, start, take_slash, unbind, worker_of
+from piecework.rules.matching import Claimant
+from piecework.rules.settlement import (
+    bind,
+    count_undecided,
+    deactivate,
+    expire,
+    lots,
+    start,
+    take_slash,
+    unbind,
+    worker_of,
+)
 from piecework.rules.workers import registered_worker, require_access, require_room
 
 
 def claim_job(market: Market, signer: str, order: ClaimJob) -> Outcome:
     if order.job is not None:
-        return _claim_one(market, signer, market.job(order.job), order.holder)
+        return _claim_one(market, signer, market.job(order.job), order)
     assert order.queue is not None
     queue = market.queue(order.queue)
-    worker = _claimant(market, queue, signer)
+    worker = _ready_worker(market, queue, signer)
 
-    offers = market.book.best_first(queue.name, order.kinds, order.min_reward, market.now_ms)
+    claimant = Claimant(market, queue, signer, order)
+    offers = market.book.best_first(claimant, market.now_ms)
     if claimed := bind(queue, worker, islice(offers, order.limit), order.holder):
+        claimant.note_taken(claimed)
         start(market, queue, claimed)
     return Outcome(jobs=[job.id for job in claimed])
 
 
-def _claim_one(market: Market, signer: str, job: Job, holder: str | None) -> Outcome:
+def _claim_one(market: Market, signer: str, job: Job, order: ClaimJob) -> Outcome:
     require_standalone(job)
     if job.state != "open":
         raise wrong_state(job, "open")
     queue = market.queue(job.queue)
-    worker = _claimant(market, queue, signer)
+    worker = _ready_worker(market, queue, signer)
     if market.now_ms < job.not_before:
         raise Refused("too_early", f"job {job.id} can be claimed in {show_duration(job.not_before - market.now_ms)}.")
+    Claimant(market, queue, signer, order).require(job)
 
-    start(market, queue, bind(queue, worker, [job], holder))
-    market.book.abandon(market.now_ms)
+    start(market, queue, bind(queue, worker, [job], order.holder))
+    market.book.abandon()
     return Outcome(jobs=[job.id])
 
 
-def _claimant(market: Market, queue: Queue, signer: str) -> Worker:
+def _ready_worker(market: Market, queue: Queue, signer: str) -> Worker:
     require_unpaused(queue)
     worker = registered_worker(market, queue, signer)
     require_access(queue, worker)
@@ -73,6 +87,7 @@ def _start_reviews(market: Market, jobs: Iterable[Job]) -> None:
     for queue, worker, lot in lots(market, jobs):
         deactivate(worker, lot)
         market.account(lot[0].creator).unreviewed += len(lot)
+        count_undecided(market, lot)
         market.transition(queue, lot, "submitted")
         results = market.attachments["results"]
         for job in lot:
@@ -135,6 +150,8 @@ def _held_job(market: Market, signer: str, order: SubmitResult | FailJob) -> Job
 
 def _retry_or_expire(market: Market, queue: Queue, worker: Worker, job: Job, backoff_ms: int) -> None:
     unbind(worker, job)
+    if worker.address not in job.failed_by:
+        job.failed_by += (worker.address,)
     if job.retry_count >= job.max_retries:
         expire(market, queue, job)
         return

@@ -1,6 +1,6 @@
 """Disputes, and the arbiters' rulings."""
 
-from piecework.protocol.costs import dispute_bond
+from piecework.protocol.costs import dispute_bond, lapse_pay
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import DisputeResult, ExpireDispute, ResolveDispute
@@ -8,7 +8,7 @@ from piecework.protocol.keys import short
 from piecework.protocol.records import Job, Queue, Vote
 from piecework.rules.guards import require_creator, require_in_time, require_passed, wrong_state
 from piecework.rules.market import Market
-from piecework.rules.settlement import complete, expire, pay, settle, take_slash, worker_of
+from piecework.rules.settlement import complete, decide, expire, pay, take_slash, worker_of
 
 
 def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
@@ -25,6 +25,7 @@ def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
     creator.unreviewed -= 1
     market.escrow("disputed", queue, creator, bond, job.id, job.task)
     queue.bonds += bond
+    _count_open(market, queue, job, +1)
     job.bond = bond
     job.contested = True
     if order.reason_hash is not None:
@@ -52,6 +53,8 @@ def resolve_dispute(market: Market, arbiter: str, order: ResolveDispute) -> None
     )
     if sum(vote.worker_wins == order.worker_wins for vote in job.votes) < queue.terms.arbiter_threshold:
         return
+    _count_open(market, queue, job, -1)
+    queue.disputes_ruled += 1
     if order.worker_wins:
         _rule_for_worker(market, queue, job)
     else:
@@ -66,24 +69,42 @@ def expire_dispute(market: Market, cranker: str, order: ExpireDispute) -> None:
 
     queue = market.queue(job.queue)
     worker = worker_of(market, queue, job)
-    settle(worker, [job])
-    market.refund("dispute_split", queue, job.creator, job.reward // 2, job.id, job.task)
+    decide(market, worker, [job], completed=False)
+    paid = lapse_pay(job, queue.terms, worker.stake, worker.lapse_pay)
+    market.refund("dispute_split", queue, job.creator, job.reward - paid, job.id, job.task)
     _award_bond(market, queue, job, job.creator)
-    pay(market, queue, worker, [job], [job.reward - job.reward // 2])
+    if paid:
+        pay(market, queue, worker, [job], [paid])
+    if queue.terms.lapse_cap_bps is not None:
+        worker.lapse_pay += paid
     market.move_job(queue, job, "expired")
+    _count_open(market, queue, job, -1)
+    queue.disputes_lapsed += 1
+    if job.worker != job.creator:
+        worker.disputes_lapsed += 1
+        market.account(job.creator).disputes_lapsed += 1
+
+
+def _count_open(market: Market, queue: Queue, job: Job, step: int) -> None:
+    queue.disputes_open += step
+    if job.worker != job.creator:
+        worker_of(market, queue, job).disputes_open += step
+        market.account(job.creator).disputes_open += step
 
 
 def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
     assert job.worker is not None
-    complete(market, queue, worker_of(market, queue, job), [job])
+    worker = worker_of(market, queue, job)
+    complete(market, queue, worker, [job])
     _award_bond(market, queue, job, job.worker)
     if job.worker != job.creator:
+        worker.disputes_won += 1
         market.account(job.creator).disputes_lost += 1
 
 
 def _rule_for_creator(market: Market, queue: Queue, job: Job) -> None:
     worker = worker_of(market, queue, job)
-    settle(worker, [job])
+    decide(market, worker, [job], completed=False)
     slashed = take_slash(market, queue, worker, job, job.slash)
     market.release("slash_award", queue, job.creator, slashed, job.id, job.task)
     _award_bond(market, queue, job, job.creator)

@@ -8,7 +8,7 @@ from piecework.protocol.units import show_duration
 from piecework.rules.market import Market
 
 
-def _name(subject: Job | Task) -> str:
+def name_of(subject: Job | Task) -> str:
     return f"{'job' if isinstance(subject, Job) else 'task'} {subject.id}"
 
 
@@ -66,13 +66,13 @@ def require_timeout(queue: Queue, timeout_ms: int) -> None:
 
 def require_creator(subject: Job | Task, signer: str) -> None:
     if signer != subject.creator:
-        raise Refused("not_allowed", f"only the creator of {_name(subject)} ({short(subject.creator)}) may.")
+        raise Refused("not_allowed", f"only the creator of {name_of(subject)} ({short(subject.creator)}) may.")
 
 
 def require_creator_until_due(market: Market, subject: Job | Task, signer: str, period: str) -> None:
     if signer != subject.creator and not market.has_passed(subject.due_ms):
         left = show_duration(subject.due_ms - market.due_in(0))
-        raise Refused("not_allowed", f"only the creator of {_name(subject)} may until its {period} ends, in {left}.")
+        raise Refused("not_allowed", f"only the creator of {name_of(subject)} may until its {period} ends, in {left}.")
 
 
 def require_standalone(job: Job) -> None:
@@ -81,16 +81,16 @@ def require_standalone(job: Job) -> None:
 
 
 def wrong_state(subject: Job | Task, *wanted: JobState | TaskState) -> Refused:
-    return Refused("wrong_state", f"{_name(subject)} is {subject.state}, and this needs it {' or '.join(wanted)}.")
+    return Refused("wrong_state", f"{name_of(subject)} is {subject.state}, and this needs it {' or '.join(wanted)}.")
 
 
 def require_passed(market: Market, subject: Job | Task, period: str) -> None:
     if not market.has_passed(subject.due_ms):
         left = show_duration(subject.due_ms - market.due_in(0))
-        raise Refused("too_early", f"the {period} of {_name(subject)} has {left} to run. Try again after that.")
+        raise Refused("too_early", f"the {period} of {name_of(subject)} has {left} to run. Try again after that.")
 
 
 def require_in_time(market: Market, subject: Job | Task, period: str) -> None:
     if market.has_passed(subject.due_ms):
         late = show_duration(market.due_in(0) - subject.due_ms)
-        raise Refused("too_late", f"the {period} of {_name(subject)} passed {late} ago.")
+        raise Refused("too_late", f"the {period} of {name_of(subject)} passed {late} ago.")

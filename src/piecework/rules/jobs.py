@@ -24,6 +24,7 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
+from piecework.rules.matching import checked_addresses
 from piecework.rules.settlement import complete, lots
 
 
@@ -63,7 +64,10 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
             market.now_ms,
             order.payload_hash,
         )
-        job.workers, job.exclude, job.newcomer_limit = order.workers, order.exclude, order.newcomer_limit
+        job.newcomer_limit = order.newcomer_limit
+        if order.workers or order.exclude:
+            job.workers = order.workers and checked_addresses(order.workers)
+            job.exclude = checked_addresses(order.exclude)
         market.debit("posted", creator, cost, id)
         posted.append(job)
         if key:
@@ -102,7 +106,7 @@ def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
     queue = market.queue(job.queue)
     market.refund("cancelled", queue, job.creator, job.reward, job.id, 0)
     market.move_job(queue, job, "cancelled")
-    market.book.abandon(market.now_ms)
+    market.book.abandon()
 
 
 def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:

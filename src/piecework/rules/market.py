@@ -3,12 +3,24 @@
 from collections import defaultdict
 
 from piecework.protocol.attachments import Role
-from piecework.protocol.delta import Delta, relation_key
+from piecework.protocol.delta import Delta, relation_key, worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Credit, Debit, Event
 from piecework.protocol.keys import short
-from piecework.protocol.records import Account, Genesis, Job, JobState, Queue, Relation, Task, TaskState, Totals, Worker
-from piecework.rules.book import Book
+from piecework.protocol.records import (
+    Account,
+    Activity,
+    Genesis,
+    Job,
+    JobState,
+    Queue,
+    Relation,
+    Task,
+    TaskState,
+    Totals,
+    Worker,
+)
+from piecework.rules.book import Book, Lane
 
 
 class Effects:
@@ -43,10 +55,13 @@ class Market:
         self.relations: dict[str, Relation] = {}
         # The workers that each creator has blocked: an index of `relations`.
         self.blocked: dict[str, set[str]] = {}
+        self.activity: dict[str, Activity] = {}
         self.jobs: dict[int, Job] = {}
         self.tasks: dict[int, Task] = {}
         self.keys: dict[str, int] = {}
-        self.book = Book(self.jobs)
+        self.book = Book(self.jobs, self.queues, self.workers)
+        # The workers that may now take jobs that were kept from them.
+        self.admitted: set[str] = set()
         self._start_effects()
 
     def _start_effects(self) -> None:
@@ -61,6 +76,18 @@ class Market:
         self._start_effects()
         return effects
 
+    def take_openings(self) -> tuple[set[Lane], set[str]]:
+        """Why a claim that found no job may find one now: the lanes that gained jobs, and the admitted workers."""
+        openings = self.book.fresh, self.admitted
+        self.book.fresh, self.admitted = set(), set()
+        return openings
+
+    def standing_records(self) -> Delta:
+        """Every record but the jobs and tasks."""
+        return Delta(
+            self.totals, self.accounts, self.queues, self.workers, relations=self.relations, activity=self.activity
+        )
+
     def install(self, delta: Delta) -> None:
         """Load stored records. Rebuild the book afterwards."""
         self.totals = self.changed.totals = delta.totals
@@ -70,6 +97,7 @@ class Market:
         self.relations.update(delta.relations)
         for relation in delta.relations.values():
             self.index_block(relation)
+        self.activity.update(delta.activity)
         self.keys.update(delta.keys)
         for id, job in delta.jobs.items():
             if job is None:
@@ -114,6 +142,14 @@ class Market:
         key = relation_key(creator, worker)
         relation = self.changed.relations[key] = self.relations.setdefault(key, Relation(creator, worker))
         return relation
+
+    def activity_of(self, queue: Queue, address: str) -> Activity:
+        """The account's activity, which is made if it has none: for effects, not for guards."""
+        key = worker_key(queue.name, address)
+        if key not in self.activity:
+            self.activity[key] = Activity(queue.name, address, {}, [])
+        activity = self.changed.activity[key] = self.activity[key]
+        return activity
 
     def index_block(self, relation: Relation) -> None:
         blocked = self.blocked.setdefault(relation.creator, set())

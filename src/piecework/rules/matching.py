@@ -1,11 +1,25 @@
-"""Who may take which work."""
+"""Who may take which work. The book, claims by id, waiting claims and bids all ask here."""
 
-from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import SetBlock
-from piecework.protocol.keys import short
-from piecework.protocol.limits import MAX_BLOCKED
-from piecework.rules.guards import require_member
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Final
+
+from msgspec.structs import replace
+
+from piecework.protocol.delta import relation_key, worker_key
+from piecework.protocol.errors import Code, Refused
+from piecework.protocol.instructions import ClaimJob, SetBlock
+from piecework.protocol.keys import public_key, short
+from piecework.protocol.limits import MAX_BLOCKED, SECOND
+from piecework.protocol.records import Job, PastClaim, Queue, Task
+from piecework.rules.guards import name_of, require_member
 from piecework.rules.market import Market
+from piecework.rules.workers import may_work
+
+# For how long after a claim that took a job its worker counts as being at work.
+AT_WORK_MS: Final = 10 * SECOND
+_REMEMBERED_CLAIMS: Final = 8
+_REMEMBERED_KINDS: Final = 32
 
 
 def set_block(market: Market, creator: str, order: SetBlock) -> None:
@@ -21,3 +35,131 @@ def set_block(market: Market, creator: str, order: SetBlock) -> None:
     relation = market.relation(creator, order.worker)
     relation.blocked = order.blocked
     market.index_block(relation)
+    if not order.blocked:
+        market.admitted.add(order.worker)
+
+
+@lru_cache(maxsize=256)
+def checked_addresses(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuses a malformed one. The cache also lets the jobs of a batch share one tuple."""
+    for address in addresses:
+        public_key(address)
+    return addresses
+
+
+def is_blocked(market: Market, creator: str, worker: str) -> bool:
+    return worker in market.blocked.get(creator, ())
+
+
+def is_welcome(market: Market, work: Job | Task, worker: str) -> bool:
+    """Whether the creator lets this account do this work."""
+    is_named = work.workers is None or worker in work.workers
+    return is_named and worker not in work.exclude and not is_blocked(market, work.creator, worker)
+
+
+def require_welcome(market: Market, work: Job | Task, worker: str) -> None:
+    if not is_welcome(market, work, worker):
+        # Bidders take `not_allowed` to mean the whole queue, and would stop all work while such an auction lasts.
+        code: Code = "conflict_of_interest" if isinstance(work, Task) else "not_allowed"
+        raise Refused(code, f"the creator of {name_of(work)} keeps it from {short(worker)}. Take other work.")
+
+
+def wants(claim: ClaimJob, creator: str, kind: str, reward: int) -> bool:
+    """Whether a claim asks for such a job."""
+    return (
+        _names(claim, kind)
+        and reward >= claim.min_reward
+        and creator not in claim.avoid
+        and (creator, kind) not in claim.avoid_kinds
+    )
+
+
+def _names(claim: ClaimJob, kind: str) -> bool:
+    return claim.kinds is None or kind in claim.kinds
+
+
+def with_claim(past: list[PastClaim], latest: PastClaim, since_ms: int) -> list[PastClaim]:
+    """A worker's claims since a time, newest first, and only the latest for each list of kinds."""
+    kept = [one for one in past if one.time_ms >= since_ms and one.claim.kinds != latest.claim.kinds]
+    return [latest, *kept[: _REMEMBERED_CLAIMS - 1]]
+
+
+def wanted_lately(past: list[PastClaim], since_ms: int, creator: str, kind: str, reward: int) -> bool:
+    """Whether a worker's latest claim for this kind was made since a time, and asks for such a job."""
+    latest = next((one for one in past if _names(one.claim, kind)), None)
+    return latest is not None and latest.time_ms >= since_ms and wants(latest.claim, creator, kind, reward)
+
+
+class Claimant:
+    """An account with one claim: says which open jobs it may take, and whose turn it is."""
+
+    def __init__(self, market: Market, queue: Queue, address: str, claim: ClaimJob) -> None:
+        self._market, self.queue, self.address, self.claim = market, queue, address, claim
+        self.kinds = None if claim.kinds is None else set(claim.kinds)
+        # For each creator, how much of a job's `newcomer_limit` is used up. Each completed job gives one back.
+        self._used: dict[str, int] = {}
+
+    def may_take(self, job: Job) -> bool:
+        return is_welcome(self._market, job, self.address) and self._obstacle(job) is None
+
+    def require(self, job: Job) -> None:
+        require_welcome(self._market, job, self.address)
+        if obstacle := self._obstacle(job):
+            raise Refused(obstacle[0], f"job {job.id} {obstacle[1]}")
+
+    def _obstacle(self, job: Job) -> tuple[Code, str] | None:
+        if not wants(self.claim, job.creator, job.kind, job.reward):
+            return "not_allowed", "is one that this claim avoids."
+        if not self._has_room_for(job):
+            return "at_capacity", "limits how many results can await its creator. Wait until one is approved."
+        if self.address in job.failed_by and self.queue.terms.others_first and any(self._others_at_work(job)):
+            return "too_early", "has failed with this account, and another that is at work comes first."
+        return None
+
+    def _has_room_for(self, job: Job) -> bool:
+        if job.newcomer_limit is None or job.creator == self.address:
+            return True
+        if job.creator not in self._used:
+            relation = self._market.relations.get(relation_key(job.creator, self.address))
+            self._used[job.creator] = relation.undecided - relation.completed if relation else 0
+        return self._used[job.creator] < job.newcomer_limit
+
+    def use_room(self, job: Job) -> bool:
+        """Count a job with a `newcomer_limit` that this claim has taken. Returns whether another like it fits."""
+        if job.creator != self.address:
+            self._used[job.creator] += 1
+        return self._has_room_for(job)
+
+    def _others_at_work(self, job: Job) -> Iterator[str]:
+        """The accounts that have not failed `job`, and that are taking jobs with claims that would take it."""
+        market, since_ms = self._market, self._market.due_in(-AT_WORK_MS)
+        for key, other in market.activity.items():
+            if (
+                other.queue == job.queue
+                and other.address not in job.failed_by
+                and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward)
+                and may_work(self.queue, market.workers[key])
+                and is_welcome(market, job, other.address)
+            ):
+                yield other.address
+
+    def last_turn_of(self, creator: str) -> int:
+        """Only this claim's kinds count, so a creator's busy kind does not hold back one that other workers do."""
+        activity = self._market.activity.get(worker_key(self.queue.name, creator))
+        turns = activity.turns.items() if activity else ()
+        return max([turn for kind, turn in turns if self.kinds is None or kind in self.kinds], default=0)
+
+    def note_taken(self, jobs: list[Job]) -> None:
+        """Remember what later claims need to know of this one. Call it before the queue has counted `jobs`."""
+        market, queue = self._market, self.queue
+        if queue.terms.fair_share:
+            latest = {(job.creator, job.kind): turn for turn, job in enumerate(jobs, queue.claims + 1)}
+            for (creator, kind), turn in latest.items():
+                turns = market.activity_of(queue, creator).turns
+                turns[kind] = turn
+                if len(turns) > _REMEMBERED_KINDS:
+                    del turns[min(turns, key=turns.__getitem__)]
+        if queue.terms.others_first:
+            own, running_ms = market.activity_of(queue, self.address), market.due_in(0)
+            wanted = replace(self.claim, limit=1, holder=None)
+            own.claims = with_claim(own.claims, PastClaim(running_ms, wanted), running_ms - AT_WORK_MS)

@@ -92,6 +92,26 @@ def unbind(worker: Worker, job: Job) -> None:
     settle(worker, [job])
 
 
+def _limited(lot: list[Job]) -> int:
+    """How many of the jobs count towards a `newcomer_limit`."""
+    return 0 if lot[0].worker == lot[0].creator else len([job for job in lot if job.newcomer_limit])
+
+
+def count_undecided(market: Market, lot: list[Job]) -> None:
+    if count := _limited(lot):
+        market.relation(lot[0].creator, lot[0].worker or "").undecided += count
+
+
+def decide(market: Market, worker: Worker, lot: list[Job], *, completed: bool) -> None:
+    """Settle jobs that were submitted or disputed, which makes room under a `newcomer_limit`."""
+    settle(worker, lot)
+    if count := _limited(lot):
+        relation = market.relation(lot[0].creator, worker.address)
+        relation.undecided -= count
+        relation.completed += count * completed
+        market.admitted.add(worker.address)
+
+
 def pay(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: list[int]) -> None:
     """Pay each job's amount of the creator's escrow to the worker, less the operator's fee."""
     payee, fee_bps, fees = market.account(worker.address), queue.terms.fee_bps, 0
@@ -110,10 +130,12 @@ def pay(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: l
 
 
 def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> None:
-    settle(worker, lot)
-    pay(market, queue, worker, lot, [job.reward for job in lot])
+    decide(market, worker, lot, completed=True)
+    rewards = [job.reward for job in lot]
+    pay(market, queue, worker, lot, rewards)
     if worker.address != lot[0].creator:
         worker.completed += len(lot)
+        worker.lapse_pay = worker.lapse_pay and max(0, worker.lapse_pay - sum(rewards))
     market.transition(queue, lot, "completed")
 
 

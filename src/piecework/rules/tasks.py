@@ -17,6 +17,7 @@ from piecework.protocol.transactions import Outcome
 from piecework.rules.guards import require_creator, require_party, require_timeout, require_unpaused, wrong_state
 from piecework.rules.jobs import approve, close
 from piecework.rules.market import Market
+from piecework.rules.matching import checked_addresses
 
 
 def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
@@ -27,6 +28,7 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         return _repeat(market.tasks[existing], order)
     require_unpaused(queue)
     require_timeout(queue, order.timeout_ms)
+    workers, exclude = order.workers and checked_addresses(order.workers), checked_addresses(order.exclude)
     market.require_funds(signer, queue.terms.job_rent, "a task's rent")
 
     market.totals.last_task = id = market.totals.last_task + 1
@@ -44,8 +46,8 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         payload_hash=order.payload_hash,
         idempotency_key=order.idempotency_key,
         counts={},
-        workers=order.workers,
-        exclude=order.exclude,
+        workers=workers,
+        exclude=exclude,
     )
     queue.tasks["created"] += 1
     market.escrow("task_created", queue, creator, queue.terms.job_rent, 0, id)

@@ -92,6 +92,10 @@ def has_access(queue: Queue, worker: Worker) -> bool:
     return not queue.terms.invite_only if worker.allowed is None else worker.allowed
 
 
+def may_work(queue: Queue, worker: Worker) -> bool:
+    return worker.registered and has_access(queue, worker)
+
+
 def require_access(queue: Queue, worker: Worker) -> None:
     if not has_access(queue, worker):
         raise Refused(

@@ -6,7 +6,7 @@ from typing import Final, Literal
 from piecework.protocol.attachments import ROLES
 
 # Raise this, and migrate, with any change to a table or to a stored record that an earlier release cannot read.
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 # The format of a database while it is being copied into, so that half a market is never served.
 UNFINISHED: Final = 0
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from piecework.protocol.attachments import Role
 from piecework.protocol.delta import Delta
 from piecework.protocol.log import StoredEntry
-from piecework.protocol.records import Account, Job, Queue, Task, Totals, Worker
+from piecework.protocol.records import Account, Activity, Job, Queue, Relation, Task, Totals, Worker
 from piecework.store import schema
 from piecework.store.database import Database, FormatError, NoMarket, Write
 from piecework.store.encoding import encode, encode_compressed
@@ -21,6 +21,15 @@ from piecework.store.pending import CommittedTransaction, Pending, read_pending
 from piecework.store.sqlite import SQLite
 
 Attached = Mapping[Role, Mapping[int, bytes | None]]
+
+# The kinds of record that have names and stay in memory, each with its field in `Delta` and `Market`, and its type.
+RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
+    "account": ("accounts", Account),
+    "queue": ("queues", Queue),
+    "worker": ("workers", Worker),
+    "relation": ("relations", Relation),
+    "activity": ("activity", Activity),
+}
 
 # A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
 _QUICKLY_WRITTEN_BYTES: Final = 8192
@@ -114,6 +123,12 @@ class Store:
         write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
         self.database.write(write)
 
+    def raise_format(self) -> None:
+        """Keep earlier releases out, before anything is written that they would misread."""
+        write = Write()
+        write.execute("UPDATE market SET format = ?", schema.FORMAT_VERSION)
+        self.database.write(write)
+
     def write_beat(self, beat: Beat) -> None:
         # Settings and files can change at any time.
         self.database.require_durable()
@@ -143,12 +158,8 @@ class Store:
     ) -> int:
         """Write records, and delete `pending` up to `position`. Returns the number of packed rows written."""
         write = Write()
-        groups: dict[str, Mapping[str, Struct]] = {
-            "totals": {"": delta.totals},
-            "account": delta.accounts,
-            "queue": delta.queues,
-            "worker": delta.workers,
-        }
+        groups: dict[str, Mapping[str, Struct]] = {"totals": {"": delta.totals}}
+        groups |= {kind: getattr(delta, field) for kind, (field, _) in RECORD_KINDS.items()}
         write.insert(
             schema.RECORDS,
             [(kind, name, encode(record)) for kind, group in groups.items() for name, record in group.items()],
@@ -181,14 +192,15 @@ class Store:
         return Beat(*self.database.query("SELECT clock_ms, writer FROM market")[0])
 
     def records(self) -> Delta | None:
-        """The checkpointed totals, accounts, queues and workers."""
-        types: dict[str, type] = {"totals": Totals, "account": Account, "queue": Queue, "worker": Worker}
+        """What the checkpoint has, but for jobs, tasks and idempotency keys."""
+        types: dict[str, type] = {"totals": Totals} | {kind: type for kind, (_, type) in RECORD_KINDS.items()}
         groups: dict[str, dict[str, Any]] = {kind: {} for kind in types}
         for kind, name, record in self.database.query("SELECT kind, name, record FROM records"):
             groups[kind][name] = msgspec.msgpack.decode(record, type=types[kind])
         if not groups["totals"]:
             return None
-        return Delta(groups["totals"][""], groups["account"], groups["queue"], groups["worker"])
+        fields: dict[str, Any] = {field: groups[kind] for kind, (field, _) in RECORD_KINDS.items()}
+        return Delta(groups["totals"][""], **fields)
 
     def pending(self) -> Iterator[tuple[int, Pending]]:
         """What the checkpoint lacks. Install it, in order, on top of the tables."""

@@ -113,7 +113,7 @@ class Follower:
         # The auditor would skip an entry of other rules. One that cannot be decoded is left for it to report.
         with suppress(*MALFORMED):
             version = msgspec.msgpack.decode(stored.body, type=_Versioned).rules
-            if version != rules.VERSION:
+            if not rules.can_run(version):
                 self._journal.save()
                 self.auditor.save(self._saved)
                 raise self.auditor.failure(

@@ -1,0 +1,57 @@
+"""Giving the records of an earlier release what it did not store."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from piecework import rules
+from piecework.engine.writer import Writer
+from piecework.protocol.delta import Delta
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.records import Genesis
+from piecework.protocol.transactions import read_message
+from piecework.rules.market import Market
+from piecework.rules.versions import read_logged, with_history_of
+from piecework.store.database import chunks
+from piecework.store.log import Log, decode_entry
+from piecework.store.store import Store
+
+log = logging.getLogger("piecework.engine")
+
+
+def upgrade_records(store: Store, market: Market, writer: Writer) -> None:
+    """Closed jobs are only in the log, so it is run again. After a crash this can be repeated.
+
+    The tables have to be up to date.
+    """
+    log.info("upgrading the market: reading the %d entries of its log once", writer.position)
+    replayed = _replay(store.log, market.genesis)
+    store.raise_format()
+    for ids in chunks([id for id, job in replayed.jobs.items() if job.failed_by]):
+        jobs = {job.id: with_history_of(replayed.jobs[job.id], job) for job in writer.loader.jobs(ids)}
+        market.jobs.update({id: job for id, job in jobs.items() if id in market.jobs})
+        store.checkpoint(writer.position, Delta(market.totals, jobs={**jobs}), [], {})
+    _complete(market.accounts, replayed.accounts)
+    _complete(market.queues, replayed.queues)
+    _complete(market.workers, replayed.workers)
+    store.checkpoint(writer.position, market.standing_records(), [], {})
+    store.database.flush()
+    market.book.rebuild(market.now_ms)
+
+
+def _complete(records: dict[str, Any], replayed: Mapping[str, Any]) -> None:
+    records.update({name: with_history_of(replayed.get(name), record) for name, record in records.items()})
+
+
+def _replay(entries: Log, genesis: Genesis) -> Market:
+    market, position = Market(genesis), 0
+    while page := entries.page(position, MAX_PAGE):
+        for stored in page:
+            entry, position = decode_entry(stored.body), stored.position
+            market.advance(entry.time_ms)
+            for logged in entry.transactions:
+                message = read_message(logged.message)
+                rules.apply(market, message.signer, read_logged(entry.rules, logged.message, message))
+            market.take_effects()
+            market.take_openings()
+    return market
