@@ -53,6 +53,16 @@ def play(box):
     alice.burn("0.5", "cash")
 
 
+def choose_workers(box):
+    """After `play`: a block, two creators that have had turns, and a newcomer with one result out of one."""
+    alice, bob, carol = map(box.client, ("alice", "bob", "carol"))
+    job = {"queue": "default", "kind": "picky", "reward": 1}
+    alice.send("set_block", worker=carol.address, blocked=True)
+    for creator in (alice, alice, carol, carol):
+        creator.send("create_job", **job, workers=[bob.address], exclude=[alice.address], newcomer_limit=1)
+    answer(bob, *bob.send("claim_job", queue="default", kinds=["picky"])["jobs"], "result")
+
+
 @contextmanager
 def alice_again(database):
     """Serve a market that was played earlier, and give its creator's client."""

@@ -1,15 +1,22 @@
 """What a release stored opens in every later one. The fixtures are never made again: a new format adds its own."""
 
 import lzma
+import shutil
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
+import pytest
+
+from piecework import rules
 from piecework.cli.app import run
-from piecework.protocol.queries import ListJobs
+from piecework.engine import snapshot
+from piecework.local.home import private_folder
+from piecework.protocol.queries import GetBalance, ListJobs
 from piecework.store.schema import FORMAT_VERSION
 from piecework.store.store import Store
-from tests.audit.scenes import alice_again
+from piecework.testing import Sandbox
+from tests.audit.scenes import alice_again, rewrite_log
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -21,6 +28,7 @@ def unpacked(name, folder):
 
 def check_and_use(database, audit):
     """The fixtures hold what `scenes.play` did, stopped with part of it not yet checkpointed."""
+    assert audit(database)["status"] == "passed"
     with alice_again(database) as alice:
         assert alice.balance() == Decimal("95.464")
         states = "open completed submitted disputed open claimed cancelled open submitted open"
@@ -31,7 +39,7 @@ def check_and_use(database, audit):
         assert (alice.task(1).payload, alice.task(1).jobs[0].result()) == (b"\x00scene", [1, 2])
         assert alice.post("echo", {"n": 1}, reward="0.1", idempotency_key="job 1").id == 2
         submitted.approve()
-    assert audit(database, "--trust-snapshots")["supply"] == "299.5"
+    assert audit(database)["supply"] == "299.5"
     with closing(Store.open(database)) as store:
         assert store.database.query("SELECT format FROM market") == [(FORMAT_VERSION,)]
 
@@ -43,3 +51,106 @@ def test_a_database_opens(tmp_path, audit):
 def test_a_backup_restores(tmp_path, database, audit):
     assert run(["restore", unpacked("format-2.backup", tmp_path), "--db", database]) == 0
     check_and_use(database, audit)
+
+
+@pytest.fixture(params=["db", "backup on sqlite", "backup on postgres"])
+def opened(request, tmp_path):
+    """Gives a database with the market of a fixture."""
+
+    def opened(name):
+        if request.param == "db":
+            return unpacked(f"{name}.db", tmp_path)
+        on_sqlite = request.param.endswith("sqlite")
+        database = str(tmp_path / "new.db") if on_sqlite else request.getfixturevalue("postgres").new_market()
+        assert run(["restore", unpacked(f"{name}.backup", tmp_path), "--db", database]) == 0
+        return database
+
+    return opened
+
+
+def served_again(database):
+    with Sandbox(database) as box:
+        return box.snapshot()
+
+
+def counts(record):
+    return {name.removeprefix("disputes_"): count for name, count in record.items() if name.startswith("disputes_")}
+
+
+def test_an_upgraded_market_knows_its_past_and_passes_the_audit_from_its_first_entry(opened, audit):
+    database = opened("format-2-disputes")
+    alice, bob, carol = (Sandbox.key(name).address for name in ("alice", "bob", "carol"))
+    assert audit(database)["status"] == "passed"
+    upgraded = served_again(database)
+    assert counts(upgraded["accounts"][alice]) == {"open": 1, "lapsed": 3, "won": 2, "lost": 2}
+    assert counts(upgraded["workers"]["default", bob]) == {"open": 1, "lapsed": 3, "won": 2, "lost": 2}
+    assert counts(upgraded["queues"]["default"]) == {"open": 1, "lapsed": 3, "ruled": 4}
+    assert {id: job["failed_by"] for id, job in upgraded["jobs"].items() if job["failed_by"]} == {
+        8: (carol,),
+        11: (bob,),
+    }
+    terms = {name: queue["terms"] for name, queue in upgraded["queues"].items()}
+    assert {name: each.dispute_bond_bps for name, each in terms.items()} == {"default": 0, "bonded": 10_000}
+    assert {(each.fair_share, each.lapse_cap_bps, each.others_first) for each in terms.values()} == {
+        (False, None, False)
+    }
+    assert served_again(database) == upgraded
+
+    with Sandbox(database) as box:
+        box.advance(ms=10**6)
+        box.client("carol").send("expire_dispute", job=9)
+        assert box.snapshot()["wallets"][bob] - upgraded["wallets"][bob] == 25_000_000
+        box.client("alice").send("set_block", worker=bob, blocked=True)
+        box.client("operator").send("create_queue", queue="new", arbiters=[carol])
+        assert box.snapshot()["queues"]["new"]["terms"].fair_share
+    report = audit(database)
+    assert (report["status"], report["not_rerun"], report["continued_from"]) == ("passed", 0, 0)
+
+
+def test_an_upgrade_that_crashes_is_made_again(tmp_path, audit, monkeypatch):
+    database = unpacked("format-2-disputes.db", tmp_path)
+    expected = served_again(shutil.copy(database, str(tmp_path / "copy.db")))
+    with monkeypatch.context() as crashing, pytest.raises(ZeroDivisionError):
+        crashing.setattr(snapshot, "_numbered_records", lambda *_: 1 / 0)
+        served_again(database)
+    assert audit(database)["status"] == "passed"
+    assert served_again(database) == expected
+    assert audit(database)["status"] == "passed"
+
+
+def test_an_audit_that_the_last_release_saved_goes_on(tmp_path, audit):
+    database = unpacked("format-2-disputes.db", tmp_path)
+    saved = private_folder("audits") / f"{audit(database)['market']}.state"
+    shutil.move(unpacked("format-2-disputes.audit", tmp_path), saved)
+    assert audit(database, "--continue")["continued_from"] == 65
+    served_again(database)
+    report = audit(database, "--continue")
+    assert (report["status"], report["continued_from"]) == ("passed", 65)
+
+
+def test_an_upgrade_cannot_launder_a_record(tmp_path, audit):
+    database = unpacked("format-2-disputes.db", tmp_path)
+    served_again(database)
+
+    def launder(pairs):
+        pairs[-1][0].snapshot.records.queues["default"].disputes_lapsed = 0
+
+    rewrite_log(database, launder)
+    assert "its snapshot is not the state" in audit(database, expect=1)["reason"]
+
+
+def test_a_log_cannot_go_back_to_earlier_rules(played, audit):
+    rewrite_log(played, lambda pairs: setattr(pairs[-1][0], "rules", rules.VERSION - 1))
+    assert "goes back from version 2" in audit(played, expect=1)["reason"]
+
+
+def test_format_3_keeps_blocks_turns_and_newcomers(opened, audit):
+    """The fixtures hold `scenes.play` and then `scenes.choose_workers`."""
+    database = opened("format-3")
+    with Sandbox(database) as box:
+        alice, bob, carol = map(box.client, ("alice", "bob", "carol"))
+        assert alice.read(GetBalance(alice.address)).blocked == [carol.address]
+        claim = {"queue": "default", "kinds": ["picky"], "limit": 5}
+        assert carol.send("claim_job", **claim)["jobs"] == []
+        assert bob.send("claim_job", **claim)["jobs"] == [14]
+    assert audit(database)["status"] == "passed"

@@ -36,6 +36,7 @@ def new_market():
     periods = {"min_timeout_ms": 1000, "review_ms": 3000, "arbitration_ms": 2000}
     for queue, rate in zip(QUEUES, (3333, 0), strict=True):
         terms = {"min_stake": 100, "job_rent": 7, "fee_bps": rate, "dispute_bond_bps": rate, **periods}
+        terms["lapse_cap_bps"] = rate or None
         assert not send(market, OPERATOR, "create_queue", queue=queue, arbiters=[ADDRESSES[ARBITERS[0]]], **terms)
     for name in TRADERS:
         assert not send(market, NODE, "credit_deposit", to=ADDRESSES[name], total=9000)
