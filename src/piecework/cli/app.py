@@ -21,6 +21,7 @@ COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
     ("demo", "demo:demo", "Watch a temporary market with an honest worker, one that dies and one that lies."),
     ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
+    ("arbiter", "arbiter:arbiter", "Rule on disputes, by redoing each job."),
     ("post", "post:post", "Post one job, and wait for its result if asked."),
     ("map", "map:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
     ("auction", "auction:auction", "Auction one task to up to three workers."),

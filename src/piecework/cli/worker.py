@@ -11,13 +11,12 @@ from piecework.worker.loading import NoSuchWorker, load_worker
 from piecework.worker.program import Output, Program
 from piecework.worker.worker import Worker
 
-_USAGE = "give MODULE:OBJECT, or a kind and a program: piecework worker --kind wc -- wc -w"
-
 Amount = Annotated[str | None, Parameter(metavar="TOKENS")]
+Target = Annotated[str, Parameter(metavar="MODULE:OBJECT | -- PROGRAM...")]
 
 
 def worker(
-    *target: Annotated[str, Parameter(metavar="MODULE:OBJECT | -- PROGRAM...")],
+    *target: Target,
     kind: str | None = None,
     stake: Amount = None,
     concurrency: int | None = None,
@@ -46,28 +45,30 @@ def worker(
         queue: Default: the queue named `default`.
         max_active: Fix how many jobs and bids this key may hold. Default: raised as needed.
     """
-    for name, count in (("--concurrency", concurrency), ("--max-active", max_active)):
-        if count is not None and not 1 <= count <= MAX_ACTIVE:
-            raise UsageError(f"{name} is 1 to {MAX_ACTIVE:,}, not {count}.")
-    if kind is not None and target:
-        chosen = Worker()
-        chosen.handler(kind)(Program(target, output or "text"))
-    elif kind is None and len(target) == 1 and output is None:
-        chosen = _load(target[0])
-    else:
-        raise UsageError(_USAGE)
-
+    require_count("--concurrency", concurrency)
+    require_count("--max-active", max_active)
+    chosen = choose("worker", target, kind, output)
     settings = {"stake": stake, "concurrency": concurrency, "queue": queue, "max_active": max_active}
     grace_s = None if grace is None else grace.total_seconds()
     chosen.plan.override(min_reward, bid, url=client.url, key=client.key, grace_s=grace_s, **settings)
     chosen.run()
 
 
-def _load(target: str) -> Worker:
-    module_name, _, name = target.partition(":")
+def require_count(name: str, count: int | None) -> None:
+    if count is not None and not 1 <= count <= MAX_ACTIVE:
+        raise UsageError(f"{name} is 1 to {MAX_ACTIVE:,}, not {count}.")
+
+
+def choose(command: str, target: tuple[str, ...], kind: str | None, output: Output | None) -> Worker:
+    """The handlers that a command line names."""
+    if kind is not None and target:
+        chosen = Worker()
+        chosen.handler(kind)(Program(target, output or "text"))
+        return chosen
+    module_name, _, name = target[0].partition(":") if len(target) == 1 else ("", "", "")
     module_name = module_name.removesuffix(".py")
-    if not (name.isidentifier() and all(part.isidentifier() for part in module_name.split("."))):
-        raise UsageError(_USAGE)
+    if output is not None or not all(part.isidentifier() for part in (name, *module_name.split("."))):
+        raise UsageError(f"give MODULE:OBJECT, or a kind and a program: piecework {command} --kind wc -- wc -w")
     try:
         return load_worker(module_name, name)
     except NoSuchWorker as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from piecework.protocol.errors import PieceworkError
 from piecework.protocol.units import Tokens
 
 if TYPE_CHECKING:
@@ -64,9 +65,20 @@ class Plan:
     number: int = field(default_factory=itertools.count().__next__)
     handlers: dict[str, Handler] = field(default_factory=dict)
     setups: list[Callable[[], Any]] = field(default_factory=list)
+    # Whether async handlers run in handlers' processes too, as they do for an arbiter.
+    is_all_in_processes: bool = False
 
     def functions(self, *, asynchronous: bool) -> dict[str, Callable[[Any], Any]]:
-        return {kind: each.function for kind, each in self.handlers.items() if is_async(each.function) == asynchronous}
+        """Those that run on the worker's own event loop, or those that run in handlers' processes."""
+        return {
+            kind: each.function
+            for kind, each in self.handlers.items()
+            if (is_async(each.function) and not self.is_all_in_processes) == asynchronous
+        }
+
+    def require_handlers(self) -> None:
+        if not self.handlers:
+            raise PieceworkError('this worker has no handler. Add one with @worker.handler("KIND").')
 
     def code(self) -> Code:
         functions = self.functions(asynchronous=False)

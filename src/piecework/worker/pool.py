@@ -1,6 +1,5 @@
 """The slots, and the watch that is kept on every deadline."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from contextvars import Context
@@ -15,7 +14,7 @@ from piecework.worker.capacity import Capacity
 from piecework.worker.context import LONGEST_MARGIN_MS, give_up_ms, margin_ms
 from piecework.worker.failures import Failure
 from piecework.worker.held_jobs import HeldJobs
-from piecework.worker.logs import log
+from piecework.worker.processes.handler_process import let_end
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.slot import Slot
 from piecework.worker.watchdog.watchdog import Watchdog
@@ -155,15 +154,5 @@ class Pool:
             self._held.give_back(running, "the worker was shut down while the handler was running.")
 
     async def close(self, may_wait: Callable[[], bool]) -> None:
-        """Give the processes time for their exit hooks. The launcher kills those that are left."""
         self.dismiss()
-        processes = [slot.process for slot in self._retired if slot.process]
-        try:
-            while any(process.ending is None for process in processes):
-                if not may_wait():
-                    log.warning("Killed a handler's process whose threads or exit hooks did not end in time.")
-                    break
-                await asyncio.sleep(0.005)
-        finally:
-            for process in processes:
-                process.close()
+        await let_end([slot.process for slot in self._retired if slot.process], may_wait)

@@ -8,12 +8,11 @@ from contextvars import copy_context
 from typing import Final
 
 from piecework.client.background import Background
-from piecework.client.connection import Connection
-from piecework.client.session import Session
 from piecework.protocol.replies import Records
 from piecework.worker.bidder import Bidder
 from piecework.worker.capacity import Capacity
 from piecework.worker.claims import Claims
+from piecework.worker.connecting import open_session
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.holders import Holders, held_by
 from piecework.worker.logs import log
@@ -26,7 +25,6 @@ from piecework.worker.watchdog.watchdog import BlockedTooLong, Watchdog
 _LOOK_S: Final = 0.1
 # How long a worker with nothing left to run waits for a market that does not answer.
 _LAST_CONTACT_S: Final = 5.0
-_QUIET_START_S: Final = 2.0
 # A claim that a process sent just before it died can commit after its successor's first look.
 _SECOND_LOOK_S: Final = 2.0
 _SHORTEST_EXIT_S: Final = 2.0
@@ -88,13 +86,7 @@ class Runtime:
 
     async def _open(self) -> None:
         plan, cleanup = self._plan, self._cleanup
-        notice = self._loop.call_later(
-            _QUIET_START_S, log.warning, "Waiting for the market to answer. Is `piecework serve` running?"
-        )
-        try:
-            session = Session(await Connection.open(plan.url, plan.key, patience_s=float("inf")))
-        finally:
-            notice.cancel()
+        session = await open_session(plan)
         cleanup.push_async_callback(session.close)
         holders = Holders(session.connection, plan.queue)
         cleanup.callback(holders.release)

@@ -6,14 +6,13 @@ from contextvars import Context, copy_context
 from typing import Final
 
 from piecework.protocol.attachments import pack, salts, unpack
-from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.records import Job
 from piecework.worker.context import JobContext, async_context
 from piecework.worker.failures import Failure
 from piecework.worker.held_jobs import HeldJobs, Work
 from piecework.worker.processes.channel import MOST_JOBS, NOT_STARTED, Chunk, Deadline, DeadlineWanted, Message
-from piecework.worker.processes.handler_process import HandlerProcess, ProcessDied
+from piecework.worker.processes.handler_process import HandlerProcess, ProcessDied, set_up_process
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.watchdog.watchdog import Watchdog
 
@@ -55,21 +54,14 @@ class Slot(JobContext):
         if self.process is not None and self._chunk:
             self.process.send(Deadline(job.id, job.due_ms, self.clock_offset_ms()))
 
-    async def _start_process(self, launcher: Launcher) -> None:
-        process = self.process = HandlerProcess(launcher, self._on_message)
-        try:
-            await process.set_up(self.token)
-        except ProcessDied as death:
-            # A script may be unable to run twice, for instance because it listens on a port.
-            if process.is_loaded or not process.is_fresh or launcher.has_fresh_worked:
-                raise PieceworkError(f"a handler's process {death} while it was being set up.") from None
-            launcher.fall_back_to_forks()
-            await self._start_process(launcher)
+    def _new_process(self, launcher: Launcher) -> HandlerProcess:
+        self.process = HandlerProcess(launcher, self._on_message)
+        return self.process
 
     async def _work(self, launcher: Launcher | None) -> None:
         held = self._held
         if launcher is not None:
-            await self._start_process(launcher)
+            await set_up_process(launcher, self.token, lambda: self._new_process(launcher))
         self.is_up = True
         held.changed()
         async_context.set(self)

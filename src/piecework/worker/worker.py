@@ -127,8 +127,7 @@ class Worker:
     def _require_runnable(self) -> None:
         if self._runtime is not None:
             raise PieceworkError("this worker is running already.")
-        if not self.plan.handlers:
-            raise PieceworkError('this worker has no handler. Add one with @worker.handler("KIND").')
+        self.plan.require_handlers()
         for name, value in (("concurrency", self.plan.concurrency), ("max_active", self.plan.max_active)):
             if value is not None and (type(value) is not int or not 1 <= value <= MAX_ACTIVE):
                 raise Refused("invalid", f"{name} is a whole number from 1 to {MAX_ACTIVE:,}, not {value!r}.")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.units import Token
 from piecework.worker.failures import Failure
+from piecework.worker.logs import log
 from piecework.worker.processes import channel
 from piecework.worker.processes.channel import Chunk, Done, Loaded, Message, SetUp
 from piecework.worker.processes.launcher import NUMBER, Launcher, kill_group
@@ -134,3 +135,31 @@ class HandlerProcess:
                 self._loop.remove_reader(each.fileno())
                 self._loop.remove_writer(each.fileno())
                 each.close()
+
+
+async def set_up_process(launcher: Launcher, token: Token, new: Callable[[], HandlerProcess]) -> HandlerProcess:
+    """A process that is ready for jobs. The caller makes it with `new`, so that it can stop one that is not yet."""
+    process = new()
+    try:
+        await process.set_up(token)
+    except ProcessDied as death:
+        # A script may be unable to run twice, for instance because it listens on a port.
+        if process.is_loaded or not process.is_fresh or launcher.has_fresh_worked:
+            raise PieceworkError(f"a handler's process {death} while it was being set up.") from None
+        launcher.fall_back_to_forks()
+        return await set_up_process(launcher, token, new)
+    return process
+
+
+async def let_end(processes: list[HandlerProcess], may_wait: Callable[[], bool]) -> None:
+    """Give stopped processes time for their exit hooks, and kill those that are left."""
+    try:
+        while any(process.ending is None for process in processes):
+            if not may_wait():
+                log.warning("Killed a handler's process whose threads or exit hooks did not end in time.")
+                break
+            await asyncio.sleep(0.005)
+    finally:
+        for process in processes:
+            process.kill()
+            process.close()

@@ -11,6 +11,7 @@ import socket
 import struct
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, NoReturn
@@ -33,7 +34,8 @@ _LOOK_S: Final = 0.5
 class Launcher:
     """The worker's end."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, needs: Sequence[str] = ()) -> None:
+        """`needs` names what else the handlers need that only a new interpreter has."""
         recipe, code, worker = find_recipe(plan), plan.code(), os.getpid()
         self._socket, far_end = socket.socketpair()
         forking.prepare()
@@ -45,7 +47,7 @@ class Launcher:
             finally:
                 os._exit(1)
         far_end.close()
-        self._obstacles = " and ".join(forking.obstacles())
+        self._obstacles = " and ".join([*forking.obstacles(), *needs])
         # Whether processes start as new interpreters, and whether one has got as far as its handlers.
         self.is_fresh, self.has_fresh_worked = bool(self._obstacles), False
         if not self.is_fresh:

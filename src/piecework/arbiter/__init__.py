@@ -1,0 +1,1 @@
+"""An arbiter that needs no person: it redoes each disputed job, and votes."""

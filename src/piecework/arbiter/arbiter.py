@@ -1,0 +1,146 @@
+"""The life of an arbiter: it takes disputes, has them redone, and votes or says why it cannot."""
+
+import asyncio
+import time
+from contextlib import closing, suppress
+from typing import Any, Final
+
+import uvloop
+
+from piecework.arbiter.decision import decide
+from piecework.arbiter.disputes import Case, Disputes
+from piecework.arbiter.redo import Redoer
+from piecework.client.agreement import close_enough
+from piecework.client.background import Background
+from piecework.client.session import Session
+from piecework.protocol.attachments import BadAttachment, digest, unpack
+from piecework.protocol.instructions import ResolveDispute
+from piecework.protocol.limits import MIB
+from piecework.worker.connecting import open_session
+from piecework.worker.failures import Failure
+from piecework.worker.logs import log, log_to_stderr_by_default, printable
+from piecework.worker.plan import Plan
+from piecework.worker.processes.fresh import serve_if_ordered
+from piecework.worker.processes.launcher import Launcher
+from piecework.worker.program import Program
+from piecework.worker.signals import stop_on_signals
+
+# Disputes whose answers have to be repeated are gathered, up to these bounds, to share the cost of a new process.
+_GATHER_S: Final = 5.0
+_GATHER_BYTES: Final = 32 * MIB
+# An answer that holds the time of day must not look repeatable.
+_REPEAT_AFTER_S: Final = 1.1
+
+
+def arbitrate(plan: Plan, tolerance: float | None = None, only_queue: str | None = None) -> None:
+    """Rule with the handlers of `plan` until a signal. Its stake, queue and prices play no part."""
+    plan.require_handlers()
+    if tolerance is not None:
+        close_enough(tolerance)
+    plan.is_all_in_processes = True
+    serve_if_ordered(plan.number, plan.code())
+    log_to_stderr_by_default()
+    # Forks share the order of their sets, so an answer that depends on it would look repeatable.
+    is_python = any(type(handler.function) is not Program for handler in plan.handlers.values())
+    with closing(Launcher(plan, needs=["a hash seed of its own"] * is_python)) as launcher:
+        uvloop.run(_until_signalled(plan, launcher, tolerance, only_queue))
+
+
+async def _until_signalled(plan: Plan, launcher: Launcher, tolerance: float | None, only_queue: str | None) -> None:
+    async def rule() -> None:
+        session = await open_session(plan)
+        try:
+            await Arbiter(plan, session, launcher, tolerance, only_queue).run()
+        finally:
+            await session.close()
+
+    def stop(_: float) -> None:
+        # Nothing is at stake, and the next start finds whatever is unfinished.
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+    task = asyncio.create_task(rule())
+    with stop_on_signals(stop, 0, pass_on=False), suppress(asyncio.CancelledError):
+        await task
+
+
+class Arbiter:
+    """Rules on `concurrency` disputes at a time. It stores nothing: the market knows which jobs have its vote."""
+
+    def __init__(
+        self, plan: Plan, session: Session, launcher: Launcher, tolerance: float | None, only_queue: str | None
+    ) -> None:
+        self._plan, self._session, self._tolerance = plan, session, tolerance
+        self._disputes = Disputes(session.connection, only_queue)
+        self._redoers = [Redoer(launcher, session.token, plan.grace_s) for _ in range(plan.concurrency)]
+
+    async def run(self) -> None:
+        queues = ", ".join(queue.name for queue in await self._disputes.queues())
+        errors: asyncio.Queue[BaseException] = asyncio.Queue()
+        background = Background(errors.put_nowait)
+        try:
+            await asyncio.gather(*[redoer.start() for redoer in self._redoers])
+            log.info("Ruling on %s as %s, in: %s.", ", ".join(self._plan.handlers), self._session.address, queues)
+            background.start(self._disputes.follow())
+            for redoer in self._redoers:
+                background.start(self._rule_with(redoer))
+            raise await errors.get()
+        finally:
+            await background.cancel()
+            await asyncio.gather(*[redoer.stop() for redoer in self._redoers])
+
+    async def _rule_with(self, redoer: Redoer) -> None:
+        while True:
+            if undecided := await self._first_answers(redoer):
+                # In a new process, so that neither a cache nor a seed makes an answer repeat.
+                await asyncio.gather(redoer.stop(), asyncio.sleep(_REPEAT_AFTER_S))
+                for case, answers in undecided:
+                    while await self._try_once(redoer, case, answers):
+                        pass
+
+    async def _first_answers(self, redoer: Redoer) -> list[tuple[Case, list[bytes]]]:
+        """Settle what one answer settles, and return the other cases, each with its answer."""
+        waiting, undecided, size = self._disputes.waiting, list[tuple[Case, list[bytes]]](), 0
+        id, until = await waiting.get(), time.monotonic() + _GATHER_S
+        while True:
+            answers: list[bytes] = []
+            if (case := await self._disputes.case(id)) and await self._try_once(redoer, case, answers):
+                undecided.append((case, answers))
+                size += len(case.payload or b"") + len(case.result or b"") + len(answers[0])
+            if waiting.empty() or size > _GATHER_BYTES or time.monotonic() > until:
+                return undecided
+            id = waiting.get_nowait()
+
+    async def _try_once(self, redoer: Redoer, case: Case, answers: list[bytes]) -> bool:
+        """Add an answer, and vote or abstain if that is enough. Returns whether another is needed."""
+        job, payload, result = case
+        if job.kind not in self._plan.handlers:
+            return _abstain(case, f"the arbiter has no handler for the kind {job.kind}")
+        if result is None or digest(result) != job.result_hash or (payload and digest(payload)) != job.payload_hash:
+            return _abstain(case, "the market did not serve what was signed for. Run: piecework audit")
+        if isinstance(answer := await redoer.run(job, payload), Failure):
+            return _abstain(case, f"the arbiter's handler failed: {answer.reason}\n{answer.details}")
+        answers.append(answer)
+        # Comparing large results takes seconds, in which a signal still has to be heard.
+        decision = await asyncio.to_thread(decide, _value_of(result), list(map(unpack, answers)), self._tolerance)
+        if decision.worker_wins is None:
+            return decision.needs_more or _abstain(case, f"{decision.reason}.")
+        (outcome,), _ = await self._session.outbox.send([ResolveDispute(job.id, decision.worker_wins)])
+        if outcome.code is None:
+            side = "worker" if decision.worker_wins else "creator"
+            log.info("Voted for the %s on job %d: %s.", side, job.id, decision.reason)
+        else:
+            log.info("No vote on job %d: %s", job.id, outcome.message)
+        return False
+
+
+def _abstain(case: Case, reason: str) -> bool:
+    log.warning("Abstained on job %d: %s", case.job.id, printable(reason))
+    return False
+
+
+def _value_of(result: bytes) -> Any:
+    try:
+        return unpack(result)
+    except BadAttachment as error:
+        # A result that cannot be read equals no answer.
+        return error
