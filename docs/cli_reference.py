@@ -30,7 +30,8 @@ same text as this page, which `python docs/cli_reference.py` writes.
 | The server's database | `--db` | `PIECEWORK_DB` | `market.db` in `PIECEWORK_HOME` |
 
 Every command that talks to a market takes `--url` and `--key`. When no key is named, what only the operator may do
-(`invite`, `mint`, and creating, pausing and giving access to queues) uses the key `operator`, if this home has it.
+(`invite`, `mint`, and creating, pausing and giving access to queues) uses the key `operator`, if this home has it. So
+does `arbiter`.
 
 Every client, in the SDK, a worker, a command, a witness or a vault's server, uses the proxy in `https_proxy` or
 `http_proxy`, and failing that `all_proxy`, in lower or upper case. It is an HTTP proxy, written

@@ -65,8 +65,9 @@ def test_it_votes_once_on_old_and_new_disputes_and_stakes_nothing(court):
     earlier = [dispute(court, 3, 3), dispute(court, 0, 3), dispute(court, large, large)]
     arbiter = start(court, "--tolerance", "0.01")
     task = court.auction("judged", {"say": 0, "do": 3}, seats=1, agree=1)
-    task.result(60)
-    of_task = court.creator.job(task.jobs[0].id)
+    of_task = court.creator.job(eventually(lambda: task.bids)[0].job)
+    task.close_bidding()
+    of_task.result(60)
     of_task.dispute("wrong")
     jobs = [*earlier, of_task, dispute(court, 1.0, 1.001)]
     assert [eventually(lambda job=job: votes(court, job)) for job in jobs] == [[True], [False], [True], [False], [True]]

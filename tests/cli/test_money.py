@@ -61,7 +61,7 @@ def test_balance_says_what_waits(cli):
     first, _ = cli.submitted(), cli.submitted()
     cli("job", "dispute", first)
     found = cli("balance", "--json").json
-    assert (found["wallet"], found["escrowed"], found["total"]) == ("97.996", "2.004", "100")
+    assert (found["wallet"], found["escrowed"], found["total"]) == ("96.996", "3.004", "100")
     assert "1 result: piecework job list" in cli("balance").out
     assert "1 dispute: piecework job list" in cli("balance", key="judge").out
     assert cli("balance", "alice", "--json").json["staked"] == "20"

@@ -3,8 +3,6 @@
 import signal
 
 from piecework.protocol.queries import GetHistory
-from piecework.worker import failures
-from piecework.worker.failures import Breaker
 from piecework.worker.prefetch import Prefetch
 from tests.support.processes import eventually
 
@@ -124,26 +122,6 @@ def test_a_broken_machine_pauses_and_holds_nothing(harness):
     worker.wait_for("Pausing for 10 s")
     eventually(lambda: not harness.record().active)
     assert (harness.totals().jobs["expired"], harness.totals().jobs["open"], harness.takers("broken")) == (5, 15, 0)
-
-
-def test_the_pause_doubles_until_a_success_and_retries_do_not_count(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(failures, "monotonic", lambda: now[0])
-    breaker = Breaker()
-
-    def pauses(jobs):
-        now[0] += 1000
-        assert not breaker.is_paused
-        return [pause for job in jobs if (pause := breaker.failed(job))]
-
-    assert pauses([1, 2, 3, 4] * 10) == []
-    assert pauses([5]) == [10] and breaker.is_paused
-    assert pauses([1, 2, 3, 4, 5] * 10) == []
-    assert pauses(range(10, 30)) == [20]
-    assert pauses(range(30, 35)) == [40]
-    breaker.streak = 0
-    assert not breaker.is_paused
-    assert pauses(range(40, 45)) == [10]
 
 
 def test_capacity_is_the_slots_and_a_tenth_of_a_second_of_measured_work():

@@ -27,6 +27,8 @@ COMMANDS = [
     ("auction", "auction:auction", "Auction one task to up to three workers."),
     ("job", "job:app", "List, show, review and settle jobs."),
     ("task", "task:app", "List, show and steer bidding tasks."),
+    ("block", "block:block", "Keep a worker from your jobs, or list those that you block."),
+    ("unblock", "block:unblock", "Let a worker back."),
     ("queue", "queue:app", "List, show, create and pause queues."),
     ("stake", "stake:app", "List workers, and manage this key's stake."),
     ("keygen", "keys:keygen", "Make a key."),

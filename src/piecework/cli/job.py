@@ -6,7 +6,7 @@ from cyclopts import App, Parameter
 
 from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Bulk, Ids, add_command
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
-from piecework.cli.names import Names, address_of
+from piecework.cli.names import Names
 from piecework.cli.options import Amount, JobId, Name, Text, Who
 from piecework.cli.output import Table, print_json, say
 from piecework.cli.values import File, read_value, write_value
@@ -20,6 +20,7 @@ from piecework.cli.views import (
     show_time,
     time_left,
 )
+from piecework.local.home import address_of
 from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.errors import UsageError
 from piecework.protocol.queries import ListJobs
@@ -87,6 +88,8 @@ def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, obj
         "reward": token.show(job.reward),
         "creator": names.full(job.creator),
         "worker": names.full(job.worker),
+        "only for": ", ".join(str(names.brief(each)) for each in job.workers or ()) or None,
+        "not for": ", ".join(str(names.brief(each)) for each in job.exclude) or None,
         "slash": token.show(job.slash) if job.worker else None,
         "bond": token.show(job.bond) if job.bond else None,
         "votes": ", ".join(votes) or None,

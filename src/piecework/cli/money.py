@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names, address_of
+from piecework.cli.names import Names
 from piecework.cli.options import Amount, Member, Name, Quantity, Text, Who, as_operator
 from piecework.cli.output import counted, print_fields, print_json, say
+from piecework.client.bonds import bonds_to_review
+from piecework.local.home import address_of
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import GetBalance
+from piecework.protocol.wording import describe_disputes, has_disputes
 
 if TYPE_CHECKING:
     from piecework.client.market import AsyncMarket
@@ -17,6 +20,7 @@ async def balance(address: Member | None = None, /, *, json: Json = False, clien
     """Show a key's wallet, stakes and escrow, and what waits for its review or ruling."""
     async with client.connect_async() as market:
         found = await market.read(GetBalance(address_of(address) if address else market.address))
+        bonds = await bonds_to_review(market.session, found.account)
     account, token = found.account, market.token
     amounts = {"wallet": account.wallet, "staked": found.staked, "escrowed": account.escrowed}
     amounts["total"] = sum(amounts.values())
@@ -25,6 +29,7 @@ async def balance(address: Member | None = None, /, *, json: Json = False, clien
             to_json(account, token.to_text)
             | {name: token.to_text(amount) for name, amount in amounts.items()}
             | {"token": token.symbol, "disputes_to_rule": found.disputes_to_rule}
+            | {"bonds_to_review": token.to_text(bonds), "blocked": found.blocked}
         )
         return
     print_fields(
@@ -33,8 +38,15 @@ async def balance(address: Member | None = None, /, *, json: Json = False, clien
             **{name: token.show(amount) for name, amount in amounts.items()},
             "to review": _waiting(account.unreviewed, "result", "--mine --state submitted"),
             "to rule on": _waiting(found.disputes_to_rule, "dispute", "--state disputed"),
+            "disputes": describe_disputes(account) if has_disputes(account) else None,
+            "blocked": f"{counted(len(found.blocked), 'worker')}: piecework block" if found.blocked else None,
         }
     )
+    if bonds > account.wallet:
+        say(
+            f"The wallet is {token.show(bonds - account.wallet)} short of the bonds for disputing every result that "
+            f"waits for review, which come to {token.show(bonds)}. A result is paid unless it is disputed in time."
+        )
     if not account.member:
         say(f"This key is not a member yet. Ask the operator to run: piecework invite {account.address}")
 

@@ -1,20 +1,9 @@
-"""Between addresses and the names of the keys in this home."""
+"""Addresses, shown with the names of the keys in this home."""
 
 from contextlib import suppress
 
 from piecework.local.home import KeyFileError, key_names, load_key
-from piecework.protocol.errors import Refused
-from piecework.protocol.keys import public_key, short
-
-
-def address_of(who: str) -> str:
-    """`who` itself if it is an address, or else the address of the local key with that name."""
-    with suppress(Refused):
-        public_key(who)
-        return who
-    if who not in key_names():
-        raise Refused("invalid", f"{who!r} is neither an address nor the name of a key here. See: piecework keys")
-    return load_key(who).address
+from piecework.protocol.keys import short
 
 
 class Names:

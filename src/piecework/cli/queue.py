@@ -8,15 +8,16 @@ from typing import Annotated, Any, Final
 from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
-from piecework.cli.names import Names, address_of
+from piecework.cli.names import Names
 from piecework.cli.options import Amount, Name, Who, as_operator
 from piecework.cli.output import print_fields, print_json, print_table, say
+from piecework.local.home import address_of
 from piecework.protocol.errors import UsageError
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import LIVE, Queue
 from piecework.protocol.units import Token, to_ms
-from piecework.protocol.wording import describe_terms, describe_vault, queue_status
+from piecework.protocol.wording import describe_disputes, describe_terms, describe_vault, queue_status
 
 app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who may work.")
 
@@ -34,9 +35,12 @@ def list_queues(*, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
     if json:
         print_json(to_json(queues, text))
         return
-    numbers = (*LIVE, "min stake", "vault")
+    numbers = (*LIVE, "lapsed", "min stake", "vault")
     rows = [
-        (queue.name, queue_status(queue), *map(queue.jobs.get, LIVE), text(queue.terms.min_stake), text(queue.vault))
+        (
+            *(queue.name, queue_status(queue), *map(queue.jobs.get, LIVE), queue.disputes_lapsed),
+            *(text(queue.terms.min_stake), text(queue.vault)),
+        )
         for queue in queues
     ]
     print_table(("name", "status", *numbers), rows, right=numbers)
@@ -67,6 +71,7 @@ def _fields(queue: Queue, token: Token) -> dict[str, object]:
         "vault": describe_vault(queue, token),
         "paid so far": token.show(queue.paid),
         "slashed so far": token.show(queue.slashed),
+        "disputes": describe_disputes(queue),
         **describe_terms(queue.terms, token, Names().full),
     }
 
@@ -95,7 +100,10 @@ class NewTerms:
     """The share of the slash that giving a job back costs. Default: 0."""
 
     dispute_bond_bps: Rate | None = None
-    """The share of the reward that a creator puts up to dispute. Default: 0."""
+    """The share of the reward that a creator puts up to dispute. Default: 10000, which is all of it."""
+
+    lapse_cap_bps: Rate | None = None
+    """The most that lapsed disputes pay one worker, in basis points of its stake. Default: 100000."""
 
     fee_bps: Rate | None = None
     """The operator's share of each payment. Default: 0."""
@@ -139,6 +147,9 @@ def create(
     arbiter: tuple[Who, ...] = (),
     terms: NewTerms = _DEFAULT_TERMS,
     no_slash_cap: bool = False,
+    no_lapse_cap: bool = False,
+    no_fair_share: bool = False,
+    no_others_first: bool = False,
     client: Client = DEFAULT_CLIENT,
 ) -> None:
     """For the operator: open a queue. Its terms can never change.
@@ -147,11 +158,18 @@ def create(
         arbiter: An address or local key that rules on disputes. Give it again for a panel of up to 11. Default: the
             operator.
         no_slash_cap: Let a slash be any multiple of the reward.
+        no_lapse_cap: Let every lapsed dispute pay the worker half of the reward.
+        no_fair_share: Among equal rewards, do not let creators take turns.
+        no_others_first: Let a worker that failed a job take it again as soon as others may.
     """
-    if no_slash_cap and terms.slash_cap_bps is not None:
-        raise UsageError("give either --slash-cap-bps or --no-slash-cap, not both.")
+    changed: dict[str, Any] = {"fair_share": not no_fair_share, "others_first": not no_others_first}
+    for cap, is_lifted in (("slash", no_slash_cap), ("lapse", no_lapse_cap)):
+        if is_lifted and getattr(terms, f"{cap}_cap_bps") is not None:
+            raise UsageError(f"give either --{cap}-cap-bps or --no-{cap}-cap, not both.")
+        if is_lifted:
+            changed[f"{cap}_cap_bps"] = None
     with as_operator(client).connect() as market:
-        fields = terms.fields(market.token) | ({"slash_cap_bps": None} if no_slash_cap else {})
+        fields = terms.fields(market.token) | changed
         arbiters = [address_of(who) for who in arbiter] or [market.genesis.operator]
         market.send("create_queue", queue=name, arbiters=arbiters, **fields)
     say(f"Created queue {name}. See its terms with: piecework queue show {name}")

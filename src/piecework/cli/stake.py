@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names, address_of
+from piecework.cli.names import Names
 from piecework.cli.options import Name, Quantity, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, say
+from piecework.local.home import address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
@@ -40,14 +41,15 @@ def list_workers(
         if json:
             print_json_array(to_json(worker, text) for page in pages for worker in page.workers)
             return
-        numbers = ("stake", "load", "done", "gave back", "expired", "lost", "earned")
+        numbers = ("stake", "load", "done", "gave back", "expired", "lost", "disputed", "lapsed", "earned")
         table = Table(("queue", "worker", "status", *numbers), right=numbers)
         for page in pages:
             table.print(
                 (
                     *(worker.queue, worker.address, _status(worker), text(worker.stake)),
                     f"{worker.active}/{worker.max_active}",
-                    *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost, text(worker.earned)),
+                    *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost),
+                    *(worker.disputes_open, worker.disputes_lapsed, text(worker.earned)),
                 )
                 for worker in page.workers
             )
@@ -87,6 +89,8 @@ def show(
             "given back": worker.given_back,
             "expired": worker.expired,
             "disputes lost": worker.disputes_lost,
+            "disputes won": worker.disputes_won,
+            "not ruled on": f"{worker.disputes_open:,} open, {worker.disputes_lapsed:,} lapsed",
             "earned": token.show(worker.earned),
             "slashed": token.show(worker.slashed),
         }

@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Final
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import address_of
 from piecework.cli.options import Member, Past
 from piecework.cli.output import Table, json_text, print_json_array, safe
 from piecework.client.statement import Movement, Statement
+from piecework.local.home import address_of
 from piecework.protocol.errors import UsageError
 from piecework.protocol.units import Token
 

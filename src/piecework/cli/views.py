@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 from cyclopts import Parameter, validators
 from msgspec.structs import replace
 
-from piecework.cli.names import Names, address_of
+from piecework.cli.names import Names
 from piecework.cli.options import Id, Name, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, print_table, safe, say
 from piecework.cli.values import preview, value_json
 from piecework.client.inspection import Part, read_parts, timeline_of
+from piecework.local.home import address_of
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks

@@ -5,6 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
+from piecework.cli.options import Whom
 from piecework.protocol.errors import UsageError
 from piecework.protocol.limits import MAX_ACTIVE
 from piecework.worker.loading import NoSuchWorker, load_worker
@@ -26,6 +27,7 @@ def worker(
     grace: Duration | None = None,
     queue: str | None = None,
     max_active: int | None = None,
+    avoid: Whom = (),
     client: Client = DEFAULT_CLIENT,
 ) -> None:
     """Stake in a queue, and do its jobs with Python handlers or with any program.
@@ -44,6 +46,7 @@ def worker(
         grace: How long SIGTERM lets running jobs go on. Default: 8s.
         queue: Default: the queue named `default`.
         max_active: Fix how many jobs and bids this key may hold. Default: raised as needed.
+        avoid: Take no work from this creator, an address or a local key's name. Give it again for each.
     """
     require_count("--concurrency", concurrency)
     require_count("--max-active", max_active)
@@ -51,6 +54,7 @@ def worker(
     settings = {"stake": stake, "concurrency": concurrency, "queue": queue, "max_active": max_active}
     grace_s = None if grace is None else grace.total_seconds()
     chosen.plan.override(min_reward, bid, url=client.url, key=client.key, grace_s=grace_s, **settings)
+    chosen.plan.add_avoided(avoid)
     chosen.run()
 
 

@@ -270,6 +270,8 @@ class Market(_Front[AsyncMarket]):
             while True:
                 yield self._thread.run(stream.asend(None))
 
+    block = _blocking(AsyncMarket.block)
+    unblock = _blocking(AsyncMarket.unblock)
     balance = _blocking(AsyncMarket.balance)
     transfer = _blocking(AsyncMarket.transfer)
     mint = _blocking(AsyncMarket.mint)

@@ -19,7 +19,7 @@ from piecework.client.map.run import WINDOW
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions, creation
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, create_task, require_rounds
-from piecework.local.home import KeySource
+from piecework.local.home import KeySource, address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
 from piecework.protocol.paging import Page, pages
@@ -83,7 +83,10 @@ class AsyncMarket:
         session, units = self.session, self.token.to_units(reward)
         create = creation(session, CreateJob, options, kind=kind, reward=units, idempotency_key=idempotency_key)
         create, attachment, sent = session.with_payload(create, payload)
+        unpayable_bond = await session.bonds.before_posting(create.queue, units)
         record, is_earlier, receipt = await session.create(create, attachment)
+        if unpayable_bond and not is_earlier:
+            session.bonds.warn(unpayable_bond, f"job {record.id}")
         job = AsyncJob(session, record, receipt.position, sent)
         return await job.refresh() if is_earlier and record.error_hash else job
 
@@ -102,7 +105,12 @@ class AsyncMarket:
         session, units = self.session, self.token.to_units(price)
         require_rounds(rounds)
         create = creation(session, CreateTask, options, kind=kind, price=units, idempotency_key=idempotency_key)
-        return await create_task(session, *session.with_payload(create, payload), same, rounds)
+        with_payload = session.with_payload(create, payload)
+        unpayable_bond = await session.bonds.before_posting(create.queue, units, create.seats)
+        task = await create_task(session, *with_payload, same, rounds)
+        if unpayable_bond:
+            session.bonds.warn(unpayable_bond, f"a result of task {task.id}")
+        return task
 
     @overload
     def map(
@@ -147,6 +155,13 @@ class AsyncMarket:
         task._update(page.tasks[0], page)
         return await task.refresh()
 
+    async def block(self, worker: str) -> None:
+        """Keep an address, or a local key's name, from all of this account's jobs and auctions from now on."""
+        await self.send("set_block", worker=address_of(worker), blocked=True)
+
+    async def unblock(self, worker: str) -> None:
+        await self.send("set_block", worker=address_of(worker), blocked=False)
+
     # Money
 
     async def balance(self) -> Decimal:
@@ -168,6 +183,7 @@ class AsyncMarket:
     async def send(self, op: str, /, **fields: Any) -> dict[str, Any]:
         """Any instruction, in base units and milliseconds. Returns its outcome, or raises `Refused`."""
         instruction = build(op, fields)
+        self.session.bonds.forget()
         if instruction.attaches and getattr(instruction, instruction.attaches):
             # A hash with no attachment fails its whole transaction, so it shares one with nobody.
             (outcome,) = (await self.session.connection.commit([instruction])).outcomes
@@ -179,6 +195,7 @@ class AsyncMarket:
 
     async def send_all(self, instructions: Sequence[Instruction]) -> list[Outcome]:
         """Any number of instructions, in order. A refusal is an outcome with a `code`, and is not raised."""
+        self.session.bonds.forget()
         return await self.session.outbox.send_all(instructions)
 
     async def read(self, query: Query[R]) -> R:

@@ -1,6 +1,6 @@
 """The options of a job, a task and a run. The SDK's checks, the command line's flags and the docs follow from these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple, TypedDict, TypeVar, cast, get_type_hints
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple, TypedDict, 
 import msgspec
 
 from piecework.client.agreement import Same
+from piecework.local.home import addresses_of
 from piecework.protocol.instructions import CreateJob, CreateTask
 from piecework.protocol.transactions import build
 from piecework.protocol.units import Seconds, Tokens, to_ms
@@ -20,6 +21,8 @@ Create = TypeVar("Create", CreateJob, CreateTask)
 Check = Callable[[Any, Any], object]
 # A moment, or a delay from now.
 When = datetime | Seconds
+# Addresses, or the names of local keys.
+Accounts = Collection[str]
 
 DEFAULT_QUEUE: Final = "default"
 
@@ -35,6 +38,8 @@ class Option(NamedTuple):
 class Options(TypedDict, total=False):
     queue: Annotated[str, Option("The queue to post in.", default=DEFAULT_QUEUE)]
     timeout: Annotated[Seconds, Option("How long a worker has, once the work is its own.", "timeout_ms")]
+    workers: Annotated[Accounts, Option("Only these may do the work: addresses or local keys' names.", default="any")]
+    exclude: Annotated[Accounts, Option("These may not do the work.", default="none")]
 
 
 class JobOptions(Options, total=False):
@@ -94,11 +99,13 @@ def creation(session: "Session", instruction: type[Create], options: Any, **fiel
         if name not in declared:
             raise TypeError(f"there is no option {name!r} here. There are: {', '.join(declared)}.")
         if value is not None:
-            fields[declared[name].field] = _in_market_units(session, declared[name].type, value)
+            fields[declared[name].field] = _in_market_units(session, name, declared[name].type, value)
     return cast(Create, build(instruction.op(), fields))
 
 
-def _in_market_units(session: "Session", type: Any, value: Any) -> Any:
+def _in_market_units(session: "Session", name: str, type: Any, value: Any) -> Any:
+    if type == Accounts:
+        return addresses_of(value, name)
     if type == When:
         return to_ms(value.timestamp()) if isinstance(value, datetime) else session.connection.now_ms() + to_ms(value)
     return to_ms(value) if type == Seconds else value

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from piecework.client.bonds import BondWatch
 from piecework.client.connection import Connection
 from piecework.client.options import Create
 from piecework.client.outbox import Outbox
@@ -32,6 +33,7 @@ class Session:
         self.token = connection.genesis.token
         self.outbox = Outbox(connection)
         self.tracker = Tracker(connection)
+        self.bonds = BondWatch(self)
         self._salt_secret = connection.key.derive(f"salts {connection.genesis.id}")
         self._terms: dict[str, Terms] = {}
         # The runs that have begun in this process, and have not stopped.
@@ -41,7 +43,8 @@ class Session:
 
     def after_fork(self) -> None:
         """What the parent is sending, waiting for or running stays the parent's."""
-        abandon(self.outbox, self.tracker, self.runs)
+        abandon(self.outbox, self.tracker, self.runs, self.bonds)
+        self.bonds = BondWatch(self)
         self.outbox, self.tracker, self.runs = Outbox(self.connection), Tracker(self.connection), set()
 
     async def do(self, instruction: Instruction, attachment: bytes | None = None) -> tuple[Outcome, int]:

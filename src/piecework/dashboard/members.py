@@ -8,12 +8,14 @@ from msgspec import Meta, Struct
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
 from piecework.protocol.records import Account, Worker
+from piecework.protocol.wording import has_disputes
 
 _PAGE: Final = 50
 _LATEST: Final = 10
 
-_WORKER_ORDERS: Final = ("earned", "stake", "active", "completed", "given_back", "expired", "disputes_lost", "slashed")
-_CREATOR_ORDERS: Final = ("escrowed", "wallet", "unreviewed", "disputes_won", "disputes_lost")
+_DISPUTE_ORDERS: Final = ("disputes_lost", "disputes_open", "disputes_lapsed")
+_WORKER_ORDERS: Final = ("earned", "stake", "active", "completed", "given_back", "expired", "slashed", *_DISPUTE_ORDERS)
+_CREATOR_ORDERS: Final = ("escrowed", "wallet", "unreviewed", "disputes_won", *_DISPUTE_ORDERS)
 
 
 class _Position(Struct):
@@ -38,7 +40,7 @@ async def workers(request: PageRequest) -> Context:
 
 async def creators(request: PageRequest) -> Context:
     accounts = (await request.read(GetLedger())).accounts
-    rows = [account for account in accounts if account.escrowed or account.disputes_won or account.disputes_lost]
+    rows = [account for account in accounts if account.escrowed or has_disputes(account)]
     return _ranked(request, rows, _CREATOR_ORDERS)
 
 

@@ -17,6 +17,7 @@ from piecework.dashboard.page_request import ROOT
 from piecework.protocol.keys import short
 from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
+from piecework.protocol.wording import describe_disputes
 
 _STATIC: Final = Path(__file__).with_name("static")
 _ASSETS: Final = {str(path.relative_to(_STATIC)): path.read_bytes() for path in sorted(_STATIC.rglob("*.*"))}
@@ -117,6 +118,7 @@ _templates.filters |= {
     "utc": _utc,
     "relative": _relative,
     "duration": show_duration,
+    "disputes": describe_disputes,
     "visible": visible,
     "count": "{:,}".format,
     "words": lambda name: name.replace("_", " "),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,8 @@ import msgspec
 import platformdirs
 
 from piecework.local.atomic import write_file
-from piecework.protocol.errors import PieceworkError
-from piecework.protocol.keys import Key
+from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.keys import Key, public_key
 
 KeySource = Key | str | os.PathLike[str]
 
@@ -65,6 +66,22 @@ def load_key(source: KeySource | None = None) -> Key:
     if key.public != pair[32:]:
         raise KeyFileError(f"{path} is damaged: its two halves do not match. Restore it from a backup.")
     return key
+
+
+def address_of(who: str) -> str:
+    """`who` itself if it is an address, or else the address of the local key with that name."""
+    with suppress(Refused):
+        public_key(who)
+        return who
+    if who not in key_names():
+        raise Refused("invalid", f"{who!r} is neither an address nor the name of a key here. See: piecework keys")
+    return load_key(who).address
+
+
+def addresses_of(whom: Iterable[str], option: str) -> tuple[str, ...]:
+    if isinstance(whom, str):
+        raise TypeError(f"{option} takes a list. Write: {option}=[{whom!r}]")
+    return tuple(dict.fromkeys(map(address_of, whom)))
 
 
 def create_key(name: str) -> Key:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from piecework.protocol.records import Queue, Terms
+from piecework.protocol.records import Account, Queue, Terms
 from piecework.protocol.units import Token, show_duration
 
 VAULT_PARTS: Final = {
@@ -29,6 +29,19 @@ def vault_parts(queue: Queue) -> dict[str, int]:
 def describe_vault(queue: Queue, token: Token) -> str:
     parts = [f"{VAULT_PARTS[part]} {token.to_text(units)}" for part, units in vault_parts(queue).items() if units]
     return token.show(queue.vault) + (f" ({', '.join(parts)})" if parts else "")
+
+
+def has_disputes(account: Account) -> bool:
+    return any((account.disputes_won, account.disputes_lost, account.disputes_open, account.disputes_lapsed))
+
+
+def describe_disputes(record: Account | Queue) -> str:
+    """A creator's record, or that of a queue's arbiters."""
+    if isinstance(record, Queue):
+        ruled = f"{record.disputes_ruled:,} ruled on"
+    else:
+        ruled = f"{record.disputes_won:,} won, {record.disputes_lost:,} lost"
+    return f"{ruled}, {record.disputes_open:,} open, {record.disputes_lapsed:,} lapsed"
 
 
 def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], object] = str) -> dict[str, str]:

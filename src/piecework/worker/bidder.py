@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
@@ -12,6 +13,7 @@ from piecework.protocol.limits import MAX_PAGE, SECOND
 from piecework.protocol.paging import pages
 from piecework.protocol.queries import GetChanges, ListJobs, ListTasks
 from piecework.protocol.records import Job, Task
+from piecework.worker.avoided import Avoided
 from piecework.worker.capacity import Capacity
 from piecework.worker.failures import Failure
 from piecework.worker.held_jobs import HeldJobs
@@ -20,6 +22,7 @@ from piecework.worker.plan import OpenTask, Pricer, is_async
 from piecework.worker.stake import NO_ROOM, Stake
 
 _MOST_BIDS: Final = 500
+_BLOCKED_S: Final = 10.0
 
 
 class _Seat(NamedTuple):
@@ -39,6 +42,8 @@ class _Auction:
     def would_seat(self, address: str) -> bool:
         task = self.task
         if address in task.delivered or any(bid.worker == address for bid in task.bids):
+            return False
+        if address in task.exclude or (task.workers is not None and address not in task.workers):
             return False
         if not self.is_priced:
             return True
@@ -68,6 +73,9 @@ class Bidder:
         self._unwanted: set[int] = set()
         self._withdrawn: set[int] = set()
         self._is_placing = self._is_checking = self._is_pricing = False
+        # When to try again with each creator that has blocked this worker.
+        self._blocked_until: dict[str, float] = {}
+        self._avoided = held.avoided
 
     def adopt(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -126,6 +134,7 @@ class Bidder:
 
     def act(self, *, keep_bids: bool, may_bid: bool) -> None:
         held = self._held
+        self._update_avoided()
         if not keep_bids:
             self._unwanted = self._seats.keys() - self._withdrawn
         if (self._doubtful or self._unwanted) and not self._is_checking:
@@ -140,6 +149,17 @@ class Bidder:
             room = self._capacity.room({*kinds, *seated, *held.prefetch.measured_kinds()})
             self._bid_on(self._choose(kinds, min(room, _MOST_BIDS)))
 
+    def _update_avoided(self) -> None:
+        """When what is avoided changes, withdraw the bids that it covers, and look at every auction again."""
+        now, (creators, paused) = time.monotonic(), self._held.avoided
+        self._blocked_until = {creator: until for creator, until in self._blocked_until.items() if now < until}
+        if (avoided := Avoided((*creators, *self._blocked_until), paused)) != self._avoided:
+            self._avoided = avoided
+            seated = [auction.task for id, auction in self._auctions.items() if id in self._seat_in]
+            covered = {self._seat_in[task.id] for task in seated if self._held.avoided.covers(task)}
+            self._unwanted |= covered - self._withdrawn
+            self._reconsider(list(self._auctions.values()))
+
     def _choose(self, kinds: list[str], room: int) -> list[_Auction]:
         chosen: list[_Auction] = []
         running_ms, address = self._held.running_ms(), self._held.session.address
@@ -149,7 +169,8 @@ class Bidder:
                 if len(chosen) >= room:
                     break
                 passed.append(id)
-                if auction.task.due_ms >= running_ms and auction.would_seat(address) and not self._has_bid(auction):
+                is_open = auction.task.due_ms >= running_ms and not self._avoided.covers(auction.task)
+                if is_open and auction.would_seat(address) and not self._has_bid(auction):
                     chosen.append(auction)
             for id in passed:
                 del candidates[id]
@@ -217,6 +238,11 @@ class Bidder:
             self._is_placing = False
             self._capacity.add_seats(-len(auctions))
             held.changed()
+        blocking = {auction.task.creator for auction, outcome in outcomes if outcome.code == "not_allowed"}
+        if blocking and await self._stake.has_access():
+            # That is no reason to keep other creators waiting.
+            self._blocked_until |= dict.fromkeys(blocking, time.monotonic() + _BLOCKED_S)
+            outcomes = [(auction, outcome) for auction, outcome in outcomes if outcome.code != "not_allowed"]
         if no_room := [(auction, outcome) for auction, outcome in outcomes if outcome.code in NO_ROOM]:
             self._reconsider([auction for auction, _ in no_room])
             await self._stake.refused(no_room[0][1], active - len(no_room))

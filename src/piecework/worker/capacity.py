@@ -54,6 +54,4 @@ class Capacity:
 
     def surplus(self) -> int:
         """How many held jobs will not start soon. Estimates wobble, so twice the jobs ahead are allowed."""
-        if self._held.breaker.is_paused:
-            return self._held.count
         return self._held.count - self._slots - 2 * self._prefetch.ahead(self._prefetch.measured_kinds())

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Final
 
 from piecework.protocol.instructions import ClaimJob, Instruction
-from piecework.protocol.limits import MAX_CLAIM, MAX_INSTRUCTIONS, MAX_KINDS
+from piecework.protocol.limits import MAX_AVOIDED, MAX_CLAIM, MAX_INSTRUCTIONS, MAX_KINDS
 from piecework.protocol.replies import Receipt
 from piecework.protocol.transactions import Outcome
+from piecework.worker.avoided import Avoided
 from piecework.worker.capacity import Capacity
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.logs import log
@@ -32,8 +33,9 @@ class _Group:
     # Whether the last claim found few jobs, so that the next had better wait on the server.
     is_empty: bool = True
     in_flight: int = 0
-    # The limit of the claim that is waiting, and the event that takes it back.
+    # The limit of the claim that is waiting, what it avoids, and the event that takes it back.
     waiting_for: int = 0
+    waits_avoiding: Avoided | None = None
     stop_waiting: asyncio.Event | None = None
 
 
@@ -65,35 +67,59 @@ class Claims:
             self._send(group, self._claims(group, measured) if group and may_claim else [], answers, attachments)
         for group in list(self._groups):
             # Only work whose speed is known is claimed ahead.
-            kinds = measured if all(kind in measured for kind in group.kinds) else []
+            kinds = measured if all(kind in measured for kind in self._kinds(group)) else []
             if group.stop_waiting is None:
                 if may_claim:
                     self._claim_alone(group, self._capacity.room(kinds))
-            elif not may_claim or self._capacity.is_too_large(group.waiting_for, kinds):
+            elif (
+                not may_claim
+                or group.waits_avoiding != self._held.avoided
+                or self._capacity.is_too_large(group.waiting_for, kinds)
+            ):
                 group.stop_waiting.set()
 
     def _claim(self, group: _Group, kinds: tuple[str, ...], limit: int) -> ClaimJob:
         held = self._held
-        return ClaimJob(None, held.plan.queue, kinds, group.min_reward, min(limit, MAX_CLAIM), held.holders.name)
+        creators, paused = held.avoided
+        pairs = [(creator, kind) for creator, kind in paused if creator is not None and kind in kinds]
+        return ClaimJob(
+            queue=held.plan.queue,
+            kinds=kinds,
+            min_reward=group.min_reward,
+            limit=min(limit, MAX_CLAIM),
+            holder=held.holders.name,
+            avoid=creators[:MAX_AVOIDED],
+            avoid_kinds=tuple(pairs[-MAX_AVOIDED:]),
+        )
+
+    def _kinds(self, group: _Group) -> tuple[str, ...]:
+        """Those that are not paused for everybody."""
+        avoided = self._held.avoided
+        return tuple(kind for kind in group.kinds if not avoided.covers_kind(kind)) if avoided.paused else group.kinds
 
     def _claims(self, group: _Group, measured: list[str]) -> list[ClaimJob]:
         """The claims to send along with answers."""
-        if (room := self._capacity.room(measured)) <= 0:
+        if (room := self._capacity.room(measured)) <= 0 or not (kinds := self._kinds(group)):
             return []
-        known = tuple(kind for kind in group.kinds if kind in measured)
-        if len(known) == len(group.kinds):
+        known = tuple(kind for kind in kinds if kind in measured)
+        if len(known) == len(kinds):
             return [self._claim(group, known, room)]
         free_slots = max(self._capacity.room([]), 1)
         if not known or room <= free_slots:
-            return [self._claim(group, group.kinds, min(room, free_slots))]
+            return [self._claim(group, kinds, min(room, free_slots))]
         # Only measured work is claimed ahead. One job of the other kinds comes along, so that they do not starve.
-        others = tuple(kind for kind in group.kinds if kind not in measured)
+        others = tuple(kind for kind in kinds if kind not in measured)
         return [self._claim(group, others, 1), self._claim(group, known, min(room, MAX_CLAIM) - 1)]
 
     def _claim_alone(self, group: _Group, room: int) -> None:
-        if room <= 0 or self._stake.must_wait or self._in_flight >= _MOST_IN_FLIGHT:
+        if (
+            room <= 0
+            or self._stake.must_wait
+            or self._in_flight >= _MOST_IN_FLIGHT
+            or not (kinds := self._kinds(group))
+        ):
             return
-        claim = self._claim(group, group.kinds, room)
+        claim = self._claim(group, kinds, room)
         if not group.is_empty:
             # With one claim under way, a second is worth its signature only if it is large.
             if not group.in_flight or claim.limit == MAX_CLAIM:
@@ -104,6 +130,7 @@ class Claims:
                 self._send(group, [claim])
             else:
                 group.waiting_for, group.stop_waiting = claim.limit, asyncio.Event()
+                group.waits_avoiding = self._held.avoided
                 self._held.background.start(self._wait_for_jobs(group, claim, group.stop_waiting))
 
     def _send(

@@ -17,9 +17,12 @@ from piecework.protocol.limits import MAX_PAGE, MIB
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
-from piecework.worker.failures import FAILURES_IN_A_ROW, Breaker, Failure
+from piecework.worker.avoided import Avoided
+from piecework.worker.disputers import Disputers
+from piecework.worker.failures import Failure
 from piecework.worker.holders import Holders
 from piecework.worker.logs import log, printable
+from piecework.worker.pauses import Pauses
 from piecework.worker.plan import Plan
 from piecework.worker.prefetch import Prefetch
 
@@ -36,12 +39,19 @@ class HeldJobs:
     """
 
     def __init__(
-        self, plan: Plan, session: Session, holders: Holders, background: Background, on_change: Callable[[], None]
+        self,
+        plan: Plan,
+        session: Session,
+        holders: Holders,
+        disputers: Disputers,
+        background: Background,
+        on_change: Callable[[], None],
     ) -> None:
         self.plan, self.session, self.holders, self.background = plan, session, holders, background
         self.connection = session.connection
         self.prefetch = Prefetch(plan.handlers, plan.concurrency)
-        self.breaker = Breaker()
+        self._pauses, self._disputers = Pauses(), disputers
+        self.avoided = Avoided(plan.avoid)
         self.ready: deque[Work] = deque()
         # Jobs whose payloads did not fit the reply that brought them.
         self._unfetched: dict[int, Job] = {}
@@ -84,6 +94,7 @@ class HeldJobs:
 
     def _react(self) -> None:
         self._change_is_noted = False
+        self.avoided = Avoided(self.plan.avoid + self._disputers.creators, tuple(self._pauses.current()))
         self._fetch_if_short()
         self._on_change()
         self._wake_slots()
@@ -165,7 +176,9 @@ class HeldJobs:
         self._attachments.append(result)
         self._unsent_bytes += len(result)
         self._count -= 1
-        self.breaker.streak = 0
+        self._disputers.delivered[job.creator] += job.reward
+        if self._pauses.has_failures:
+            self._pauses.succeeded(job)
         if not self._change_is_noted:
             self.changed()
 
@@ -183,8 +196,10 @@ class HeldJobs:
         """A pause stops only new claims. Held jobs still run: failing costs them no more than being given back."""
         log.warning("Gave back job %d: %s", job.id, printable(f"{failure.reason}\n{failure.details}"))
         self.give_back([job], failure.reason)
-        if pause_s := self.breaker.failed(job.id):
-            log.warning("%d different jobs failed in a row. Pausing for %d s.", FAILURES_IN_A_ROW, pause_s)
+        for (creator, kind), seconds in self._pauses.failed(job).items():
+            whose = "several creators" if creator is None else creator
+            whom = "everybody" if creator is None else "that creator"
+            log.warning("The %s jobs of %s keep failing. Pausing for %d s, for %s.", kind, whose, seconds, whom)
 
     def waiting(self) -> list[Job]:
         return [*(job for job, _ in self.ready), *self._unfetched.values()]

@@ -7,6 +7,7 @@ belonged to a process that died.
 import secrets
 from collections.abc import Collection
 from hashlib import sha256
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -27,11 +28,14 @@ class Holders:
         self._locks: dict[str, FileLock] = {}
         self.name = secrets.token_urlsafe(6).replace("-", "_")
         self.inherited: set[str] = set()
+        # Where this key's processes keep what they know of this queue, unless the home cannot be written to.
+        self.folder: Path | None = None
         try:
             self._folder = private_folder("workers", place)
             self.inherited = {path.stem for path in self._folder.glob("*.holder") if self._lock(path.stem)}
             self._lock(self.name)
             (self._folder / f"{self.name}.holder").touch()
+            self.folder = self._folder
         except OSError as error:
             log.warning(
                 "Cannot write to %s: %s. If this worker is killed, the next cannot resume its jobs. "

@@ -2,12 +2,14 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from piecework.protocol.errors import PieceworkError
+from piecework.local.home import addresses_of
+from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.limits import MAX_AVOIDED
 from piecework.protocol.units import Tokens
 
 if TYPE_CHECKING:
@@ -65,6 +67,8 @@ class Plan:
     number: int = field(default_factory=itertools.count().__next__)
     handlers: dict[str, Handler] = field(default_factory=dict)
     setups: list[Callable[[], Any]] = field(default_factory=list)
+    # The creators that the user does not want to serve.
+    avoid: tuple[str, ...] = ()
     # Whether async handlers run in handlers' processes too, as they do for an arbiter.
     is_all_in_processes: bool = False
 
@@ -85,6 +89,11 @@ class Plan:
         modules = {self.module, *(getattr(each, "__module__", None) or self.module for each in functions.values())}
         # `multiprocessing` imports the script under another name.
         return Code(functions, self.setups, modules - {"__main__"} | {"__mp_main__"})
+
+    def add_avoided(self, creators: Iterable[str]) -> None:
+        self.avoid = tuple(dict.fromkeys(self.avoid + addresses_of(creators, "avoid")))
+        if len(self.avoid) > MAX_AVOIDED:
+            raise Refused("invalid", f"a worker can avoid {MAX_AVOIDED} creators at most, not {len(self.avoid)}.")
 
     def override(self, min_reward: Tokens | None, bid: Tokens | None, **settings: Any) -> None:
         """Replace the settings that are not None. `min_reward` and `bid` apply to every handler."""

@@ -77,12 +77,14 @@ class Pool:
 
     def _shed_surplus(self) -> None:
         """Let other workers have what this one will not get to soon, where that costs no money and no last attempt."""
-        now, surplus = time.monotonic(), self._capacity.surplus()
-        if surplus <= 0 or not self.is_up:
+        held, now, surplus = self._held, time.monotonic(), self._capacity.surplus()
+        if (surplus <= 0 and not held.avoided.paused) or not self.is_up:
             self._within_capacity_at = now
         elif now - self._within_capacity_at > _SURPLUS_S and self._failing_is_free:
-            spare = [job for job in self._held.waiting() if job.retry_count < job.max_retries]
-            self._held.give_back_waiting(spare[-surplus:], _TOO_SLOW)
+            spare = [job for job in held.waiting() if job.retry_count < job.max_retries]
+            unwanted = [job for job in spare if held.avoided.covers(job)]
+            held.give_back_waiting(unwanted, "the worker has paused such jobs")
+            held.give_back_waiting(spare[-surplus:] if surplus > 0 and not unwanted else [], _TOO_SLOW)
             self._within_capacity_at = now
 
     def _asked_about(self) -> list[Job]:

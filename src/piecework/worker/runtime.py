@@ -13,6 +13,7 @@ from piecework.worker.bidder import Bidder
 from piecework.worker.capacity import Capacity
 from piecework.worker.claims import Claims
 from piecework.worker.connecting import open_session
+from piecework.worker.disputers import Disputers
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.holders import Holders, held_by
 from piecework.worker.logs import log
@@ -90,11 +91,14 @@ class Runtime:
         cleanup.push_async_callback(session.close)
         holders = Holders(session.connection, plan.queue)
         cleanup.callback(holders.release)
-        held = self._held = HeldJobs(plan, session, holders, self._background, self._act)
+        disputers = Disputers(session.connection, plan.queue, await session.terms(plan.queue), holders.folder)
+        held = self._held = HeldJobs(plan, session, holders, disputers, self._background, self._act)
         capacity, stake = Capacity(plan, held), Stake(plan, session)
         self._capacity, self._claims = capacity, Claims(held, capacity, stake)
         self._bidder = Bidder(held, capacity, stake)
         await stake.enrol()
+        await disputers.look()
+        cleanup.callback(disputers.save)
         self._pool = Pool(
             held, capacity, self._launcher, self._watchdog, failing_is_free=not stake.terms.fail_slash_bps
         )
@@ -103,6 +107,7 @@ class Runtime:
         await self._adopt()
         self._is_open = True
         self._background.start(self._start_slots())
+        self._background.start(disputers.follow())
         if self._bidder.kinds:
             self._background.start(self._bidder.follow())
         if holders.inherited:
@@ -141,9 +146,8 @@ class Runtime:
         if not self._is_working and self._pool.is_up:
             self._is_working = True
             log.info("Working on %s, %d at a time.", ", ".join(self._plan.handlers), self._plan.concurrency)
-        wants_work = not (self._is_draining or self._held.breaker.is_paused)
-        may_take = self._is_working and wants_work
-        self._bidder.act(keep_bids=wants_work, may_bid=may_take)
+        may_take = self._is_working and not self._is_draining
+        self._bidder.act(keep_bids=not self._is_draining, may_bid=may_take)
         self._claims.act(may_claim=may_take and not self._pool.is_down)
         if self._is_drained:
             self._woken.set()

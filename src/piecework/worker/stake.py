@@ -7,11 +7,11 @@ from piecework.client.session import Session
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import Instruction, RegisterWorker, UpdateWorker
 from piecework.protocol.limits import MAX_ACTIVE
-from piecework.protocol.queries import ListWorkers
-from piecework.protocol.records import Job, Terms, Worker
+from piecework.protocol.queries import ListQueues, ListWorkers
+from piecework.protocol.records import Job, Queue, Terms, Worker
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import Token
-from piecework.protocol.wording import describe_terms
+from piecework.protocol.wording import describe_disputes, describe_terms
 from piecework.worker.logs import log
 from piecework.worker.plan import Plan
 
@@ -20,9 +20,9 @@ _FIRST_WAIT_S: Final = 0.05
 _LONGEST_WAIT_S: Final = 3.0
 
 
-def describe(queue: str, terms: Terms, token: Token) -> str:
-    rows = describe_terms(terms, token)
-    return "\n".join([f"Terms of queue {queue}:", *(f"  {name:<16}{value}" for name, value in rows.items())])
+def describe(queue: Queue, token: Token) -> str:
+    rows = [f"  {name:<16}{value}" for name, value in describe_terms(queue.terms, token).items()]
+    return "\n".join([f"Terms of queue {queue.name}:", *rows, f"Its arbiters' record: {describe_disputes(queue)}."])
 
 
 class Stake:
@@ -42,7 +42,8 @@ class Stake:
     async def enrol(self) -> None:
         plan, token = self._plan, self._session.token
         self.terms = await self._session.terms(plan.queue)
-        log.info("%s", describe(plan.queue, self.terms, token))
+        (queue,) = (await self._session.connection.read(ListQueues(plan.queue))).queues
+        log.info("%s", describe(queue, token))
         wanted = 2 * self.terms.min_stake if plan.stake is None else token.to_units(plan.stake)
         limit = plan.max_active or plan.concurrency
         (registered, updated), _ = await self._session.outbox.send(
@@ -67,6 +68,10 @@ class Stake:
         record = page.workers[0]
         self._amount, self._max_active = record.stake, record.max_active
         return record
+
+    async def has_access(self) -> bool:
+        allowed = (await self._read()).allowed
+        return not self.terms.invite_only if allowed is None else allowed
 
     @property
     def must_wait(self) -> bool:

@@ -1,7 +1,7 @@
 """The worker that users program against."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,13 +42,16 @@ class Worker:
         key: "KeySource | None" = None,
         max_active: int | None = None,
         grace: Seconds = 8,
+        avoid: Collection[str] = (),
     ) -> None:
         """`stake` is used only to register, and is twice the queue's minimum by default.
 
         `max_active` fixes the key's limit, which is otherwise raised as needed. `grace` is how long SIGTERM drains.
+        `avoid` has the creators whose work it never takes, as addresses or the names of local keys.
         """
         module, grace_s = _calling_module(), to_ms(grace) / SECOND
         self.plan = Plan(stake, concurrency, queue, url, key, max_active, grace_s, module, module == "__main__")
+        self.plan.add_avoided(avoid)
         self._runtime: Runtime | None = None
 
     def handler(self, kind: str, *, min_reward: Tokens = 0, bid: Tokens | Pricer | None = None) -> Callable[[F], F]:
