@@ -6,6 +6,7 @@ import pytest
 
 from piecework.protocol.queries import ListJobs
 from tests.support.processes import Site, eventually
+from tests.support.worker_harness import is_running
 
 # The worker's result is whatever the payload tells it to say.
 SAYS = """
@@ -98,6 +99,16 @@ def test_it_abstains_once_with_the_reason_when_it_cannot_tell(court):
         (line,) = [line for line in lines if line.startswith(f"Abstained on job {job.id}:")]
         assert reason in line and votes(court, job) == []
     assert "\x1b" not in arbiter.output and sum(line.startswith("Voted") for line in lines) == 1
+
+
+def test_a_job_that_never_ends_holds_up_neither_other_disputes_nor_a_stop(court):
+    endless, quick = dispute(court, 0, "hang", timeout=86400), dispute(court, 1, 1)
+    arbiter = start(court)
+    arbiter.wait_for(f"Voted for the worker on job {quick.id}")
+    again = court.wait_for_marks("runs", 3)[-1]
+    arbiter.terminate()
+    assert arbiter.wait(60) == 0 and not is_running(again)
+    assert votes(court, endless) == [] and "Abstained" not in arbiter.output
 
 
 def test_a_program_rules_with_the_operators_key_through_a_restart_of_the_server(tmp_path):

@@ -93,31 +93,37 @@ class Arbiter:
             if undecided := await self._first_answers(redoer):
                 # In a new process, so that neither a cache nor a seed makes an answer repeat.
                 await asyncio.gather(redoer.stop(), asyncio.sleep(_REPEAT_AFTER_S))
-                for case, answers in undecided:
-                    while await self._try_once(redoer, case, answers):
+                while undecided:
+                    case, answers = undecided.pop(0)
+                    while await self._try_once(redoer, case, answers, holds_others=bool(undecided)):
                         pass
 
     async def _first_answers(self, redoer: Redoer) -> list[tuple[Case, list[bytes]]]:
         """Settle what one answer settles, and return the other cases, each with its answer."""
-        waiting, undecided, size = self._disputes.waiting, list[tuple[Case, list[bytes]]](), 0
-        id, until = await waiting.get(), time.monotonic() + _GATHER_S
+        undecided, size = list[tuple[Case, list[bytes]]](), 0
+        case, until = await self._disputes.next_case(), time.monotonic() + _GATHER_S
         while True:
             answers: list[bytes] = []
-            if (case := await self._disputes.case(id)) and await self._try_once(redoer, case, answers):
+            if case and await self._try_once(redoer, case, answers, holds_others=bool(undecided)):
                 undecided.append((case, answers))
                 size += len(case.payload or b"") + len(case.result or b"") + len(answers[0])
-            if waiting.empty() or size > _GATHER_BYTES or time.monotonic() > until:
+            if not self._disputes.has_waiting or size > _GATHER_BYTES or time.monotonic() > until:
                 return undecided
-            id = waiting.get_nowait()
+            case = await self._disputes.next_case()
 
-    async def _try_once(self, redoer: Redoer, case: Case, answers: list[bytes]) -> bool:
+    async def _try_once(self, redoer: Redoer, case: Case, answers: list[bytes], *, holds_others: bool) -> bool:
         """Add an answer, and vote or abstain if that is enough. Returns whether another is needed."""
-        job, payload, result = case
+        (job, payload, result, turn_s), disputes = case, self._disputes
         if job.kind not in self._plan.handlers:
             return _abstain(case, f"the arbiter has no handler for the kind {job.kind}")
         if result is None or digest(result) != job.result_hash or (payload and digest(payload)) != job.payload_hash:
             return _abstain(case, "the market did not serve what was signed for. Run: piecework audit")
-        if isinstance(answer := await redoer.run(job, payload), Failure):
+        answer = await redoer.run(job, payload, lambda ran_s: ran_s > turn_s and (holds_others or disputes.has_waiting))
+        if answer is None:
+            log.info("Job %d takes long, so the other disputes go first.", job.id)
+            disputes.put_off(case)
+            return False
+        if isinstance(answer, Failure):
             return _abstain(case, f"the arbiter's handler failed: {answer.reason}\n{answer.details}")
         answers.append(answer)
         # Comparing large results takes seconds, in which a signal still has to be heard.

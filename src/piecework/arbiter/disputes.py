@@ -11,18 +11,24 @@ from piecework.protocol.queries import ListJobs, ListQueues
 from piecework.protocol.records import Job, Queue
 
 _LOOK_S: Final = 0.5
+_FIRST_TURN_S: Final = 10.0
+_TURN_GROWTH: Final = 4
 
 
 class Case(NamedTuple):
-    """A disputed job, with the attachments of its payload and its result. The creator's reason is never read."""
+    """A disputed job, with the attachments of its payload and its result. The creator's reason is never read.
+
+    `turn_s` is how long its handler may run while other disputes wait.
+    """
 
     job: Job
     payload: bytes | None
     result: bytes | None
+    turn_s: float
 
 
 class Disputes:
-    """Hands out each dispute once, oldest first.
+    """Hands out each dispute once: the oldest first, and those that were put off last.
 
     It watches the queues' counters, since the stream of changes would carry every job of a busy market.
     """
@@ -32,7 +38,15 @@ class Disputes:
         # By queue, how many disputes it has ever had, and those that were open at the last listing.
         self._totals: dict[str, int] = {}
         self._listed: dict[str, set[int]] = {}
-        self.waiting: asyncio.Queue[int] = asyncio.Queue()
+        self._waiting: asyncio.PriorityQueue[tuple[float, int]] = asyncio.PriorityQueue()
+
+    @property
+    def has_waiting(self) -> bool:
+        return not self._waiting.empty()
+
+    def put_off(self, case: Case) -> None:
+        """Hand it out again with a longer turn, so that a job that never ends cannot make the others lapse."""
+        self._waiting.put_nowait((case.turn_s * _TURN_GROWTH, case.job.id))
 
     async def queues(self) -> list[Queue]:
         """Those in which this key is an arbiter."""
@@ -57,18 +71,19 @@ class Disputes:
         listing = ListJobs(queue=queue, states=("disputed",), limit=MAX_PAGE)
         ids = {job.id async for page in pages(self._connection.read, listing) for job in page.jobs if self._waits(job)}
         for id in sorted(ids - self._listed.get(queue, set())):
-            self.waiting.put_nowait(id)
+            self._waiting.put_nowait((_FIRST_TURN_S, id))
         self._listed[queue] = ids
 
     def _waits(self, job: Job) -> bool:
         return job.state == "disputed" and all(vote.arbiter != self._connection.address for vote in job.votes)
 
-    async def case(self, id: int) -> Case | None:
-        """None if the dispute no longer needs this key's vote."""
+    async def next_case(self) -> Case | None:
+        """Wait for a dispute. None if it no longer needs this key's vote."""
+        turn_s, id = await self._waiting.get()
         # A large payload leaves no room for the result in the same reply.
         asked = await self._connection.read(ListJobs(ids=(id,), include=("payloads", "task_payloads")))
         answered = await self._connection.read(ListJobs(ids=(id,), include=("results",)))
         if not answered.jobs or not self._waits(job := answered.jobs[0]):
             return None
         payload = asked.task_payloads.get(job.task) if job.task else asked.payloads.get(id)
-        return Case(job, payload, answered.results.get(id))
+        return Case(job, payload, answered.results.get(id), turn_s)

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -13,6 +15,8 @@ from piecework.worker.failures import Failure
 from piecework.worker.processes.channel import Chunk
 from piecework.worker.processes.handler_process import HandlerProcess, ProcessDied, let_end, set_up_process
 from piecework.worker.processes.launcher import Launcher
+
+_LOOK_S: Final = 0.1
 
 
 class Redoer:
@@ -38,16 +42,25 @@ class Redoer:
             process.stop()
             await let_end([process], lambda: time.monotonic() < give_up_at)
 
-    async def run(self, job: Job, payload: bytes | None) -> bytes | Failure:
-        """The attachment of the handler's result, or why there is none."""
+    async def run(self, job: Job, payload: bytes | None, must_yield: Callable[[float], bool]) -> bytes | Failure | None:
+        """The attachment of the handler's result, or why there is none.
+
+        `must_yield` is told for how many seconds the handler has run. If it says so, that ends, and None is returned.
+        """
         process, limit_ms = await self.start(), job.timeout_ms - margin_ms(job)
         # The handler sees the deadline of a job that was claimed just now.
         chunk = Chunk([(replace(job, due_ms=job.timeout_ms), payload)], 0, time.time() * SECOND)
+        started_at, running = time.monotonic(), asyncio.create_task(process.run(chunk))
         try:
-            failure = await asyncio.wait_for(process.run(chunk), limit_ms / SECOND)
+            while not (await asyncio.wait([running], timeout=_LOOK_S))[0]:
+                ran_s = time.monotonic() - started_at
+                if (is_late := ran_s * SECOND > limit_ms) or must_yield(ran_s):
+                    running.cancel()
+                    await self.stop()
+                    too_slow = Failure(f"it was still running after {show_duration(limit_ms)}, as long as a worker has")
+                    return too_slow if is_late else None
+            return running.result() or process.results.memory[process.results.ends[0] : process.results.ends[1]]
         except ProcessDied as death:
             return Failure(f"its process {death}")
-        except TimeoutError:
-            await self.stop()
-            return Failure(f"it was still running after {show_duration(limit_ms)}, as long as a worker has")
-        return failure or process.results.memory[process.results.ends[0] : process.results.ends[1]]
+        finally:
+            running.cancel()
