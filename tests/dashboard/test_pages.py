@@ -10,7 +10,7 @@ from piecework.engine.reserves import Reserves
 from piecework.protocol import events
 from piecework.protocol.attachments import pack
 from piecework.protocol.instructions import CreateJob, FailJob
-from piecework.protocol.limits import MAX_INTEGER, MIB
+from piecework.protocol.limits import DAY, MAX_INTEGER, MIB
 from tests.dashboard.harness import CR, words
 from tests.support.answers import answer
 
@@ -39,6 +39,17 @@ def test_each_visitor_is_told_what_needs_it(harness):
     assert "1 dispute for your ruling" in harness.visitor("judge").read()
     assert "is 1 CR short of the minimum" in harness.visitor("w2").read()
     assert "Nothing is waiting for you" in harness.visitor("bob").read()
+
+
+def test_records_show_open_and_lapsed_disputes(harness):
+    harness.submitted().dispute("no")
+    harness.box.advance(ms=8 * DAY)
+    for _ in range(2):
+        harness.submitted().dispute("no")
+    alice = harness.visitor("alice")
+    assert "0 won, 0 lost, 2 open, 1 lapsed" in alice.read() and "0 ruled on, 2 open, 1 lapsed" in alice.read()
+    assert re.search("Disputes lost Open Lapsed .* 0 0 2 1 ", alice.read("/creators?by=disputes_lapsed"))
+    assert re.search("Disputes lost Open Lapsed .* 0 2 1 0 CR", alice.read("/workers?by=disputes_open"))
 
 
 def test_reserves_stand_against_supply_in_a_backed_market(harness):

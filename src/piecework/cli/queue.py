@@ -103,7 +103,7 @@ class NewTerms:
     """The share of the reward that a creator puts up to dispute. Default: 10000, which is all of it."""
 
     lapse_cap_bps: Rate | None = None
-    """The most that lapsed disputes pay one worker, in basis points of its stake. Default: 100000."""
+    """Limits what lapsed disputes pay a worker, in basis points of a job's slash. Default: 100000, ten times."""
 
     fee_bps: Rate | None = None
     """The operator's share of each payment. Default: 0."""

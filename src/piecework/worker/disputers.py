@@ -109,11 +109,12 @@ class Disputers:
         self._disputes_ever, self._completed, self._memory.position = disputes, record.completed, page.position
         if has_news:
             self.save()
-        self.creators = tuple(creator for creator, rewards in suspects.items() if self._is_too_much(creator, rewards))
+        self.creators = tuple(each for each in suspects if self._is_too_much(each, suspects[each], record.earned))
 
-    def _is_too_much(self, creator: str, disputed: list[int]) -> bool:
+    def _is_too_much(self, creator: str, disputed: list[int], earned: int) -> bool:
         delivered = self._memory.delivered.get(creator, 0) + self.delivered.get(creator, 0)
-        paid = max(0, delivered - self._unreviewed.get(creator, 0) - sum(disputed))
+        # A result that is disputed between two reads is in neither list, but no creator has paid more than all did.
+        paid = min(max(0, delivered - self._unreviewed.get(creator, 0) - sum(disputed)), earned)
         show = self._connection.genesis.token.show
         is_too_much = paid < _PAID_PER_DISPUTED * sum(disputed)
         if is_too_much != (creator in self.creators):
