@@ -39,7 +39,8 @@ def court(harness):
     harness.operator.send(
         "create_queue", queue=harness.queue, arbiters=arbiters, arbiter_threshold=2, min_timeout_ms=100
     )
-    harness.script(SAYS, stake="1000")
+    # Any other worker would soon stop serving a creator that disputes everything.
+    harness.script(SAYS, stake="1000", key="creator")
     harness.write(JUDGES, name="judges")
     return harness
 
