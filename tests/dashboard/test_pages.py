@@ -42,8 +42,9 @@ def test_each_visitor_is_told_what_needs_it(harness):
 
 
 def test_records_show_open_and_lapsed_disputes(harness):
-    harness.submitted().dispute("no")
+    (lapsing := harness.submitted()).dispute("no")
     harness.box.advance(ms=8 * DAY)
+    harness.operator.send("expire_dispute", job=lapsing.id)
     for _ in range(2):
         harness.submitted().dispute("no")
     alice = harness.visitor("alice")
@@ -176,7 +177,7 @@ def test_workers_and_creators_have_their_records(harness):
         job.dispute()
         harness.client("judge").send("resolve_dispute", job=job.id, worker_wins=worker_wins)
     bob = harness.visitor("bob")
-    assert "default 18 CR 0 of 100 2.079 CR 2 0 0 2 2 CR" in bob.read("/workers")
+    assert "default 18 CR 0 of 100 2.079 CR 2 0 0 2 0 0 2 CR" in bob.read("/workers")
     assert "0.008 CR 999.892 CR 0 2 1" in bob.read("/creators")
     assert "2 won, 1 lost" in bob.read(f"/keys/{harness.address('alice')}")
 

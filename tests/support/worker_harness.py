@@ -107,7 +107,7 @@ class WorkerHarness:
         return self.operator.read(ListJobs(queue=self.queue)).jobs
 
     def takers(self, kind):
-        return self.operator.read(CountTakers(self.queue, kind, 10**9)).waiting
+        return self.creator.read(CountTakers(self.queue, kind, 10**9)).waiting
 
     def marks(self, name):
         """The process ids that have called `mark(name)`."""
