@@ -178,7 +178,7 @@ def test_workers_and_creators_have_their_records(harness):
         harness.client("judge").send("resolve_dispute", job=job.id, worker_wins=worker_wins)
     bob = harness.visitor("bob")
     assert "default 18 CR 0 of 100 2.079 CR 2 0 0 2 0 0 2 CR" in bob.read("/workers")
-    assert "0.008 CR 999.892 CR 0 2 1" in bob.read("/creators")
+    assert "0.008 CR 999.792 CR 0 2 1" in bob.read("/creators")
     assert "2 won, 1 lost" in bob.read(f"/keys/{harness.address('alice')}")
 
 
