@@ -100,6 +100,7 @@ WASTE = {
     "transfers to itself": sending(*[i.Transfer(CAROL, 1)] * 100),
     "lone transfers": sending(i.Transfer(WANDA, 1)),
     "burns with memos": lambda box: box.send_once("carol", [i.Burn(1, os.urandom(100).hex())]),
+    "block and unblock": sending(*[i.SetBlock(WANDA, True), i.SetBlock(WANDA, False)] * 50),
     "stake in and out": sending(*[i.AddStake("q", 1), i.WithdrawStake("q", 1)] * 50),
     "post, cancel, close": post_cancel_close,
     "claim and give back": claim_and_give_back,
@@ -151,7 +152,7 @@ def test_a_member_with_no_allowance_left_settles_its_jobs_and_takes_its_money_ou
         # Instructions of the right type that cannot succeed do not use up the reserve.
         until_busy(lambda name=name: box.send_once(name, [i.UpdateWorker("q", 9), *map(i.CancelJob, range(7, 999))]))
 
-    done(box, "carol", [i.ApproveResult(ids[0]), i.DisputeResult(ids[1])])
+    done(box, "carol", [i.ApproveResult(ids[0]), i.DisputeResult(ids[1]), i.SetBlock(key("walt").address, True)])
     done(box, "judge", [i.ResolveDispute(ids[1], worker_wins=False)])
     done(box, "carol", [i.CancelJob(ids[5]), i.CloseJob(ids[0])])
     done(box, "carol", [i.DeregisterWorker("q"), i.Transfer(WANDA, 7), i.Burn(7)])

@@ -24,9 +24,9 @@ SETTLES: Final[dict[type, tuple[str, ...]]] = {
     i.CompleteTask: ("submitted",),
     i.CloseTask: CLOSABLE,
 }
-# A worker sends its next claims along with its results, and cannot take them apart once they are signed.
-_WITH_RESULTS: Final = (i.ClaimJob, i.UpdateWorker)
-_MOST_WITH_RESULTS: Final = 3
+# A worker's claims travel with its results, and a creator's blocks with its disputes. Once signed, they cannot part.
+_ALONGSIDE: Final = (i.ClaimJob, i.UpdateWorker, i.SetBlock)
+_MOST_ALONGSIDE: Final = 3
 _MONEY_OUT: Final = (i.Withdraw, i.Burn, i.Transfer, i.WithdrawStake, i.DeregisterWorker)
 _MOST_MONEY_OUT: Final = 4
 # Enough for an instruction and for a claim with 100 long kinds, but not for much padding.
@@ -41,7 +41,7 @@ def is_taking_money_out(request: Request) -> bool:
 
 def is_settling(market: Market, request: Request) -> bool:
     """Whether it starts nothing new but a worker's claims, and about half of it or more looks set to succeed."""
-    if not all(declared in SETTLES or declared in _WITH_RESULTS for declared, _ in request.groups):
+    if not all(declared in SETTLES or declared in _ALONGSIDE for declared, _ in request.groups):
         return False
     likely = {
         (declared, subject)
@@ -50,7 +50,7 @@ def is_settling(market: Market, request: Request) -> bool:
         for order in group
         if (subject := _subject_if_likely(market, request.message.signer, order))
     }
-    return bool(likely) and len(request.orders) <= 2 * len(likely) + _MOST_WITH_RESULTS and _is_unpadded(request)
+    return bool(likely) and len(request.orders) <= 2 * len(likely) + _MOST_ALONGSIDE and _is_unpadded(request)
 
 
 def _subject_if_likely(market: Market, signer: str, order: Any) -> int | None:
