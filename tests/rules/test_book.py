@@ -12,6 +12,7 @@ from piecework.protocol import instructions as i
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
 from piecework.protocol.units import Token
+from piecework.rules import matching
 from piecework.rules.market import Market
 from piecework.testing import Sandbox
 
@@ -84,13 +85,17 @@ class Model:
             taken.append(job.id)
             used[job.creator] += bool(job.newcomer_limit)
             self.turns[job.creator, job.kind] = next(self.clock)
+        for creator in CREATORS:
+            for key in sorted((key for key in self.turns if key[0] == creator), key=self.turns.get)[:-2]:
+                del self.turns[key]
         if taken:
             self.at_work |= {(worker, kind): (self.market.now_ms, claim) for kind in claim.kinds or "xyz"}
         return taken
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_claim_gets_what_the_rules_give(seed):
+def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
+    monkeypatch.setattr(matching, "REMEMBERED_KINDS", 2)
     rng, registered = random.Random(seed), WORKERS[:2]
     pick, market = rng.choice, new_market(registered, fair_share=seed % 3 > 0, others_first=seed % 4 > 0)
     model, taken = Model(market), 0
@@ -174,5 +179,17 @@ def test_a_claim_costs_the_same_however_many_jobs_it_may_not_take(reason, fair_s
         lines = lines_run(lambda: send(market, ME, claim))
         assert [job.id for job in market.jobs.values() if job.state == "claimed"] == [mine]
         return lines
+
+    assert cost(300) < 1.5 * cost(10)
+
+
+def test_a_claim_costs_the_same_however_many_creators_wait_for_their_turn():
+    def cost(creators):
+        market, claim = new_market(), i.ClaimJob(None, "q", ("k",))
+        for n in range(creators):
+            send(market, OPERATOR, i.Mint(creator := Key(n.to_bytes(32)).address, 10**6))
+            send(market, creator, i.CreateJob("q", "k", 5), i.CreateJob("q", "k", 5))
+        assert [send(market, ME, claim).jobs for _ in range(3)] == [[1], [3], [5]]
+        return lines_run(lambda: send(market, ME, claim))
 
     assert cost(300) < 1.5 * cost(10)

@@ -5,19 +5,21 @@ that has restarted give the same.
 """
 
 from collections.abc import Iterable, Iterator
-from heapq import heapify, heappop, heappush, heapreplace
+from heapq import heappop, heappush, heapreplace
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING, Final
 
 from piecework.protocol.delta import worker_key
 from piecework.protocol.limits import MAX_INTEGER
-from piecework.protocol.records import Job, Queue, Worker
+from piecework.protocol.records import Activity, Job, Queue, Worker
+from piecework.rules.ranking import Front, Ranked, Ranking, front_of, step
 
 if TYPE_CHECKING:
     from piecework.rules.matching import Claimant
 
 _ID_MASK: Final = MAX_INTEGER
+_REWARD_SHIFT: Final = 72
 _SWEEP_SLACK: Final = 10_000
 
 _place_of = attrgetter(
@@ -25,66 +27,59 @@ _place_of = attrgetter(
 )
 
 # A queue, a named worker or None for anyone, and a kind or None for any.
-Scope = tuple[str, str | None, str | None]
+ScopeKey = tuple[str, str | None, str | None]
 
 
-class Lane:
+class Lane(Ranked):
     """Open jobs of which a worker may take all or none, so that a claim can pass over them in one step.
 
     `ranks` is a heap of integers that sort the jobs from best to worst. The rank of a job that has been taken or
     cancelled stays until it comes to the top.
     """
 
-    __slots__ = ("excluded", "failed_by", "key", "owner", "ranks", "scopes")
+    __slots__ = ("excluded", "failed_by", "key", "owners", "ranks")
 
-    def __init__(self, key: object, job: Job, named: str | None, excluded: frozenset[str], owner: str) -> None:
-        self.key, self.excluded, self.failed_by, self.owner = key, excluded, job.failed_by, owner
-        self.scopes: tuple[Scope, Scope] = (job.queue, named, job.kind), (job.queue, named, None)
+    def __init__(self, key: object, excluded: frozenset[str], failed_by: tuple[str, ...]) -> None:
+        self.key, self.excluded, self.failed_by = key, excluded, failed_by
         self.ranks: list[int] = []
-
-    def __lt__(self, other: "Lane") -> bool:
-        # Heaps compare lanes only when their ranks are equal, and then either may come first.
-        return False
+        # One in the scope of its kind, and one in that of any kind.
+        self.owners: list[_Owner] = []
 
 
-class _LaneHeap:
-    """Lanes, best first. Each is in `tops` with a rank that is at least as good as its best, maybe more than once."""
+def _best_rank(lane: Lane) -> int:
+    return lane.ranks[0]
 
-    __slots__ = ("lanes", "tops")
 
-    def __init__(self) -> None:
-        self.lanes: set[Lane] = set()
-        self.tops: list[tuple[int, Lane]] = []
+class _Owner(Ranking[Lane]):
+    """One creator's lanes in a scope. In a queue without fair shares, all lanes have the one owner ""."""
 
-    def note(self, lane: Lane) -> None:
-        self.lanes.add(lane)
-        heappush(self.tops, (lane.ranks[0], lane))
-        self.tidy()
+    __slots__ = ("address", "lowest_id", "scope")
 
-    def tidy(self) -> None:
-        """Make the first rank exact, and keep the entries that are out of date from piling up."""
-        tops = self.tops
-        if len(tops) > 2 * len(self.lanes):
-            self.tops = tops = [(lane.ranks[0], lane) for lane in self.lanes]
-            heapify(tops)
-        while True:
-            rank, lane = tops[0]
-            if not lane.ranks:
-                heappop(tops)
-            elif lane.ranks[0] > rank:
-                heapreplace(tops, (lane.ranks[0], lane))
-            else:
-                return
+    def __init__(self, scope: "_Scope", address: str) -> None:
+        super().__init__()
+        self.scope, self.address, self.lowest_id = scope, address, MAX_INTEGER
+
+
+class _Scope(Ranking[_Owner]):
+    """The owners that have open jobs under a `ScopeKey`, in the order of their turns."""
+
+    __slots__ = ("by_address", "key")
+
+    def __init__(self, key: ScopeKey) -> None:
+        super().__init__()
+        self.key = key
+        self.by_address: dict[str, _Owner] = {}
 
 
 class Book:
     """Finds the best open jobs that a claim may take."""
 
-    def __init__(self, jobs: dict[int, Job], queues: dict[str, Queue], workers: dict[str, Worker]) -> None:
-        self._jobs, self._queues, self._workers = jobs, queues, workers
+    def __init__(
+        self, jobs: dict[int, Job], queues: dict[str, Queue], workers: dict[str, Worker], activity: dict[str, Activity]
+    ) -> None:
+        self._jobs, self._queues, self._workers, self._activity = jobs, queues, workers, activity
         self._lanes: dict[object, Lane] = {}
-        # In each scope, the lanes by owner. That is their creator in a queue with fair shares, and otherwise "".
-        self._scopes: dict[Scope, dict[str, _LaneHeap]] = {}
+        self._scopes: dict[ScopeKey, _Scope] = {}
         self._delayed: list[tuple[int, int]] = []
         self._abandoned = 0
         # The lanes that gained a job since the engine last took this.
@@ -100,8 +95,8 @@ class Book:
                     ids.append(job.id)
             # One integer sorts as (highest reward, highest priority, lowest id), in a third of a tuple's memory.
             worth = (job.reward << 8 | job.priority) << 64
-            for named in job.workers or (None,) if ids else ():
-                self._add(self._lane_for(job, named), [id - worth for id in ids])
+            for named in (job.workers or (None,)) if ids else ():
+                self._add(self._lane_for(job, named), ids, worth)
             if job.workers:
                 # Whoever takes such a job leaves its rank in the lanes of the other named workers.
                 self._abandoned += len(ids)
@@ -114,42 +109,57 @@ class Book:
         key = (job.queue, job.kind, job.creator, named, excluded, job.newcomer_limit, retry)
         lane = self._lanes.get(key)
         if lane is None:
-            owner = job.creator if self._queues[job.queue].terms.fair_share else ""
-            lane = self._lanes[key] = Lane(key, job, named, excluded, owner)
+            lane = self._lanes[key] = Lane(key, excluded, job.failed_by)
+            address = job.creator if self._queues[job.queue].terms.fair_share else ""
+            for scope_key in (job.queue, named, job.kind), (job.queue, named, None):
+                scope = self._scopes.get(scope_key) or self._scopes.setdefault(scope_key, _Scope(scope_key))
+                owner = scope.by_address.get(address) or scope.by_address.setdefault(address, _Owner(scope, address))
+                lane.owners.append(owner)
         return lane
 
-    def _add(self, lane: Lane, ranks: list[int]) -> None:
-        heap = lane.ranks
-        best = heap[0] if heap else None
-        for rank in ranks:
-            heappush(heap, rank)
+    def _add(self, lane: Lane, ids: list[int], worth: int) -> None:
+        ranks, lowest_id = lane.ranks, min(ids)
+        best = ranks[0] if ranks else None
+        for id in ids:
+            heappush(ranks, id - worth)
         self.fresh.add(lane)
-        for scope in lane.scopes if heap[0] != best else ():
-            owners = self._scopes.setdefault(scope, {})
-            if lane.owner not in owners:
-                owners[lane.owner] = _LaneHeap()
-            owners[lane.owner].note(lane)
+        for owner in lane.owners:
+            if ranks[0] != best or lowest_id < owner.lowest_id:
+                owner.lowest_id = min(lowest_id, owner.lowest_id)
+                owner.note(ranks[0], lane)
+                # Nothing is lower than this key, and the next claim makes it exact.
+                owner.scope.note((), owner)
 
     def _drop(self, lane: Lane) -> None:
-        """Forget a lane that is empty."""
+        """Forget a lane, and leave no reference cycle, since the audit runs without the garbage collector."""
         if self._lanes.get(lane.key) is not lane:
             return
         del self._lanes[lane.key]
-        for scope in lane.scopes:
-            owners = self._scopes[scope]
-            owners[lane.owner].lanes.remove(lane)
-            if not owners[lane.owner].lanes:
-                del owners[lane.owner]
-            if not owners:
-                del self._scopes[scope]
+        for owner in lane.owners:
+            scope = owner.scope
+            owner.items.remove(lane)
+            if not owner.items:
+                scope.items.remove(owner)
+                del scope.by_address[owner.address]
+            if not scope.items:
+                del self._scopes[scope.key]
+                scope.heap = None
+        lane.owners.clear()
+
+    def forget_turn(self, queue: str, kind: str) -> None:
+        """Note that a creator's turn in this kind has left its activity, which moves it forward."""
+        if scope := self._scopes.get((queue, None, kind)):
+            scope.heap = None
 
     def abandon(self) -> None:
         """Note that an offered job was taken or cancelled by its id, which leaves its rank. Many cause a rebuild."""
         self._abandoned += 1
 
     def rebuild(self, now_ms: int) -> None:
-        for index in (self._lanes, self._scopes, self._delayed, self.fresh):
-            index.clear()
+        for lane in list(self._lanes.values()):
+            self._drop(lane)
+        self._delayed.clear()
+        self.fresh.clear()
         self.offer((job for job in self._jobs.values() if job.state == "open" and not job.task), now_ms)
         self._abandoned = 0
 
@@ -192,26 +202,64 @@ class Book:
         The highest reward comes first. At equal reward, the owner whose last turn was longest ago does.
         """
         self.release(now_ms)
-        by_owner: dict[str, list[_LaneHeap]] = {}
-        for kind in (None,) if claimant.kinds is None else claimant.kinds:
-            for named in (None, claimant.address):
-                for owner, lanes in self._scopes.get((claimant.queue.name, named, kind), {}).items():
-                    by_owner.setdefault(owner, []).append(lanes)
-        offers = [self._by_rank(heaps, claimant, now_ms) for heaps in by_owner.values()]
-        return offers[0] if len(offers) == 1 else _in_turns(offers, claimant)
+        scopes = [
+            scope
+            for kind in ((None,) if claimant.kinds is None else claimant.kinds)
+            for named in (None, claimant.address)
+            if (scope := self._scopes.get((claimant.queue.name, named, kind)))
+        ]
+        if len(scopes) == 1 and len(scopes[0].items) == 1:
+            return self._by_rank(list(scopes[0].items), claimant, now_ms)
+        return self._in_turns(scopes, claimant, now_ms)
 
-    def _by_rank(self, heaps: list[_LaneHeap], claimant: "Claimant", now_ms: int) -> Iterator[Job]:
-        # The lanes that are passed over have to stay for other claims, so the shared heaps are walked and not popped.
-        # An entry has a rank, a lane, and the heap and position that it was found at, whose children follow it.
-        front: list[tuple[int, Lane, list[tuple[int, Lane]], int]] = []
-        for lanes in heaps:
-            lanes.tidy()
-            heappush(front, (*lanes.tops[0], lanes.tops, 0))
+    def _in_turns(self, scopes: list[_Scope], claimant: "Claimant", now_ms: int) -> Iterator[Job]:
+        """Of owners that have had no turn, the one with the older job comes first."""
+        front = front_of([*scopes], self._place_in_line)
+        # The owners that have been looked at, by their next job. One joins when it could be ahead of the first.
+        line: list[tuple[tuple[int, int, int], Job, Iterator[Job]]] = []
+        seen, turn = set[str](), claimant.queue.claims
+        while True:
+            while front and (not line or front[0][0] <= line[0][0]):
+                if front[0][0] > (-claimant.claim.min_reward, MAX_INTEGER):
+                    front.clear()
+                elif (address := step(front).address) not in seen:
+                    seen.add(address)
+                    owners = [scope.by_address[address] for scope in scopes if address in scope.by_address]
+                    rest = self._by_rank([*owners], claimant, now_ms)
+                    if (job := next(rest, None)) is not None:
+                        last_turn = self._last_turn(job.queue, address, claimant.kinds)
+                        heappush(line, ((-job.reward, last_turn, job.id), job, rest))
+            if not line:
+                return
+            _, job, rest = line[0]
+            yield job
+            if len(line) == 1 and not front:
+                yield from rest
+                return
+            turn += 1
+            if (job := next(rest, None)) is None:
+                heappop(line)
+            else:
+                heapreplace(line, ((-job.reward, turn, job.id), job, rest))
+
+    def _place_in_line(self, owner: _Owner) -> tuple[int, int, int]:
+        """No claim puts an owner's jobs in this scope further forward than this."""
+        queue, named, kind = owner.scope.key
+        best_reward = (_ID_MASK - owner.tidied(_best_rank)[0][0]) >> _REWARD_SHIFT
+        last_turn = 0 if named else self._last_turn(queue, owner.address, None if kind is None else {kind})
+        return -best_reward, last_turn, owner.lowest_id
+
+    def _last_turn(self, queue: str, creator: str, kinds: set[str] | None) -> int:
+        """Only a claim's kinds count, so a creator's busy kind does not hold back one that other workers do."""
+        activity = self._activity.get(worker_key(queue, creator))
+        turns = activity.turns.items() if activity else ()
+        return max([turn for kind, turn in turns if kinds is None or kind in kinds], default=0)
+
+    def _by_rank(self, owners: list[Ranking[Lane]], claimant: "Claimant", now_ms: int) -> Iterator[Job]:
+        front: Front[Lane] = front_of(owners, _best_rank)
         least = claimant.claim.min_reward
         while front:
-            _, lane, tops, at = heappop(front)
-            for child in range(2 * at + 1, min(2 * at + 3, len(tops))):
-                heappush(front, (*tops[child], tops, child))
+            lane = step(front)
             ranks, runner_up, is_open = lane.ranks, front[0][0] if front else MAX_INTEGER, False
             while (job := self.best_in(lane, now_ms)) is not None:
                 if ranks[0] > runner_up:
@@ -229,22 +277,3 @@ class Book:
                 else:
                     break
                 heappop(ranks)
-
-
-def _in_turns(offers: list[Iterator[Job]], claimant: "Claimant") -> Iterator[Job]:
-    """Merge the jobs of several creators. Of those that have had no turn, the one with the older job comes first."""
-    line = [
-        (-job.reward, claimant.last_turn_of(job.creator), job.id, job, rest)
-        for rest in offers
-        if (job := next(rest, None)) is not None
-    ]
-    heapify(line)
-    turn = claimant.queue.claims
-    while line:
-        _, _, _, job, rest = line[0]
-        yield job
-        turn += 1
-        if (job := next(rest, None)) is None:
-            heappop(line)
-        else:
-            heapreplace(line, (-job.reward, turn, job.id, job, rest))

@@ -59,7 +59,7 @@ class Market:
         self.jobs: dict[int, Job] = {}
         self.tasks: dict[int, Task] = {}
         self.keys: dict[str, int] = {}
-        self.book = Book(self.jobs, self.queues, self.workers)
+        self.book = Book(self.jobs, self.queues, self.workers, self.activity)
         # The workers that may now take jobs that were kept from them.
         self.admitted: set[str] = set()
         self._start_effects()

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import Final
 
 from msgspec.structs import replace
 
-from piecework.protocol.delta import relation_key, worker_key
+from piecework.protocol.delta import relation_key
 from piecework.protocol.errors import Code, Refused
 from piecework.protocol.instructions import ClaimJob, SetBlock
 from piecework.protocol.keys import public_key, short
@@ -19,7 +20,7 @@ from piecework.rules.workers import may_work
 # For how long after a claim that took a job its worker counts as being at work.
 AT_WORK_MS: Final = 10 * SECOND
 _REMEMBERED_CLAIMS: Final = 8
-_REMEMBERED_KINDS: Final = 32
+REMEMBERED_KINDS: Final = 32
 
 
 def set_block(market: Market, creator: str, order: SetBlock) -> None:
@@ -91,7 +92,7 @@ def wanted_lately(past: list[PastClaim], since_ms: int, creator: str, kind: str,
 
 
 class Claimant:
-    """An account with one claim: says which open jobs it may take, and whose turn it is."""
+    """An account with one claim: says which open jobs it may take."""
 
     def __init__(self, market: Market, queue: Queue, address: str, claim: ClaimJob) -> None:
         self._market, self.queue, self.address, self.claim = market, queue, address, claim
@@ -143,22 +144,17 @@ class Claimant:
             ):
                 yield other.address
 
-    def last_turn_of(self, creator: str) -> int:
-        """Only this claim's kinds count, so a creator's busy kind does not hold back one that other workers do."""
-        activity = self._market.activity.get(worker_key(self.queue.name, creator))
-        turns = activity.turns.items() if activity else ()
-        return max([turn for kind, turn in turns if self.kinds is None or kind in self.kinds], default=0)
-
     def note_taken(self, jobs: list[Job]) -> None:
         """Remember what later claims need to know of this one. Call it before the queue has counted `jobs`."""
         market, queue = self._market, self.queue
         if queue.terms.fair_share:
             latest = {(job.creator, job.kind): turn for turn, job in enumerate(jobs, queue.claims + 1)}
-            for (creator, kind), turn in latest.items():
+            for (creator, kind), turn in sorted(latest.items(), key=itemgetter(1)):
                 turns = market.activity_of(queue, creator).turns
                 turns[kind] = turn
-                if len(turns) > _REMEMBERED_KINDS:
-                    del turns[min(turns, key=turns.__getitem__)]
+                if len(turns) > REMEMBERED_KINDS:
+                    del turns[oldest := min(turns, key=turns.__getitem__)]
+                    market.book.forget_turn(queue.name, oldest)
         if queue.terms.others_first:
             own, running_ms = market.activity_of(queue, self.address), market.due_in(0)
             wanted = replace(self.claim, limit=1, holder=None)
