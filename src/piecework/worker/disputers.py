@@ -52,7 +52,7 @@ class Disputers:
 
     def __init__(self, connection: Connection, queue: str, terms: Terms, folder: Path | None) -> None:
         self._connection, self._queue, self._terms = connection, queue, terms
-        self._path = folder and folder / "creators.json"
+        self._path = folder and folder.with_suffix(".json")
         self._memory = self._load() or _Memory(connection.position)
         # By creator, the rewards of the results that have been delivered since the last save.
         self.delivered: defaultdict[str, int] = defaultdict(int)

@@ -28,7 +28,7 @@ class Holders:
         self._locks: dict[str, FileLock] = {}
         self.name = secrets.token_urlsafe(6).replace("-", "_")
         self.inherited: set[str] = set()
-        # Where this key's processes keep what they know of this queue, unless the home cannot be written to.
+        # The folder for this market, key and queue, unless the home cannot be written to.
         self.folder: Path | None = None
         try:
             self._folder = private_folder("workers", place)
