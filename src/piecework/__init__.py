@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from piecework.client.errors import (
         BudgetExceeded,
         CheckFailed,
+        Disagreement,
         HistoryRewritten,
         JobFailed,
         NoAgreement,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         ResultTimeout,
         RunStopped,
         TaskFailed,
+        WrongResults,
     )
     from piecework.client.job import AsyncJob
     from piecework.client.map.items import Keyed
@@ -33,6 +35,7 @@ __all__ = [
     "AsyncTask",
     "BudgetExceeded",
     "CheckFailed",
+    "Disagreement",
     "HistoryRewritten",
     "Job",
     "JobFailed",
@@ -48,6 +51,7 @@ __all__ = [
     "TaskFailed",
     "Unavailable",
     "Worker",
+    "WrongResults",
     "connect",
     "connect_async",
     "current_job",

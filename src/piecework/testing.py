@@ -1,9 +1,9 @@
 """A test kit: the real engine on in-memory SQLite, with a clock that moves only when it is told to."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from hashlib import sha256
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeVar
 
 from msgspec.structs import asdict
 
@@ -20,6 +20,8 @@ from piecework.protocol.limits import MAX_PAGE, MINUTE
 from piecework.protocol.queries import GetLedger, ListJobs, ListTasks
 from piecework.protocol.transactions import Outcome, sign
 from piecework.store.sqlite import IN_MEMORY
+
+T = TypeVar("T")
 
 _START_MS: Final = 1_800_000_000_000
 _numbers = itertools.count(1)
@@ -73,6 +75,10 @@ class Sandbox:
     def checkpoint(self) -> None:
         """Bring the tables up to date now. Left alone, they follow a second behind."""
         self._market.thread.run(self._market.node.service().catch_up())
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the engine's own event loop, where no other thread decides what happens first."""
+        return self._market.thread.run(coroutine)
 
     def send_once(self, name: str, instructions: Sequence[Instruction]) -> list[Outcome]:
         """Send one transaction. Where a client would wait and try again, this raises `Refused` with the code `busy`."""

@@ -59,9 +59,9 @@ class Awaited:
 class Hand:
     """A worker that does exactly what the test says."""
 
-    def __init__(self, scene, max_active):
+    def __init__(self, scene, max_active, key=None):
         self._scene = scene
-        self.client = scene.awaited(scene.member())
+        self.client = scene.awaited(key or scene.member())
         self.address, self.send = self.client.address, self.client.send
         self._session = self.client._inner.session
         self.send("register_worker", queue=scene.queue, stake=100_000_000, max_active=max_active)
@@ -126,7 +126,7 @@ class Scene:
     def open_queue(self, **terms):
         """`post`, `auction`, `map` and new workers use this queue from now on."""
         self.queue = f"q{os.urandom(6).hex()}"
-        terms = {"min_timeout_ms": 1, "retry_backoff_ms": 0, "min_stake": 0} | terms
+        terms = {"min_timeout_ms": 1, "retry_backoff_ms": 0, "min_stake": 0, "dispute_bond_bps": 0} | terms
         self.operator.send("create_queue", queue=self.queue, arbiters=[self.operator.address], **terms)
         self.post, self.auction, self.map = (
             partial(getattr(self.market, name), "work", queue=self.queue) for name in ("post", "auction", "map")

@@ -8,6 +8,7 @@ import pytest
 
 import piecework
 from piecework.client.agreement import equal, find_agreement
+from piecework.protocol.queries import CountTakers
 from tests.client.scene import RENT, Raw
 from tests.support.processes import eventually
 
@@ -165,3 +166,25 @@ def test_a_key_finds_the_task_and_holds_it_to_the_agreement_asked_for_now(plain)
     assert again.id == task.id
     with pytest.raises(piecework.NoAgreement):
         again.result(timeout=60)
+
+
+@pytest.mark.parametrize("outsider_says", ["honest", "majority"])
+def test_two_seats_do_not_outvote_a_third_that_an_outsider_bears_out(plain, outsider_says):
+    outsider = plain.hand().serve(lambda _: outsider_says)
+    eventually(lambda: plain.operator.read(CountTakers(plain.queue, "work", 10**9)).waiting)
+    task = plain.auction("in", price=1, agree=2, bidding=600)
+    seats = {hand: hand.bid(task.id, "1") for hand in (plain.hand(), plain.hand(), plain.hand())}
+    task.close_bidding()
+    for (hand, job), result in zip(seats.items(), ("majority", "honest", "majority"), strict=True):
+        hand.answer(job, result)
+
+    if outsider_says == "majority":
+        assert task.result() == "majority"
+        assert plain.counts() == {"completed": 2, "disputed": 1}
+    else:
+        for handle in (task, plain.market.task(task.id)):
+            with pytest.raises(piecework.NoAgreement) as failure:
+                handle.result()
+            assert sorted(failure.value.results.values()) == ["honest", "honest", "majority", "majority"]
+        assert plain.counts() == {"submitted": 3, "completed": 1}
+    assert len(outsider.seen) == 1

@@ -13,10 +13,12 @@ import pytest
 from tests.support.processes import eventually, free_port
 
 PRELUDE = """
-import asyncio, atexit, multiprocessing, os, sys, threading, time, warnings
+import asyncio, atexit, logging, multiprocessing, os, sys, threading, time, warnings
 import piecework
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 QUEUE = sys.argv[1]
+# With one worker, a run says that nobody can check it.
+logging.getLogger("piecework").setLevel(logging.ERROR)
 """
 
 

@@ -17,7 +17,8 @@ COST = 1 + RENT
 KILLED = """
 import sys, piecework
 with piecework.connect() as market:
-    list(market.map("work", range(int(sys.argv[2])), reward=1, queue=sys.argv[1], name="nightly", max_retries=0))
+    list(market.map("work", range(int(sys.argv[2])), reward=1, queue=sys.argv[1], name="nightly", max_retries=0,
+                    verify=False))
 """
 
 
@@ -45,7 +46,7 @@ def test_a_run_that_was_killed_pays_for_nothing_twice(remote, served):
     before = market.balance()
 
     remote.hand().serve(lambda number: number)
-    jobs = market.map("work", range(5), reward=1, queue=remote.queue, name="nightly")
+    jobs = market.map("work", range(5), reward=1, queue=remote.queue, name="nightly", verify=False)
     assert results([next(jobs), next(jobs), next(jobs)]) == ["paid", "unreviewed", 2]
     # The claim from before the kill fails only now, with no retries left.
     hand.answer(held, ValueError())
@@ -131,7 +132,7 @@ def test_a_wallet_that_runs_dry_while_posting_again_leaves_no_job_behind(plain):
     list(plain.map(["failed"], reward=1, name="n", max_retries=0))
     hand.stop()
     with pytest.raises(piecework.Refused, match=r"needs 600\.002 CR"):
-        list(plain.map(["failed", "new"], reward=Decimal(600), name="n"))
+        list(plain.map(["failed", "new"], reward=Decimal(600), name="n", verify=False))
     assert "open" not in plain.counts()
 
 

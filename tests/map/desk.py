@@ -57,7 +57,8 @@ class Hand:
         self._thread, self._serving, self._stop = LoopThread("hand"), None, False
         self._market = piecework.connect_async(desk.site.url, create_key(f"worker-{len(desk.hands)}"))
         self._thread.run(self._market.__aenter__())
-        desk.operator.mint(self._market.address, 1)
+        self.address = self._market.address
+        desk.operator.mint(self.address, 1)
         self._thread.run(self._market.send("register_worker", queue=desk.queue, stake=1, max_active=10_000))
 
     def claim(self, limit=1000):
@@ -66,9 +67,9 @@ class Hand:
     def answer(self, claimed):
         self._thread.run(self._answer(claimed))
 
-    def serve(self, bid=None):
+    def serve(self, bid=None, at_once=1000):
         async def start():
-            self._serving = asyncio.create_task(self._serve(bid))
+            self._serving = asyncio.create_task(self._serve(bid, at_once))
 
         self._thread.run(start())
         return self
@@ -101,9 +102,9 @@ class Hand:
         if answers:
             await self._market.session.outbox.send(answers, attachments)
 
-    async def _serve(self, bid):
+    async def _serve(self, bid, at_once):
         while not self._stop:
-            await self._answer(await (self._claim(1000) if bid is None else self._bid(bid)))
+            await self._answer(await (self._claim(at_once) if bid is None else self._bid(bid)))
             await asyncio.sleep(0.02)
 
     async def _bid(self, price):
@@ -125,7 +126,7 @@ class Desk:
 
     def new_queue(self, **terms):
         self.queue = f"q{os.urandom(6).hex()}"
-        terms = {"min_stake": 0, "retry_backoff_ms": 1} | terms
+        terms = {"min_stake": 0, "retry_backoff_ms": 1, "dispute_bond_bps": 0} | terms
         self.operator.send("create_queue", queue=self.queue, arbiters=[self.operator.address], **terms)
 
     def close(self):

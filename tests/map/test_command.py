@@ -17,7 +17,7 @@ from tests.support.processes import eventually
 def test_each_row_gets_a_line_and_no_rent_stays(desk):
     desk.hand(lambda row: {"n": row["n"] + 1}).serve()
     write_rows([{"n": 10**30}, {"n": 2}])
-    ran = desk.map()
+    ran = desk.map("--no-verify")
     assert pairs() == [({"n": 10**30}, {"n": 10**30 + 1}), ({"n": 2}, {"n": 3})]
     assert all(line["state"] == "completed" and line["job"] and line["cost"] == "0.01" for line in read_lines())
     assert ran.out == "" and "at most 0.02 CR" in ran.err and "spent 0.02 CR" in ran.err
@@ -52,7 +52,9 @@ def test_a_bad_last_row_stops_it_before_any_money_moves(desk, last, message):
 
 def test_a_dry_run_quotes_and_changes_nothing(desk):
     write_rows(["a", "b", "c"])
-    assert json.loads(desk.map("--dry-run", "--json").out) == {"rows": 3, "done": 0, "to_do": 3, "most": "0.03"}
+    quote = {"rows": 3, "done": 0, "to_do": 3, "work": "0.03", "checks": "0", "most": "0.03"}
+    assert json.loads(desk.map("--dry-run", "--json", "--no-verify").out) == quote
+    assert json.loads(desk.map("--dry-run", "--json").out) == quote | {"checks": "0.03", "most": "0.14"}
     assert "at most 0.6 CR" in desk.map("--dry-run", "--seats", "2", pay=("--price", "0.1")).err
     assert "shortest --timeout" in desk.map("--dry-run", "--timeout", "1s", expect=1).err
     assert not list(Path().glob("*out*"))

@@ -90,8 +90,9 @@ def test_mistakes_are_explained(harness, arguments, code, said):
 
 def test_the_demo_pays_the_honest_and_slashes_the_others(site):
     output = site.run("demo").stdout
-    rows = {line.split()[0]: line.split() for line in output.partition("WHO")[2].splitlines()[1:6]}
+    rows = {line.split()[0]: line.split() for line in output.partition("WHO")[2].splitlines()[1:7]}
     assert "The answer is 348,513." in output and "16 of 16" in output
+    assert "written no check" in output and "The run blocked liar." in output
     assert Decimal(rows["honest"][-1]) > 0 == Decimal(rows["honest"][3])
     assert Decimal(rows["mortal"][3]) > 0 > Decimal(rows["liar"][-1])
     assert sum(Decimal(row[-1]) for row in rows.values()) == 0

@@ -19,7 +19,8 @@ PIPE_CLOSED: Final = 141
 # Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
 COMMANDS = [
     ("serve", "serve:serve", "Serve a market."),
-    ("demo", "demo:demo", "Watch a temporary market with an honest worker, one that dies and one that lies."),
+    ("demo", "demo:demo", "Watch a temporary market with honest workers, one that dies and one that lies."),
+    ("simulate", "simulate:simulate", "Show what each cheat gains or loses under a queue's terms."),
     ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
     ("arbiter", "arbiter:arbiter", "Rule on disputes, by redoing each job."),
     ("post", "post:post", "Post one job, and wait for its result if asked."),

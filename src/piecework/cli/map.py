@@ -33,8 +33,11 @@ from piecework.protocol.errors import UsageError
 from piecework.protocol.units import Token
 
 if TYPE_CHECKING:
+    from piecework.client.map.durable import Quote
     from piecework.files.file_run import FileRun
 
+_CHECKS: Final = Group("Checking results", sort_key=0.15)
+_SHARE: Final = validators.Number(gte=0, lte=1)
 _INPUT: Final = Group("Reading the input", sort_key=0.3)
 _POSITIVE: Final = validators.Number(gte=1)
 _STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM)
@@ -54,6 +57,10 @@ def map_rows(
     json: bool = False,
     reward: Annotated[Amount | None, Parameter(group=JOBS)] = None,
     job: JobFlags = NO_JOB_FLAGS,
+    verify: Annotated[float | None, Parameter(group=_CHECKS, metavar="SHARE", validator=_SHARE)] = None,
+    no_verify: Annotated[bool, Parameter(group=_CHECKS)] = False,
+    check: Annotated[str | None, Parameter(group=_CHECKS, metavar="PROGRAM")] = None,
+    tolerance: Annotated[float | None, Parameter(group=_CHECKS, metavar="X")] = None,
     price: Annotated[Amount | None, Parameter(group=AUCTIONS)] = None,
     task: TaskFlags = NO_TASK_FLAGS,
     rounds: Annotated[int | None, Parameter(group=AUCTIONS)] = None,
@@ -85,6 +92,14 @@ def map_rows(
         With --dry-run, print the figures as JSON.
     reward
         What a row's result is paid.
+    verify
+        The share of other accounts' results to buy again as a check, up to 1. Default: enough that a lie does not pay.
+    no_verify
+        Take every result as it comes.
+    check
+        Judge every result with this program instead. It gets {"input", "result"} on stdin, and exit 0 passes.
+    tolerance
+        Numbers in two results are the same within this relative or absolute difference.
     price
         The most that one seat may cost.
     rounds
@@ -104,7 +119,10 @@ def map_rows(
     """
     if (reward is None) == (price is None):
         raise UsageError("give either --reward, for a job for each row, or --price, for an auction for each row.")
-    for_jobs, for_auctions = given(job, reward=reward), given(task, price=price, rounds=rounds)
+    if (verify is not None) + no_verify + (check is not None) > 1:
+        raise UsageError("give only one of --verify, --no-verify and --check.")
+    for_jobs = given(job, reward=reward, verify=False if no_verify else verify, check=check)
+    for_auctions = given(task, price=price, rounds=rounds)
     if stray := next(iter(for_auctions if price is None else for_jobs), None):
         raise UsageError(f"--{stray.replace('_', '-')} goes with --{'price' if price is None else 'reward'}.")
     options = for_jobs | for_auctions | given(shared, budget=budget)
@@ -125,18 +143,23 @@ def map_rows(
     # These are slow to import, and help and usage errors do not need them.
     import uvloop
 
+    from piecework.client.agreement import close_enough
+    from piecework.files.check_program import program_check
     from piecework.files.file_run import FileRun
     from piecework.files.source import checked_rows, require_output_fits
+
+    options |= given(check=check if check is None else program_check(check))
+    options |= given(same=None if tolerance is None else close_enough(tolerance))
 
     async def start(index: Any) -> int:
         async with (
             client.connect_async() as market,
             FileRun.open(market, kind, options, file, index, output or _print_lines) as run,
         ):
-            most = await run.engine.quote(run.rows - run.done)
-            _print_quote(run, market.token, most, has_columns=is_table(file, layout), json=json)
-            await run.engine.require_funds(most)
-            return 0 if dry_run else await _go(run, market.token, window)
+            quote = await run.engine.quote(run.rows - run.done)
+            _print_quote(run, market.token, quote, has_columns=is_table(file, layout), json=json)
+            await run.engine.require_funds(quote.work)
+            return 0 if dry_run else await _go(run, market.token, quote, window)
 
     require_output_fits(file, layout, output)
     if file == STDIN and sys.stdin.isatty():
@@ -155,20 +178,22 @@ def _print_lines(lines: list[bytes]) -> None:
     sys.stdout.buffer.flush()
 
 
-def _print_quote(run: "FileRun", token: Token, most: int, *, has_columns: bool, json: bool) -> None:
-    first, to_do, each = run.output.index.first_input().decode(), run.rows - run.done, run.most_per_row.work
+def _print_quote(run: "FileRun", token: Token, quote: "Quote", *, has_columns: bool, json: bool) -> None:
+    first, to_do, each = run.output.index.first_input().decode(), run.rows - run.done, run.price.work
     say(f"{counted(run.rows, 'row')}. The first: {first[:_SHOWN_CHARS]}{'…' * (len(first) > _SHOWN_CHARS)}")
     if has_columns:
         say(f"Columns: {', '.join(map(repr, json_module.loads(first)))}")
-    say(
-        f"{run.done:,} done before, {to_do:,} to do at up to {token.show(each)} each. "
-        f"This costs at most {token.show(most)}{', by the budget' * (most < to_do * each)}."
-    )
+    show = token.show
+    checks = f", and about {show(quote.checks)} for checks" * bool(quote.checks)
+    say(f"{run.done:,} done before, {to_do:,} to do at up to {show(each)} each: {show(quote.work)}{checks}.")
+    why = ", by the budget" if quote.is_cut_by_budget else ", if every result is disputed" * (quote.most > quote.work)
+    say(f"This costs at most {show(quote.most)}{why}.")
     if json:
-        print_json({"rows": run.rows, "done": run.done, "to_do": to_do, "most": token.to_text(most)})
+        amounts = {name: token.to_text(getattr(quote, name)) for name in ("work", "checks", "most")}
+        print_json({"rows": run.rows, "done": run.done, "to_do": to_do} | amounts)
 
 
-async def _go(run: "FileRun", token: Token, window: int | None) -> int:
+async def _go(run: "FileRun", token: Token, quote: "Quote", window: int | None) -> int:
     from piecework.client.map.durable import Interrupted
 
     loop, received = asyncio.get_running_loop(), 0
@@ -190,12 +215,12 @@ async def _go(run: "FileRun", token: Token, window: int | None) -> int:
     try:
         async with alongside(show_progress(run.order.kind, run.rows, status)):
             with suppress(Interrupted):
-                await run.go(window)
+                await run.go(quote.most, window)
     finally:
         for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
         _print_report(run, token)
-    return 128 + received if received else int(run.failed > 0)
+    return 128 + received if received else int(bool(run.failed or run.output.printed_in_error))
 
 
 def _print_report(run: "FileRun", token: Token) -> None:
@@ -203,6 +228,9 @@ def _print_report(run: "FileRun", token: Token) -> None:
     rest = {"failed": run.failed, "not finished": run.rows - run.done - run.failed}
     counts = "".join(f", {count:,} {what}" for what, count in rest.items() if count)
     say(f"{run.done:,} of {counted(run.rows, 'row')} done{counts}. This run spent {show(run.engine.spent)}.")
+    say(run.engine.checks.summary(token))
+    if output.printed_in_error:
+        say(f"{counted(output.printed_in_error, 'printed line')} came from a liar. Run it again for the right lines.")
     if run.first_error:
         say(f"The first failure was {run.first_error}")
     if output.set_aside:

@@ -109,7 +109,7 @@ class Job(_Handle[AsyncJob]):
 
     @property
     def checked(self) -> bool:
-        """Whether this very result has passed its run's check."""
+        """Whether this very result has passed its run's check, or matched another account's."""
         return self._inner.checked
 
     approve = _blocking(AsyncJob.approve)

@@ -68,5 +68,37 @@ class RunStopped(PieceworkError):
     """A `map` ended before its input did."""
 
 
+class Disagreement(RunStopped):
+    """Workers answered one payload differently, and nothing could say who is right. `results` are by job id."""
+
+    def __init__(self, shown: list[str], results: dict[int, Any]) -> None:
+        ways_out = (
+            "If close answers are as good, compare them with same= (--tolerance).",
+            "If answers may vary, judge each with check= (--check), or take them all with verify=False (--no-verify).",
+            "If one is false, block its worker (piecework block) and dispute it, or add a worker to break the tie.",
+            "Results that are neither approved nor disputed are paid for when their review ends.",
+        )
+        cause = "workers gave different answers for the same payload, so the run stopped. Nothing was disputed for it."
+        super().__init__("\n".join([cause, *shown, *ways_out]))
+        self.results = results
+
+
+class WrongResults(RunStopped):
+    """A worker was caught lying after some of its results had been yielded.
+
+    `corrections` has the right result for each wrong one, by job id. The jobs in `unconfirmed` could not be redone.
+    """
+
+    def __init__(self) -> None:
+        self.corrections: dict[int, Any] = {}
+        self.unconfirmed: set[int] = set()
+
+    def __str__(self) -> str:
+        return (
+            f"a worker was caught lying after some of its results had been yielded. {len(self.corrections):,} of those "
+            f"were wrong, and {len(self.unconfirmed):,} could not be redone. See `corrections` and `unconfirmed`."
+        )
+
+
 class BudgetExceeded(RunStopped):
     """The next item would have cost more than the budget has left."""

@@ -103,8 +103,13 @@ class Handle(Tracked, Generic[RecordT]):
         """Whether nothing more can be read about it."""
         return self.closed or self._session.connection.is_closed
 
+    @property
+    def _billed(self) -> Sequence["AsyncJob"]:
+        """Every job that was paid for to get its outcome."""
+        return self._jobs_seen
+
     def _bill(self, terms: Terms) -> Bill:
-        return bill_for(self.record, [job.record for job in self._jobs_seen], terms)
+        return bill_for(self.record, [job.record for job in self._billed], terms)
 
     async def _do(self, instruction: Instruction, attachment: bytes | None = None) -> None:
         attachments = [attachment] if attachment else []

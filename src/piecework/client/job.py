@@ -28,7 +28,7 @@ _OVERTAKEN: Final = ("wrong_state", "too_late", "not_found")
 
 
 class AsyncJob(Handle[Job]):
-    __slots__ = ("_passed", "_result", "_verified", "error")
+    __slots__ = ("_others", "_passed", "_result", "_verified", "error")
 
     is_task = False
     noun = "job"
@@ -38,6 +38,8 @@ class AsyncJob(Handle[Job]):
         self._result: bytes | None = None
         # The hash that `_result` has been checked against.
         self._verified: bytes | None = None
+        # The other jobs that a run bought for the same payload: checks, and results that this one replaces.
+        self._others: tuple[AsyncJob, ...] = ()
         # What a run's `check` said of the result, if it has one.
         self._passed: bool | None = None
         # Why a worker last gave the job back.
@@ -58,7 +60,7 @@ class AsyncJob(Handle[Job]):
 
     @property
     def checked(self) -> bool:
-        """Whether this very result has passed its run's check."""
+        """Whether this very result has passed its run's check, or matched another account's."""
         return self._passed is True
 
     async def result(self, timeout: Seconds | None = None) -> Any:
@@ -86,8 +88,9 @@ class AsyncJob(Handle[Job]):
         await self._do(ExtendDeadline(self.id, to_ms(by)))
 
     async def close(self) -> None:
-        """Take back the rent of a finished job. Its payload and result are deleted."""
-        await self._session.do(CloseJob(self.id))
+        """Take back the rent of a finished job and of its checks. Their payloads and results are deleted."""
+        (outcome, *_), _ = await self._session.outbox.send([CloseJob(job.id) for job in self._billed])
+        outcome.accepted()
         self.closed = True
 
     def _update(self, record: Job | None, page: Records) -> None:
@@ -107,6 +110,10 @@ class AsyncJob(Handle[Job]):
     @property
     def _jobs_seen(self) -> Sequence["AsyncJob"]:
         return (self,)
+
+    @property
+    def _billed(self) -> Sequence["AsyncJob"]:
+        return self, *self._others
 
     @property
     def _is_ready(self) -> bool:

@@ -133,8 +133,7 @@ class AsyncMarket:
         ordered, window = options.pop("ordered", True), options.pop("window", WINDOW)
         order = new_order(session, kind, options)
         budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
-        # Without a budget, an earlier start's job can be left until its item is reached.
-        recovery = None if name is None or limit is None else Recovery(session, order, name)
+        recovery = None if name is None else Recovery(session, order, name)
         return Intake(session, order, budget, recovery, Encoder(session, kind, name).encode, items, ordered, window)
 
     async def job(self, id: int) -> AsyncJob:

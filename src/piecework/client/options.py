@@ -66,6 +66,8 @@ class MapOptions(TypedDict, total=False):
 
 class MapJobOptions(MapOptions, JobOptions, total=False):
     check: Check | None
+    verify: bool | float
+    same: Same | None
 
 
 class MapTaskOptions(MapOptions, TaskOptions, total=False):

@@ -62,8 +62,9 @@ class Session:
 
     def with_payload(self, create: Create, payload: object) -> tuple[Create, bytes | None, Any]:
         """The instruction with the payload's hash, the attachment, and the payload as it is now."""
-        if payload is None:
-            return create, None, None
+        return (create, None, None) if payload is None else self.attach(create, payload)
+
+    def attach(self, create: Create, payload: object) -> tuple[Create, bytes, Any]:
         # The same key gives the same salt, so that the same payload gives the same hash.
         key = create.idempotency_key
         salt = None if key is None else hmac.digest(self._salt_secret, key.encode(), "sha256")[:SALT_BYTES]

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from piecework.client.agreement import Comparison, Same, equal, find_agreement
+from piecework.client.checkers import Checkers
 from piecework.client.errors import NoAgreement, TaskFailed
 from piecework.client.handle import UNREAD, Deadline, Handle, deadline_in
-from piecework.client.job import AsyncJob, send_verdicts
+from piecework.client.job import FAILED, AsyncJob, send_verdicts
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
 from piecework.protocol.attachments import BadAttachment, WrongHash
@@ -17,7 +20,9 @@ from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import (
     CancelBid,
     CloseBidding,
+    CloseJob,
     CloseTask,
+    CreateJob,
     CreateTask,
     Instruction,
     MarkAsFailed,
@@ -60,8 +65,6 @@ def require_rounds(rounds: int) -> None:
 
 
 class AsyncTask(Handle[Task]):
-    __slots__ = ("_agree", "_answer", "_inherited", "_jobs", "_last_round", "_price", "_same", "_seats", "_settling")
-
     is_task = True
     noun = "task"
 
@@ -78,6 +81,10 @@ class AsyncTask(Handle[Task]):
         self._agree = record.min_results
         # Whether an earlier call with the same key opened its latest round.
         self._inherited = False
+        # A job for an account that had no seat, bought if the seats differ. A run counts it through `_before_check`.
+        self._check: AsyncJob | None = None
+        self._checkers: Checkers | None = None
+        self._before_check: Callable[[], None] = lambda: None
 
     @property
     def state(self) -> TaskState:
@@ -129,9 +136,18 @@ class AsyncTask(Handle[Task]):
         return self.jobs
 
     @property
+    def _billed(self) -> Sequence[AsyncJob]:
+        return [*self.jobs, *filter(None, [self._check])]
+
+    @property
     def _is_ready(self) -> bool:
         """A failure is final only once it can no longer be looked into, since another round may yet be opened."""
         return isinstance(self._answer, AsyncJob) or (self._answer is not None and self._is_detached)
+
+    @property
+    def _is_confirmed(self) -> bool:
+        """Whether more than one account gave its answer."""
+        return isinstance(self._answer, AsyncJob) and self._answer.checked
 
     def _outcome(self) -> Any:
         if isinstance(self._answer, AsyncJob):
@@ -183,7 +199,7 @@ class AsyncTask(Handle[Task]):
                 if not self._knows_its_jobs():
                     await self.refresh()
                 if self._is_idle():
-                    self._answer = await self._judge()
+                    self._answer = await self._judge(deadline)
                     return
 
     def _knows_its_jobs(self) -> bool:
@@ -194,20 +210,17 @@ class AsyncTask(Handle[Task]):
         stopped = task.called_off or task.state == "created"
         return task.standing < task.min_results and task.round < min(self._last_round, MAX_ROUNDS) and not stopped
 
-    async def _judge(self) -> AsyncJob | TaskFailed:
+    async def _judge(self, deadline: Deadline | None) -> AsyncJob | TaskFailed:
         self._require_unclosed()
         standing = [job for job in self.jobs if job.state in _STANDING]
-        results = {}
-        for job in standing:
-            try:
-                results[job.id] = await job.result()
-            except WrongHash:
-                raise
-            except BadAttachment:
-                # A result that cannot be read agrees with nothing.
-                continue
-        comparison = Comparison(self._same)
+        results, comparison = await _results_of(standing), Comparison(self._same)
         agreement = find_agreement(results, self._agree, comparison)
+        outvoted = agreement and [job for job in standing if job.id in results.keys() - agreement[1]]
+        if agreement and outvoted and any(job.state == "submitted" for job in outvoted):
+            # One person can hold two seats, so a majority is not believed against an account from outside.
+            for id, result in (await self._ask_an_outsider(deadline)).items():
+                if not comparison(results[agreement[0]], result):
+                    return self._failure(results | {id: result}, comparison.error)
         if agreement is None:
             return self._failure(results, comparison.error)
         answer, agreeing = agreement
@@ -216,13 +229,35 @@ class AsyncTask(Handle[Task]):
         refused = await send_verdicts(self._session, due, [None if job.id in agreeing else reason for job in due])
         for refusal in refused.values():
             raise refusal
+        if self._check is not None:
+            await self._session.outbox.send_all([CloseJob(self._check.id)])
+        for id in agreeing:
+            self._jobs[id]._passed = len(agreeing) > 1 or None
         return self._jobs[answer]
+
+    async def _ask_an_outsider(self, deadline: Deadline | None) -> dict[int, Any]:
+        """The result of an account that had no seat, by its job's id, if one is there to give it."""
+        task, session = self.record, self._session
+        like_a_seat = CreateJob(task.queue, task.kind, task.price, task.timeout_ms, workers=task.workers)
+        checkers = self._checkers = self._checkers or Checkers(session, replace(like_a_seat, exclude=task.exclude))
+        if self._check is None:
+            if not await checkers.takers(task.delivered):
+                return {}
+            self._before_check()
+            # The key lets another process, or a later one, find this job and not pay for a second.
+            key = f"check of task {task.id}.{task.round}"
+            self._check = await checkers.post(self.payload, key, task.delivered, is_check=True)
+        await checkers.wait_for(self._check, deadline)
+        results = await _results_of([self._check] if self._check.state not in FAILED else [])
+        if self._check.state == "submitted":
+            await send_verdicts(session, [self._check], [None if results else "The result cannot be read."])
+        return results
 
     def _failure(self, results: dict[int, Any], error: Exception | None) -> TaskFailed:
         task = self.record
         if task.standing:
             failure = NoAgreement(
-                f"task {task.id} has {task.standing} results, but not {self._agree} that agree and outnumber "
+                f"task {task.id} has {len(results)} results, but not {self._agree} that agree and outnumber "
                 "the rest. Approve or dispute each of its jobs: a result that is left alone is paid after the review."
                 + (f" Comparing them raised {error!r}." if error else ""),
                 results,
@@ -249,6 +284,19 @@ class AsyncTask(Handle[Task]):
         if self._payload is UNREAD:
             self._take_payload(page.task_payloads.get(self.id))
         self._announce()
+
+
+async def _results_of(jobs: list[AsyncJob]) -> dict[int, Any]:
+    """By job id. A result that cannot be read agrees with nothing, and is left out."""
+    results = {}
+    for job in jobs:
+        try:
+            results[job.id] = await job.result()
+        except WrongHash:
+            raise
+        except BadAttachment:
+            continue
+    return results
 
 
 async def create_task(

@@ -1,1 +1,1 @@
-"""A temporary market with an honest worker, one that dies and one that lies."""
+"""A temporary market with honest workers, one that dies and one that lies."""

@@ -1,18 +1,19 @@
 """What the demo does, and what it says about it."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Final
 
-from piecework.client.blocking import Job, Market, connect
+from piecework.client.blocking import Market, connect
 from piecework.demo.processes import Processes, temporary_home
 from piecework.demo.workers import count_primes
 from piecework.local.home import create_key
-from piecework.protocol.queries import CountTakers, GetLedger, ListJobs
+from piecework.protocol.queries import CountTakers, GetBalance, GetLedger, ListJobs
 
 _QUEUE: Final = "demo"
-_WORKERS: Final = ("honest", "mortal", "liar")
+_WORKERS: Final = ("honest", "upright", "mortal", "liar")
 _CREDIT: Final = 100
 _PRIMES: Final = (2_000_003, 2_000_029, 2_000_039, 2_000_081, 2_000_083, 2_000_093, 2_000_107, 2_000_113)
 _NUMBERS: Final = [small * large for small in _PRIMES for large in (5_000_011, 7_000_003)]
@@ -23,8 +24,10 @@ PrintTable = Callable[[Sequence[str], list[tuple[object, ...]]], None]
 
 
 def play(print_table: PrintTable) -> None:
+    # The demo tells what the run would log.
+    logging.getLogger("piecework").setLevel(logging.ERROR)
     with temporary_home() as processes, ExitStack() as clients:
-        _tell("Starting a temporary market, a creator and three worker processes.")
+        _tell("Starting a temporary market, a creator and four worker processes.")
         processes.start("server", "serve", "--port", "0")
         url = processes.wait_for("server", r"http://127\.0\.0\.1:\d+(?=\D)")
         operator = clients.enter_context(connect(url, "operator"))
@@ -71,38 +74,30 @@ class _Steps:
         self._arbitrate()
 
     def jobs(self) -> None:
-        _tell(f"\n2. {len(_NUMBERS)} paid jobs: find a factor of a number. The creator checks every answer.")
-        # Each worker has to get a job. The market serves waiting claims in turn, so wait until all three have one.
+        _tell(f"\n2. {len(_NUMBERS)} paid jobs: find a number's smallest factor. The creator has written no check.")
+        # Each worker has to get a job. The market serves waiting claims in turn, so wait until all have one.
         for _ in range(100):
             if self._creator.read(CountTakers(_QUEUE, "factor", 1)).waiting == len(_WORKERS):
                 break
             time.sleep(0.05)
-        first = self._factor()
-        for job in first:
-            if job.state == "disputed":
-                _tell(
-                    f"   {self._names[job.worker or '']} said that {job.result():,} divides {job.payload:,}: disputed"
-                )
+        jobs = list(self._creator.map("factor", _NUMBERS, reward=1, timeout=5, queue=_QUEUE))
+        _tell(f"   The run bought {sum(job.checked for job in jobs)} of them again from another worker, and compared.")
+        for record in self._creator.read(ListJobs(queue=_QUEUE, kind="factor", states=("disputed",))).jobs:
+            lie, name = self._creator.job(record.id), self._names[record.worker or ""]
+            _tell(f"   {name} said that {lie.result():,} divides {lie.payload:,}: disputed, and done again")
+        for address in self._creator.read(GetBalance(self._creator.address)).blocked:
+            _tell(f"   The run blocked {self._names[address]}.")
         for worker in self._creator.read(GetLedger()).workers:
             if worker.expired:
                 name = self._names[worker.address]
                 fate = "went silent" if self._processes.is_alive(name) else "died"
                 _tell(f"   {name} {fate} holding a job. At the deadline it was slashed, and the job went to another.")
-        for loser in self._arbitrate():
-            self._operator.send("set_access", queue=_QUEUE, worker=loser, allowed=False)
-            _tell(f"   The operator shut out {self._names[loser]}.")
-        _tell("   The creator runs the same batch again, and pays only for what is missing.")
-        right = sum(job.state == "completed" for job in self._factor())
-        _tell(f"   {right} of {len(_NUMBERS)} numbers have a factor that checks out.")
+        self._arbitrate()
+        right = sum(_divides(job.payload, job.result()) for job in jobs)
+        _tell(f"   {right} of {len(_NUMBERS)} numbers have a true factor.")
 
-    def _factor(self) -> list[Job]:
-        return list(
-            self._creator.map("factor", _NUMBERS, reward=1, check=_divides, name="demo", timeout=5, queue=_QUEUE)
-        )
-
-    def _arbitrate(self) -> set[str]:
-        """The arbiter does the disputed work itself. Returns the workers that lost."""
-        losers = set()
+    def _arbitrate(self) -> None:
+        """The arbiter does the disputed work itself."""
         for record in self._operator.read(ListJobs(queue=_QUEUE, states=("disputed",))).jobs:
             job = self._operator.job(record.id)
             payload, result = job.payload, job.result()
@@ -111,8 +106,6 @@ class _Steps:
             worker = record.worker or ""
             verdict = "is paid" if wins else f"loses {self._show(record.slash)} of its stake"
             _tell(f"   The arbiter checked job {job.id}: {self._names[worker]} {verdict}.")
-            losers |= set() if wins else {worker}
-        return losers
 
     def accounts(self, print_table: PrintTable) -> None:
         _tell("\n3. Who earned and lost what, read from the market:\n")

@@ -1,4 +1,4 @@
-"""The three workers of `piecework demo`. Each is an ordinary worker, started with `piecework worker`."""
+"""The four workers of `piecework demo`. Each is an ordinary worker, started with `piecework worker`."""
 
 import math
 import os
@@ -21,9 +21,10 @@ def count_primes(below: int) -> int:
 
 
 _WORKER_PID = os.getpid()
-honest, mortal, liar = Worker(), Worker(), Worker()
+honest, upright, mortal, liar = Worker(), Worker(), Worker(), Worker()
 
 honest.handler("factor")(smallest_factor)
+upright.handler("factor")(smallest_factor)
 honest.handler("primes", bid="1.5")(count_primes)
 mortal.handler("primes", bid="1.8")(count_primes)
 

@@ -34,15 +34,16 @@ class FileRun:
     """One start of `piecework map`. Nothing is paid for or written before `go`."""
 
     def __init__(
-        self, market: AsyncMarket, order: Order, most: Cost, output: Output, note: RunNote, limit: int | None
+        self, market: AsyncMarket, order: Order, price: Cost, output: Output, note: RunNote, limit: int | None
     ) -> None:
         self.order, self.output = order, output
         self._token, self._note = market.token, note
         self._to_text = lru_cache(maxsize=1024)(market.token.to_text)
         # The number and the input of each row that is in the market, by its key.
         self._posted: dict[str | None, tuple[int, bytes]] = {}
+        self._distrusted: list[int] | None = None
         self.engine = DurableRun(market, order, self, note.name, note.after, limit)
-        self.most_per_row = most
+        self.price = price
         self.rows, self.done, self.failed = output.index.rows, output.index.count(done=True), 0
         self.first_error: str | None = None
 
@@ -69,14 +70,14 @@ class FileRun:
                 newest = max([record.id for record in page.tasks or page.jobs], default=0)
                 note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.address)
             output.load()
-            yield cls(market, order, order.most(terms), output, note, limit)
+            yield cls(market, order, order.price(terms), output, note, limit)
 
-    async def go(self, window: int | None) -> None:
+    async def go(self, most: int, window: int | None) -> None:
         output = self.output
         output.begin()
         ensure_note(output.note_path, self._note)
         try:
-            await self.engine.go(self._items(), window, "--budget")
+            await self.engine.go(self._items, most, window)
         finally:
             output.rescue()
             if self.engine.has_left_nothing:
@@ -86,7 +87,9 @@ class FileRun:
             await output.finish()
 
     async def _items(self) -> AsyncIterator[Keyed]:
-        for n, key, input in self.output.index.pending():
+        """First every row that has no result, and from then on those whose results have been distrusted since."""
+        only, self._distrusted = self._distrusted, []
+        for n, key, input in self.output.index.pending(only):
             self._posted[key] = n, input
             yield Keyed(key, self.output.payload(key, input))
 
@@ -100,7 +103,7 @@ class FileRun:
     def saved(self, leftovers: Sequence[Leftover]) -> set[int]:
         records = {leftover.id: leftover.record for leftover in leftovers}
         recorded = self.output.recorded(list(records))
-        return {line.id for line, is_safe in recorded if is_safe or _has_every_result(line, records[line.id])}
+        return {id for id, line, is_safe in recorded if is_safe or _has_every_result(line, records[id])}
 
     async def store(self, finished: Sequence[Finished]) -> set[int]:
         rows, origin = [], self.output.origin
@@ -125,6 +128,13 @@ class FileRun:
         output.keep_aside(list(map(encode_json, lines)))
         output.set_aside += len(lines)
         return {line.id for line in lines if not line.is_undecided}
+
+    def distrust(self, workers: Collection[str]) -> int:
+        rows = self.output.distrust(workers)
+        self.done -= len(rows)
+        if self._distrusted is not None:
+            self._distrusted += rows
+        return len(rows)
 
     def require_intact(self) -> None:
         self.output.require_intact()

@@ -117,6 +117,9 @@ class Folder(Output):
         while (path := path.parent) != self._root and not any(path.iterdir()):
             path.rmdir()
 
+    def _discard(self, line: Line) -> None:
+        self._vacated(line)
+
     def _take_back(self, line: Line) -> None:
         _move(self._away(line), self._vacated(line))
 

@@ -2,18 +2,17 @@
 
 import base64
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import msgspec
 from msgspec import Raw, Struct
 
 from piecework.client.errors import JobFailed, NoAgreement, TaskFailed
+from piecework.client.job import AsyncJob
+from piecework.client.task import AsyncTask
 from piecework.protocol.attachments import SALT_BYTES, BadAttachment, WrongHash, pack
 
-if TYPE_CHECKING:
-    from piecework.client.job import AsyncJob
-    from piecework.client.task import AsyncTask
-
+DISTRUSTED: Final = "distrusted"
 NO_SALT: Final = bytes(SALT_BYTES)
 
 
@@ -28,6 +27,9 @@ class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
     results: dict[str, dict[str, Any]] | None = None
     job: int = 0
     task: int = 0
+    checked: bool | None = None
+    worker: str | None = None
+    other_jobs: tuple[int, ...] = ()
     cost: str
     key: str
 
@@ -65,7 +67,7 @@ def inline(line: Line) -> Line:
     return line
 
 
-def line_for(work: "AsyncJob | AsyncTask", input: Raw, key: str, cost: str) -> Line:
+def line_for(work: AsyncJob | AsyncTask, input: Raw, key: str, cost: str) -> Line:
     """The line of a job or task that a run has handed back."""
     line = Line(input=input, state="completed", result=None, cost=cost, key=key)
     try:
@@ -77,10 +79,12 @@ def line_for(work: "AsyncJob | AsyncTask", input: Raw, key: str, cost: str) -> L
         line.results = {str(job): _with_encoding(result) for job, result in error.results.items()}
     except (JobFailed, TaskFailed, BadAttachment) as error:
         line.state, line.error = "failed", str(error)
-    if work.is_task:
-        line.task = work.id
+    if isinstance(work, AsyncTask):
+        line.task, line.checked = work.id, work._is_confirmed
         return line
-    line.job = work.id
+    line.job, line.checked, line.worker = work.id, work.checked, work.worker
+    if work._others:
+        line.other_jobs = tuple(job.id for job in work._others)
     if work.state != "completed":
         line.state, line.result = work.state, None
         line.error = line.error or f"the result of job {work.id} is disputed."

@@ -1,7 +1,7 @@
 """The output: a line for each row, and beside it the paid results that no row needs any more."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final
@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 
 from piecework.files.journal import Journal
-from piecework.files.lines import Line, decode_line, encode_json, inline
+from piecework.files.lines import DISTRUSTED, Line, decode_line, encode_json, inline
 from piecework.files.row_index import RowIndex
 from piecework.protocol.errors import PieceworkError
 
@@ -26,6 +26,8 @@ class Output:
         self.aside = Journal(path.with_name(f"{path.stem}.dropped{path.suffix}"))
         self.note_path = self.journal.beside("run")
         self.set_aside = 0
+        # How many lines went to stdout before their worker was caught lying.
+        self.printed_in_error = 0
         # Where lines were written back to, after their file had lost its name.
         self.rescued: list[Path] = []
 
@@ -68,11 +70,27 @@ class Output:
             self.aside.begin()
             self.aside.append(lines)
 
-    def recorded(self, ids: list[int]) -> Iterator[tuple[Line, bool]]:
-        """The latest line that earlier runs wrote for each of these jobs or tasks, and whether its result is safe."""
-        for done, aside, offset, size in self.index.recorded(ids).values():
+    def recorded(self, ids: list[int]) -> Iterator[tuple[int, Line, bool]]:
+        """Each of these ids that earlier runs wrote a line for, the latest such line, and whether it is safe."""
+        for id, (done, aside, offset, size) in self.index.recorded(ids).items():
             line = decode_line((self.aside if aside else self.journal).read(offset, size))
-            yield line, done or (aside and not line.is_undecided)
+            yield id, line, done or line.state == DISTRUSTED or (aside and not line.is_undecided)
+
+    def distrust(self, workers: Collection[str]) -> list[int]:
+        """Mark the results of these workers as no answer to their rows, and keep them aside. Returns the rows."""
+        numbers = []
+        while found := self.index.done_by(workers):
+            rows = [(n, decode_line(self.journal.read(offset, size))) for n, offset, size in found]
+            for _, line in rows:
+                line.state, line.checked, line.error = DISTRUSTED, False, "its worker was caught lying."
+            self.keep_aside([encode_json(line) for _, line in rows])
+            self.index.distrust(line.id for _, line in rows)
+            for _, line in rows:
+                self._discard(line)
+                line.result = line.encoding = None
+            self._place(rows, *self._append([line for _, line in rows]))
+            numbers += [n for n, _ in rows]
+        return numbers
 
     async def finish(self) -> None:
         """Leave exactly the current rows, in their order."""
@@ -116,7 +134,7 @@ class Output:
     def _place(self, rows: list[tuple[int, Line]], offset: int, texts: list[bytes]) -> None:
         places = []
         for (n, line), text in zip(rows, texts, strict=True):
-            places.append((n, line.id, int(line.is_done), offset, len(text), line.cost))
+            places.append((n, line.id, int(line.is_done), offset, len(text), line.cost, line.worker))
             offset += len(text) + 1
         self.index.place(places)
 
@@ -127,6 +145,9 @@ class Output:
 
     def _put_away(self, line: Line) -> None:
         """Follow a line that has been set aside."""
+
+    def _discard(self, line: Line) -> None:
+        """Follow a line that is never to come back."""
 
     def _take_back(self, line: Line) -> None:
         """Follow a line that has come back from there."""
@@ -139,7 +160,14 @@ class Printed(Output):
         super().__init__(path, index, origin)
         self._print_lines = print_lines
         self._printed = self._fresh_from = 0
+        self._to_redo: set[int] = set()
         self._is_broken = False
+
+    def distrust(self, workers: Collection[str]) -> list[int]:
+        rows = super().distrust(workers)
+        self._to_redo.update(rows)
+        self.printed_in_error += sum(n <= self._printed for n in rows)
+        return rows
 
     def begin(self) -> None:
         super().begin()
@@ -152,7 +180,7 @@ class Printed(Output):
         if not self._is_broken and self.journal.is_intact():
             await self._print(to_the_end=True)
             is_needed = 0 < self.index.count(done=True) < self.index.rows or self.note_path.exists()
-            if not is_needed:
+            if not (is_needed or self.printed_in_error):
                 self.journal.path.unlink()
 
     async def _print(self, *, to_the_end: bool) -> None:
@@ -165,7 +193,7 @@ class Printed(Output):
         held = 0
         for n, done, offset, size in self.index.in_order(self._printed):
             # A failure from an earlier run is about to be replaced.
-            is_next = n == self._printed + 1 and (done or offset >= self._fresh_from)
+            is_next = n == self._printed + 1 and (done or offset >= self._fresh_from) and n not in self._to_redo
             if held > 1 << 20 or not (is_next or to_the_end):
                 return
             self._printed, held = n, held + size

@@ -1,7 +1,7 @@
 """The checked rows, and which line of the output answers each. It is kept in a temporary database, not in memory."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
 from hashlib import sha256
 from itertools import count
@@ -11,16 +11,16 @@ from piecework.files.lines import Line
 
 # A row's number, key and input as JSON.
 Pending = tuple[int, str, bytes]
-# A row's number, and its line's id, whether that is done, its offset, its size and its cost.
-Place = tuple[int, int, int, int, int, str]
+# A row's number, and its line's id, whether that is done, its offset, its size, its cost and its worker.
+Place = tuple[int, int, int, int, int, str, str | None]
 
 _TABLES: Final = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (n INTEGER PRIMARY KEY, key TEXT, input BLOB);
 -- What earlier runs wrote, in the output or `aside` in its file of dropped results.
-CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost, state);
+CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost, state, worker, others);
 -- The best line of each row that has one.
-CREATE TABLE places (n INTEGER PRIMARY KEY, id INTEGER, done, offset, size, cost, aside DEFAULT 0);
+CREATE TABLE places (n INTEGER PRIMARY KEY, id INTEGER, done, offset, size, cost, worker, aside DEFAULT 0);
 """
 # The second of two equal rows is told from the first by a suffix, wherever in the input they stand.
 _NUMBER_COPIES: Final = """
@@ -33,8 +33,9 @@ UPDATE rows SET key = key || '.' || (SELECT copy FROM copies WHERE copies.n = ro
 """
 _MATCH: Final = """
 DELETE FROM places;
-INSERT OR REPLACE INTO places SELECT n, id, done, offset, size, cost, aside FROM lines CROSS JOIN rows USING (key)
-    WHERE done OR NOT aside ORDER BY n, done, NOT aside, offset;
+UPDATE lines SET done = 0 WHERE id IN (SELECT id FROM lines WHERE state = 'distrusted');
+INSERT OR REPLACE INTO places SELECT n, id, done, offset, size, cost, worker, aside
+    FROM lines CROSS JOIN rows USING (key) WHERE done OR NOT aside ORDER BY n, done, NOT aside, offset;
 """
 _PAGE_ROWS: Final = 1000
 _PAGE_BYTES: Final = 1 << 20
@@ -73,9 +74,9 @@ class RowIndex:
         """Each with its row's key, whether it is done, whether it is aside, its offset and its size."""
         self._db.execute("DELETE FROM lines")
         self._db.executemany(
-            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
-                (key, line.id, done, aside, at, size, line.cost, line.state)
+                (key, line.id, done, aside, at, size, line.cost, line.state, line.worker, _joined(line.other_jobs))
                 for key, line, done, aside, at, size in lines
             ),
         )
@@ -100,8 +101,21 @@ class RowIndex:
     def recorded(self, ids: Iterable[int]) -> dict[int, tuple[bool, bool, int, int]]:
         """The latest line of each of these jobs or tasks: whether it is done and aside, its offset and its size."""
         wanted = set(ids)
-        found = self._db.execute("SELECT id, done, aside, offset, size FROM lines ORDER BY rowid") if wanted else ()
-        return {id: tuple(line) for id, *line in found if id in wanted}
+        found = self._db.execute("SELECT id, others, done, aside, offset, size FROM lines ORDER BY rowid")
+        return {
+            id: tuple(line)
+            for first, others, *line in (found if wanted else ())
+            for id in (first, *map(int, (others or "").split()))
+            if id in wanted
+        }
+
+    def done_by(self, workers: Collection[str]) -> list[tuple[int, int, int]]:
+        """Some of the rows whose results came from these workers, with their lines' offsets and sizes."""
+        query = f"SELECT n, offset, size FROM places WHERE done AND worker IN ({', '.join('?' * len(workers))}) LIMIT ?"
+        return self._db.execute(query, (*workers, _PAGE_ROWS)).fetchall()
+
+    def distrust(self, ids: Iterable[int]) -> None:
+        self._db.execute(f"UPDATE lines SET done = 0 WHERE id IN ({', '.join(map(str, ids))})")
 
     def unused(self) -> Iterator[tuple[int, int, bool, bool]]:
         """Paid lines of the output that answer no row: offset, size, whether done, and whether also kept aside."""
@@ -125,12 +139,16 @@ class RowIndex:
 
     # This run
 
-    def pending(self) -> Iterator[Pending]:
+    def pending(self, only: Iterable[int] | None = None) -> Iterator[Pending]:
         """New rows first, so that rows which always fail cannot stop every run before it reaches the others."""
-        self._db.executescript(
-            """CREATE TABLE pending AS SELECT n FROM rows WHERE n NOT IN (SELECT n FROM places) ORDER BY n;
-            INSERT INTO pending SELECT n FROM places WHERE NOT done ORDER BY n;"""
-        )
+        self._db.executescript("DROP TABLE IF EXISTS pending; CREATE TABLE pending (n INTEGER);")
+        if only is None:
+            self._db.executescript(
+                """INSERT INTO pending SELECT n FROM rows WHERE n NOT IN (SELECT n FROM places) ORDER BY n;
+                INSERT INTO pending SELECT n FROM places WHERE NOT done ORDER BY n;"""
+            )
+        else:
+            self._db.executemany("INSERT INTO pending VALUES (?)", ((n,) for n in only))
         after = 0
         while True:
             page, size = [], 0
@@ -151,10 +169,14 @@ class RowIndex:
             yield from page
 
     def place(self, places: Iterable[Place]) -> None:
-        self._db.executemany("INSERT OR REPLACE INTO places VALUES (?, ?, ?, ?, ?, ?, 0)", places)
+        self._db.executemany("INSERT OR REPLACE INTO places VALUES (?, ?, ?, ?, ?, ?, ?, 0)", places)
 
     def in_order(self, after: int = 0) -> Iterator[tuple[int, bool, int, int]]:
         """The rows after this one that have a line in the output: number, whether done, offset and size."""
         return self._db.execute(
             "SELECT n, done, offset, size FROM places WHERE n > ? AND NOT aside ORDER BY n", (after,)
         )
+
+
+def _joined(ids: tuple[int, ...]) -> str | None:
+    return " ".join(map(str, ids)) if ids else None

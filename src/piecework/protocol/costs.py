@@ -16,13 +16,11 @@ class Cost(NamedTuple):
 class Bill(NamedTuple):
     """Where a job or a task stands.
 
-    `spent` has been paid or is in dispute. `cost` adds the rewards that are still in escrow, and `most` adds the bonds
-    that disputing those would take.
+    `spent` has been paid or is in dispute, and `cost` adds the rewards that are still in escrow.
     """
 
     spent: int
     cost: int
-    most: int
     rent: int
 
 
@@ -45,9 +43,10 @@ def lapse_pay(job: Job, terms: Terms, stake: int, paid_before: int) -> int:
     return max(0, min(half, min(stake, share(job.slash, terms.lapse_cap_bps)) - paid_before))
 
 
-def most_for_job(reward: int, terms: Terms) -> Cost:
-    """The worst case is a dispute that the creator loses."""
-    return Cost(reward + dispute_bond(reward, terms), terms.job_rent)
+def slash_for(stake: int, reward: int, terms: Terms) -> int:
+    """What a claim puts at risk."""
+    uncapped = share(stake, terms.slash_rate_bps)
+    return uncapped if terms.slash_cap_bps is None else min(uncapped, share(reward, terms.slash_cap_bps))
 
 
 def most_for_task(price: int, seats: int, rounds: int, terms: Terms) -> Cost:
@@ -66,7 +65,7 @@ def cost_of(job: Job, terms: Terms) -> int:
 
 
 def bill_for(record: Job | Task, jobs: Sequence[Job], terms: Terms) -> Bill:
-    """`jobs` is the job itself, or the task's jobs."""
+    """`jobs` is the job itself with its checks, or the task's jobs."""
     spent, escrowed, rents = 0, list[int](), 0
     if isinstance(record, Task):
         # The escrow for a round's seats covers the jobs of its bids, which are open.
@@ -77,6 +76,4 @@ def bill_for(record: Job | Task, jobs: Sequence[Job], terms: Terms) -> Bill:
             escrowed.append(job.reward)
         else:
             spent += cost_of(job, terms)
-    cost = spent + sum(escrowed)
-    bonds = sum([dispute_bond(reward, terms) for reward in escrowed]) if escrowed else 0
-    return Bill(spent, cost, cost + bonds, (rents + len(jobs)) * terms.job_rent)
+    return Bill(spent, spent + sum(escrowed), (rents + len(jobs)) * terms.job_rent)

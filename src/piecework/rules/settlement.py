@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from operator import attrgetter
 
-from piecework.protocol.costs import share
+from piecework.protocol.costs import share, slash_for
 from piecework.protocol.delta import worker_key
 from piecework.protocol.events import Event
 from piecework.protocol.limits import MAX_INTEGER
@@ -40,15 +40,14 @@ def lots(market: Market, jobs: Iterable[Job]) -> Iterator[tuple[Queue, Worker, l
 def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None) -> list[Job]:
     """Take jobs while the worker has room: fix each one's slash, and count it as active and unsettled."""
     slots, spare_stake = room(queue, worker)
-    address, cap_bps = worker.address, queue.terms.slash_cap_bps
-    uncapped = share(worker.stake, queue.terms.slash_rate_bps)
+    address = worker.address
     # Submitted jobs pile up without limit, and the sum of their slashes has to stay an integer that can be stored.
     storable = MAX_INTEGER - worker.unsettled_slash
     bound, slashes, reward, slash = [], 0, 0, 0
     for job in islice(offers, slots):
         if job.reward != reward:
             reward = job.reward
-            slash = uncapped if cap_bps is None else min(uncapped, share(reward, cap_bps))
+            slash = slash_for(worker.stake, reward, queue.terms)
         if slashes + slash > storable:
             slash = storable - slashes
         job.worker = address

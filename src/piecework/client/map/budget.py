@@ -8,7 +8,6 @@ from piecework.client.errors import BudgetExceeded
 from piecework.client.map.items import Item
 from piecework.client.map.recovery import Leftover
 from piecework.protocol.costs import Cost
-from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.units import Token
 
 
@@ -21,59 +20,58 @@ class _Earlier(NamedTuple):
 
 
 class Budget:
-    """Counts each item at the most that it can cost, until it is known what it did cost.
+    """Counts each item at its price from its start, with whatever is bought for it, until its cost is known.
 
-    `limit` is for all starts of a run together. A run that closes its jobs as it goes gives `funds`, the wallet. Its
-    rent comes back, so that does not count against the limit, and only bounds how many items are in the market at once.
+    `limit` is for all starts of a run together. In a run that closes its jobs as it goes the `rent_returns`, and so
+    does not count against the limit.
     """
 
-    def __init__(self, token: Token, limit: int | None, *, funds: int | None = None, name: str = "the budget") -> None:
+    def __init__(self, token: Token, limit: int | None, *, rent_returns: bool = False) -> None:
         self._show = token.show
-        self._name = name
         self.limit = limit
-        self._funds = funds
+        self.rent_returns = rent_returns
         self._work = self._rent = 0
+        # What the wallet would hold if nothing had been spent, if the run keeps to that.
+        self._funds = inf
         self._earlier: dict[str | None, _Earlier] = {}
 
     @property
-    def rent_returns(self) -> bool:
-        return self._funds is not None
+    def watches_wallet(self) -> bool:
+        return self._funds != inf
+
+    def note_wallet(self, wallet: int) -> None:
+        self._funds = wallet + self._work + self._rent
 
     def count_paid(self, work: int) -> None:
         """Count money that has left the wallet before this start."""
-        self._count_earlier(work, work, 0)
+        self._add(work, 0)
 
     def count_leftovers(self, leftovers: Iterable[Leftover]) -> None:
         """Count what earlier starts have in the market, before any of their items is reached."""
         for leftover in leftovers:
             bill = leftover.bill
-            self._count_earlier(bill.cost, bill.most, bill.rent)
+            self._add(bill.cost, bill.rent)
             # What a failure has cost stays spent when its item is bought again.
-            work = 0 if leftover.has_failed else bill.most
+            work = 0 if leftover.has_failed else bill.cost
             self._earlier[leftover.key] = _Earlier(leftover.id * leftover.goes_on, work, bill.rent)
 
-    def _count_earlier(self, paid: int, most: int, rent: int) -> None:
-        self._work += most
-        self._rent += rent
-        if self._funds is not None:
-            self._funds += paid + rent
-
-    def admit(self, items: Sequence[Item[Any]], most: Cost) -> int:
-        """How many items at the front can be started.
+    def admit(self, items: Sequence[Item[Any]], price: Cost, spare: Cost, kept: Cost) -> int:
+        """How many items at the front can be started, with `spare` left over for each of them, and `kept` besides.
 
         One that there is no money for is still admitted if an earlier start has paid for it. It gets `adopted` set,
-        and nothing new may be bought for it.
+        and nothing new is posted for it.
         """
-        if self.limit is None and self._funds is None:
+        if self.limit is None and not self.watches_wallet:
             return len(items)
-        in_limit, in_funds = self._room()
-        rent_in_limit = not self.rent_returns
+        in_limit = self._left() - self._counted(*kept)
+        in_funds = self._funds - self._work - self._rent - sum(kept)
         for count, item in enumerate(items):
-            work, rent = most
+            work, rent = price
             if earlier := self._earlier.get(item.key):
                 work, rent = max(0, work - earlier.work), max(0, rent - earlier.rent)
-            if work + rent * rent_in_limit <= in_limit and work + rent <= in_funds:
-                in_limit -= work + rent * rent_in_limit
+            work, rent = work + spare.work, rent + spare.rent
+            if (counted := self._counted(work, rent)) <= in_limit and work + rent <= in_funds:
+                in_limit -= counted
                 in_funds -= work + rent
             elif earlier and earlier.id:
                 item.adopted = earlier.id
@@ -81,12 +79,31 @@ class Budget:
                 return count
         return len(items)
 
+    def require_room(self, cost: Cost, purpose: str) -> None:
+        if self.limit is not None and (needed := self._counted(*cost)) > self._left():
+            spent, show = self._counted(self._work, self._rent), self._show
+            raise BudgetExceeded(
+                f"{show(spent)} of the budget of {show(self.limit)} is spent, and {purpose} can cost {show(needed)}. "
+                "Raise --budget, or budget=, to go on."
+            )
+
     def reserve(self, items: Sequence[Item[Any]]) -> None:
         """Count the `cost` of items that have started, in place of what an earlier start had for them."""
         for item in items if self._earlier else ():
             if earlier := self._earlier.pop(item.key, None):
                 self._add(-earlier.work, -earlier.rent)
         self._add(*_total(items))
+
+    def take(self, item: Item[Any], cost: Cost, purpose: str) -> None:
+        """Count a check or a bond for an item that has started."""
+        self.require_room(cost, purpose)
+        self._add(*cost)
+        item.cost = Cost(item.cost.work + cost.work, item.cost.rent + cost.rent)
+
+    def take_over(self, item: Item[Any], key: str | None) -> None:
+        """What an earlier start has under `key` is from now on a part of the item's cost."""
+        if earlier := self._earlier.pop(key, None):
+            item.cost = Cost(item.cost.work + earlier.work, item.cost.rent + earlier.rent)
 
     def settle(self, items: Sequence[Item[Any]], cost: Cost) -> None:
         """`cost` is what the items did cost, together."""
@@ -100,28 +117,11 @@ class Budget:
         self._work += work
         self._rent += rent
 
-    def _used(self) -> int:
-        return self._work + self._rent * (not self.rent_returns)
+    def _counted(self, work: int, rent: int) -> int:
+        return work if self.rent_returns else work + rent
 
-    def _room(self) -> tuple[float, float]:
-        return (
-            inf if self.limit is None else self.limit - self._used(),
-            inf if self._funds is None else self._funds - self._work - self._rent,
-        )
-
-    def shortage(self, most: Cost) -> PieceworkError:
-        """Why the next item is not admitted."""
-        show, (in_limit, in_funds) = self._show, self._room()
-        if self.limit is not None and (needed := most.work + most.rent * (not self.rent_returns)) > in_limit:
-            return BudgetExceeded(
-                f"{show(self._used())} of the budget of {show(self.limit)} is spent, and the next item can cost "
-                f"{show(needed)}. Raise {self._name} to go on."
-            )
-        return Refused(
-            "insufficient_funds",
-            f"the next item needs {show(sum(most))}, and {show(max(0, int(in_funds)))} is left: the rest is the rent "
-            "of items that wait for a ruling or a review. See: piecework balance",
-        )
+    def _left(self) -> float:
+        return inf if self.limit is None else self.limit - self._counted(self._work, self._rent)
 
 
 def _total(items: Sequence[Item[Any]]) -> Cost:

@@ -1,24 +1,29 @@
 """A named run that hands each outcome to a sink, and closes its job or task once the sink has made it safe."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol
+from math import inf
+from typing import Any, NamedTuple, Protocol
 
 from piecework.client.errors import OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
+from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake
 from piecework.client.map.items import Encoder, Item
-from piecework.client.map.order import Order
-from piecework.client.map.recovery import Leftover, Recovery
+from piecework.client.map.order import JobOrder, Order
+from piecework.client.map.recovery import Leftover, Recovery, caught_lying
 from piecework.client.map.run import WINDOW
 from piecework.client.market import AsyncMarket
 from piecework.client.task import AsyncTask
-from piecework.protocol.costs import Bill
+from piecework.protocol.costs import Bill, bill_for
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.queries import GetBalance
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.queries import GetBalance, ListWorkers
 from piecework.protocol.records import Terms
 
 Finished = tuple[AsyncJob | AsyncTask, Bill]
+Encode = Callable[[Any], Item[Any]]
+Store = Callable[[Sequence[Finished]], Awaitable[set[int]]]
 
 
 class Sink(Protocol):
@@ -36,12 +41,24 @@ class Sink(Protocol):
     async def store_unasked(self, finished: Sequence[Finished]) -> set[int]:
         """The same, for what an earlier start bought for items that the input no longer has."""
 
+    def distrust(self, workers: Collection[str]) -> int:
+        """Take back the stored results of these workers, so that their items are lacking. Returns how many."""
+
     def require_intact(self) -> None:
         """Raise unless what was stored is still where a later start will look for it."""
 
 
 class Interrupted(RunStopped):
     """`DurableRun.interrupt` was called."""
+
+
+class Quote(NamedTuple):
+    """What a start will spend on `work`, about what it will on `checks`, and the `most` that it can in all."""
+
+    work: int
+    checks: int
+    most: int
+    is_cut_by_budget: bool
 
 
 class DurableRun:
@@ -67,19 +84,27 @@ class DurableRun:
         # What the run has in the market, as last seen.
         self.leftovers: list[Leftover] = []
         self.has_left_nothing = False
+        self.checks = CheckReport()
 
-    async def quote(self, items: int) -> int:
-        """The most that this start can spend on so many items."""
-        self._terms = await self._market.session.terms(self._order.queue)
+    async def quote(self, items: int) -> Quote:
+        order, session = self._order, self._market.session
+        self._terms = await session.terms(order.queue)
         self.leftovers = await self._recovery.find_all()
-        most = items * self._order.most(self._terms).work
-        return most if self._limit is None else min(most, max(0, self._limit - self._sink.paid(())))
+        left = inf if self._limit is None else max(0, self._limit - self._sink.paid(()))
+        work, most = items * order.price(self._terms).work, order.most(items, self._terms)
+        listed = (await session.connection.read(ListWorkers(order.queue, limit=MAX_PAGE))).workers
+        checks = order.expected_checks(items, self._terms, [one for one in listed if one.registered], session.address)
+        return Quote(int(min(work, left)), int(min(checks, max(0, left - work))), int(min(most, left)), left < most)
 
     async def require_funds(self, most: int) -> None:
         """Money that earlier starts have in the market either comes back or has bought a result, so it counts."""
         found, saved = self.leftovers, self._sink.saved(self.leftovers)
         escrowed = sum(one.bill.rent + one.bill.cost * (one.id not in saved and not one.has_failed) for one in found)
-        funds, rent, show = await self._wallet() + escrowed, self._order.most(self._terms).rent, self._market.token.show
+        funds, rent, show = (
+            await self._wallet() + escrowed,
+            self._order.price(self._terms).rent,
+            self._market.token.show,
+        )
         if most and most + rent > funds:
             raise Refused(
                 "insufficient_funds",
@@ -97,56 +122,80 @@ class DurableRun:
         if self._intake is not None:
             self._intake.run.abort(Interrupted())
 
-    async def go(self, items: AsyncIterable[Any], window: int | None, budget_name: str) -> None:
-        """However it ends, it takes out of the market what is saved, what has failed and what no worker has begun."""
+    async def go(self, items: Callable[[], AsyncIterable[Any]], most: int, window: int | None) -> None:
+        """However it ends, it takes out of the market what is saved, what has failed and what no worker has begun.
+
+        It spends no more than `most`, from the quote. `items` gives those that the sink lacks.
+        """
+        self._window = window or WINDOW
         self._counted = {leftover.id: leftover.bill.spent for leftover in self.leftovers}
         await self._clear()
         saved, session = self._sink.saved(self.leftovers), self._market.session
         unsaved = [leftover for leftover in self.leftovers if leftover.id not in saved]
-        budget = Budget(session.token, self._limit, funds=await self._wallet(), name=budget_name)
-        budget.count_paid(self._sink.paid({leftover.id for leftover in unsaved}))
-        budget.count_leftovers(unsaved)
+        paid = self._sink.paid({leftover.id for leftover in unsaved})
+        limit = paid + sum(leftover.bill.cost for leftover in unsaved) + most if self._limit is None else self._limit
+        budget = Budget(session.token, limit, rent_returns=True)
+        budget.count_paid(paid)
         encode = Encoder(session, self._order.kind, self._name).encode
         try:
-            await self._store_all(self._start(budget, encode, items, window or WINDOW), self._sink.store)
+            await self._find_liars(budget)
+            await self._store_all(self._start(budget, unsaved, encode, items()), self._sink.store)
+            while self._distrust_liars(budget):
+                await self._store_all(self._start(budget, [], encode, items()), self._sink.store)
             await self._collect_unasked(budget)
         except (Unavailable, OutcomeUnknown):
             raise
         except Exception:
             await self._find_and_clear()
+            self._distrust_liars(budget)
             raise
         await self._find_and_clear()
 
-    def _start(self, budget: Budget, encode: Callable[[Any], Item[Any]], items: Any, window: int) -> Intake[Any]:
-        self._intake = Intake(self._market.session, self._order, budget, None, encode, items, False, window)
+    async def _find_liars(self, budget: Budget) -> None:
+        """A start that was killed may have caught a liar, and not told the sink."""
+        if isinstance(self._order, JobOrder) and self._order.verify:
+            self.checks.liars |= await caught_lying(self._market.session, self.leftovers)
+            self._distrust_liars(budget)
+
+    def _distrust_liars(self, budget: Budget) -> bool:
+        items = self._sink.distrust(self.checks.liars) if self.checks.liars else 0
+        if self._limit is None and budget.limit is not None:
+            # The quote was not for these items.
+            budget.limit += self._order.most(items, self._terms)
+        return items > 0
+
+    def _start(self, budget: Budget, earlier: list[Leftover], encode: Encode, items: AsyncIterable[Any]) -> Intake[Any]:
+        self._intake = Intake(self._market.session, self._order, budget, earlier, encode, items, False, self._window)
+        self._intake.run.checks = self.checks
         if self._is_interrupted:
             self.interrupt()
         return self._intake
 
-    async def _store_all(self, intake: Intake[Any], store: Callable[[list[Finished]], Awaitable[set[int]]]) -> None:
+    async def _store_all(self, intake: Intake[Any], store: Store) -> None:
         """While one batch is synced and closed, the run goes on and gathers the next."""
         async with intake:
             async for done in intake:
                 if not done:
                     continue
                 finished = [(handle, handle._bill(self._terms)) for handle in done]
-                self._count((handle.id, bill) for handle, bill in finished)
-                closed = await self._close(done, await store(finished))
-                intake.run.closed(len(done), sum([bill.rent for handle, bill in finished if handle.id in closed]))
+                await self._store(finished, store, intake)
 
-    async def _close(self, done: list[AsyncJob | AsyncTask], final: set[int]) -> set[int]:
-        closing = [(handle.id, [job.record for job in handle._jobs_seen]) for handle in done if handle.id in final]
+    async def _store(self, finished: list[Finished], store: Store, intake: Intake[Any]) -> None:
+        parts = [(one.id, part) for one, bill in finished for part in _in_market(one, bill, self._terms)]
+        self._count((part.id, part.bill.spent) for _, part in parts)
+        final = await store(finished)
+        closing = [(part.id, part.jobs) for id, part in parts if id in final]
         closed = await self._order.close(self._market.session, closing)
-        self._final |= final - closed
-        self._undecided |= {handle.id for handle in done} - final
+        self._final |= {id for id, _ in closing} - closed
+        self._undecided |= {part.id for id, part in parts if id not in final}
         for id in closed:
             del self._counted[id]
-        return closed
+        intake.run.closed(len(finished), sum([part.bill.rent for _, part in parts if part.id in closed]))
 
-    def _count(self, bills: Iterable[tuple[int, Bill]]) -> None:
-        for id, bill in bills:
-            self.spent += max(0, bill.spent - self._counted.get(id, 0))
-            self._counted[id] = bill.spent
+    def _count(self, amounts: Iterable[tuple[int, int]]) -> None:
+        for id, spent in amounts:
+            self.spent += max(0, spent - self._counted.get(id, 0))
+            self._counted[id] = spent
 
     async def _collect_unasked(self, budget: Budget) -> None:
         """Every item has had its turn, so what none asked for belongs to items that were removed from the input."""
@@ -161,11 +210,11 @@ class DurableRun:
                     size = len(payload) if isinstance(payload, str | bytes) else len(repr(payload))
                     yield Item(number, payload, b"", size, None, leftover.key, adopted=leftover.id)
 
-        await self._store_all(self._start(budget, lambda item: item, unasked(), WINDOW), self._sink.store_unasked)
+        await self._store_all(self._start(budget, [], lambda item: item, unasked()), self._sink.store_unasked)
 
     async def _find_and_clear(self) -> None:
         self.leftovers = await self._recovery.find_all()
-        self._count((leftover.id, leftover.bill) for leftover in self.leftovers)
+        self._count((leftover.id, leftover.bill.spent) for leftover in self.leftovers)
         await self._clear()
         self.has_left_nothing = not self.leftovers
 
@@ -175,3 +224,10 @@ class DurableRun:
         found = self.leftovers = await self._recovery.close(found, {one.id for one in found if one.has_failed})
         self._sink.require_intact()
         self.leftovers = await self._recovery.close(found, self._sink.saved(found) | self._final)
+
+
+def _in_market(work: AsyncJob | AsyncTask, bill: Bill, terms: Terms) -> list[Leftover]:
+    """An item's checks are jobs of their own, which are counted and closed one by one."""
+    if isinstance(work, AsyncJob) and work._others:
+        return [Leftover(job.record, [job.record], bill_for(job.record, [job.record], terms)) for job in work._billed]
+    return [Leftover(work.record, [job.record for job in work._jobs_seen], bill)]

@@ -12,7 +12,7 @@ from piecework.client.map.budget import Budget
 from piecework.client.map.items import H, Item
 from piecework.client.map.job_run import JobRun
 from piecework.client.map.order import JobOrder, Order
-from piecework.client.map.recovery import Recovery
+from piecework.client.map.recovery import Earlier
 from piecework.client.map.run import Run
 from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
@@ -33,14 +33,14 @@ class Intake(Generic[H]):
         session: Session,
         order: Order,
         budget: Budget,
-        recovery: Recovery | None,
+        earlier: Earlier,
         encode: Callable[[Any], Item[H]],
         source: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
         window: int,
     ) -> None:
         loop = JobRun if isinstance(order, JobOrder) else TaskRun
-        self.run: Run[Any] = loop(session, order, budget, recovery, ordered, window)
+        self.run: Run[Any] = loop(session, order, budget, earlier, ordered, window)
         self._session = session
         self._encode = encode
         self._stream = source if isinstance(source, AsyncIterable) else None

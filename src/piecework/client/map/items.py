@@ -14,6 +14,8 @@ from piecework.protocol.errors import Refused
 H = TypeVar("H", bound=Handle[Any])
 
 UNPOSTED: Final = Cost(0, 0)
+# Stands between an item's key and the rest of the key of an extra job for that item.
+EXTRA_MARK: Final = "+"
 _IDENTITY_BYTES: Final = 12
 
 
@@ -55,6 +57,8 @@ class Item(Struct, Generic[H], gc=False, eq=False):
     inherited: bool = False
     # The id of an earlier start's job or task that it takes over as it is, with nothing new to be bought.
     adopted: int = 0
+    # An account that failed its last job, and may not take the next.
+    but_not: str | None = None
     # Whether a result of it may be missing from memory.
     dropped: bool = False
     done: bool = False

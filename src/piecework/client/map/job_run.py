@@ -1,23 +1,30 @@
 """A run that buys a job for each item: posting the jobs, finding them again, and reviewing their results."""
 
+from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
+from piecework.client.checkers import Checkers
+from piecework.client.errors import WrongResults
 from piecework.client.job import FAILED, UNANSWERED, AsyncJob, send_verdicts
 from piecework.client.map.checking import find_complaints
+from piecework.client.map.failures import Failures
 from piecework.client.map.items import Item
+from piecework.client.map.judging import ANSWERS_TO_CONVICT
 from piecework.client.map.order import JobOrder
-from piecework.client.map.run import Run, closed_elsewhere
+from piecework.client.map.recovery import Leftover
+from piecework.client.map.run import Run, closed_elsewhere, log
+from piecework.client.map.spot_checks import SpotChecks
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
-from piecework.protocol.attachments import digest
-from piecework.protocol.costs import Cost, cost_of, most_for_job
-from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import CancelJob, CloseJob
+from piecework.protocol.attachments import digest, pack
+from piecework.protocol.costs import Cost, cost_of, dispute_bond
+from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.instructions import CancelJob, CloseJob, SetBlock
 from piecework.protocol.limits import MAX_INSTRUCTIONS
-from piecework.protocol.queries import ListJobs
+from piecework.protocol.queries import ListJobs, ListWorkers
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
 from piecework.protocol.transactions import Outcome
@@ -37,6 +44,63 @@ class JobRun(Run[AsyncJob]):
         # Their results are in memory for the review, and do not count against the window yet.
         self._fetched: set[JobItem] = set()
         self._reviewing = False
+        self._checkers = Checkers(self._session, self._order.template)
+        self._failures = Failures(self._session.address)
+        self._spot_checks = SpotChecks(self) if self._order.verify else None
+        self._wrong_results = WrongResults()
+
+    async def _set_spare(self) -> None:
+        session = self._session
+        workers = (await session.connection.read(ListWorkers(self._order.queue))).workers
+        self._has_strangers = bool(self._order.verify) and any(one.address != session.address for one in workers)
+        accounts = {worker.address for worker in workers if worker.registered}
+        if self._order.check is not None or accounts - {session.address}:
+            self._keep_spare(for_checks=len(accounts) > 1)
+
+    def _keep_spare(self, *, for_checks: bool) -> None:
+        """The bond of a dispute. For checks also a second job for each item, and the further jobs that prove a lie."""
+        work, rent = self._price if for_checks and self._order.verify else (0, 0)
+        self._spare = max(self._spare, Cost(dispute_bond(self._price.work, self._terms) + work, rent))
+        self._reserve = max(self._reserve, Cost(ANSWERS_TO_CONVICT * work, ANSWERS_TO_CONVICT * rent))
+
+    async def _resume_from(self, leftovers: list[Leftover]) -> None:
+        await super()._resume_from(leftovers)
+        if any(job.contested for leftover in leftovers for job in leftover.jobs):
+            self._least_spare = dispute_bond(self._price.work, self._terms)
+        if self._spot_checks is not None:
+            await self._spot_checks.resume_from(leftovers)
+
+    @property
+    def _is_idle(self) -> bool:
+        """Whether no further result is on its way."""
+        return not (self._open or self._posting or self._to_review)
+
+    @property
+    def _has_posted_all(self) -> bool:
+        return self._input_ended and not self._unposted
+
+    def _progressed(self) -> None:
+        super()._progressed()
+        self._posted()
+
+    def _posted(self) -> None:
+        if self._spot_checks is not None:
+            self._spot_checks.advance()
+
+    async def take(self, *, or_room: bool) -> list[AsyncJob] | None:
+        wrong = self._wrong_results
+        try:
+            done = await super().take(or_room=or_room)
+        except PieceworkError:
+            # Whatever else ends the run, its caller has to hear of results that it must not use.
+            if not (wrong.corrections or wrong.unconfirmed):
+                raise
+            raise wrong  # noqa: B904 (the other error stays as its context)
+        if done is None and (wrong.corrections or wrong.unconfirmed):
+            raise wrong
+        self.checks.checked += sum([job._passed is True for job in done or ()])
+        self.checks.own += [job.record.worker for job in done or ()].count(self._session.address)
+        return done
 
     # Posting
 
@@ -59,8 +123,15 @@ class JobRun(Run[AsyncJob]):
         """The job ids up to the first refusal, the position, and that refusal. Inherited jobs get their handles."""
         session, template = self._session, self._order.template
         outcomes, position = list[Outcome](), session.connection.position
+        earlier = self._spot_checks.earlier if self._spot_checks else {}
+        for item in items if earlier else ():
+            # Its own job may have been closed since, as a lie. What was bought in its place must not be bought again.
+            item.adopted = min(earlier.get(item.key, ()), default=item.adopted)
         if new := [item for item in items if not item.adopted]:
             orders = [replace(template, idempotency_key=item.key, payload_hash=digest(item.attachment)) for item in new]
+            for at, item in enumerate(new) if self._failures.has_any else ():
+                if item.but_not:
+                    orders[at] = replace(orders[at], exclude=(*template.exclude, item.but_not))
             outcomes, receipt = await session.outbox.send(orders, [item.attachment for item in new])
             position = receipt.committed_at or 0
         ids: list[int] = []
@@ -103,8 +174,8 @@ class JobRun(Run[AsyncJob]):
 
     def _follow(self, items: list[JobItem], ids: list[int], position: int) -> None:
         """All that has happened to the jobs up to `position` is known."""
-        answered, unanswered, most, terms = [], [], self._most, self._terms
-        costs = [most_for_job(item.handle.record.reward, terms) if item.inherited else most for item in items]
+        answered, unanswered, price = [], [], self._price
+        costs = [Cost(item.handle.record.reward, price.rent) if item.inherited else price for item in items]
         self._started(items, costs)
         for item, id in zip(items, ids, strict=True):
             if not item.inherited:
@@ -121,13 +192,16 @@ class JobRun(Run[AsyncJob]):
 
     async def _withdraw(self) -> None:
         # A claim is not reported, so every job that may still be open is tried.
-        await self._session.outbox.send_all([CancelJob(id) for id in self._open])
+        extra = await self._checkers.unanswered()
+        await self._session.outbox.send_all([CancelJob(id) for id in (*self._open, *extra)])
 
     async def _stop(self) -> None:
         try:
             await super()._stop()
         finally:
             self._session.tracker.dismiss(self)
+            if self._spot_checks is not None:
+                self._spot_checks.stop()
 
     # Hearing of answers
 
@@ -170,12 +244,15 @@ class JobRun(Run[AsyncJob]):
 
     async def _review(self, items: list[JobItem]) -> None:
         """The check sees every result, also one that has been paid for because its review has passed."""
-        delivered, empty = list[JobItem](), list[JobItem]()
         for item in items:
+            del self._to_review[item]
+        for spoiler in self._failures.note([item.handle.record for item in items]):
+            log.warning("%s keeps failing jobs that other workers can do. It is blocked.", spoiler)
+            await self._block(spoiler)
+        delivered, empty = list[JobItem](), list[JobItem]()
+        for item in items if self._spot_checks is None else self._spot_checks.take(items):
             (empty if item.handle.record.state in FAILED or item.handle._result is None else delivered).append(item)
-        self._conclude(empty)
-        if not delivered or self._abort is not None:
-            return
+        self._conclude([item for item in empty if not await self._post_for_others(item)])
         complaints, last = await find_complaints([item.handle for item in delivered], self._order.check), None
         for at, (item, complaint) in enumerate(zip(delivered, complaints, strict=False)):
             is_new = complaint and (item.handle.state == "submitted" or not item.inherited)
@@ -184,35 +261,76 @@ class JobRun(Run[AsyncJob]):
                 last = f"job {item.handle.id}. {complaint}"
                 del complaints[at + 1 :]
                 break
-        del delivered[len(complaints) :]
-        due = [at for at, item in enumerate(delivered) if item.handle.record.state == "submitted"]
-        refused = await send_verdicts(
-            self._session, [delivered[at].handle for at in due], [complaints[at] for at in due]
-        )
-        for refusal in refused.values():
-            self.abort(refusal)
-        self._conclude([item for item in delivered if item.handle not in refused])
+        if later := delivered[len(complaints) :]:
+            self._to_review = dict.fromkeys(later) | self._to_review
+        await self._send_verdicts([(one, one.handle, said) for one, said in zip(delivered, complaints, strict=False)])
+        self._conclude(delivered[: len(complaints)])
         if last:
             self._give_up(last)
+
+    async def _post_for_others(self, item: JobItem) -> bool:
+        """If one account has used up all of a job's attempts, and others are there, give them a turn."""
+        job = item.handle.record
+        spoiler = self._failures.sole_cause_of(job)
+        if spoiler is None or item.but_not or self._stopped_posting or not await self._checkers.takers({spoiler}):
+            return False
+        await self._session.outbox.send_all([CloseJob(job.id)])
+        item.but_not, item.attachment = spoiler, pack(item.payload, sort_keys=item.key is not None)
+        self._post_again(item, 0)
+        if self._stopped_posting:
+            self._stop_posting(None)
+        return True
+
+    async def _block(self, worker: str) -> None:
+        await self._session.do(SetBlock(worker, True))
+
+    async def _send_verdicts(self, verdicts: list[tuple[JobItem, AsyncJob, str | None]]) -> None:
+        """Dispute the jobs with a complaint and approve the others, of those that are waiting for that."""
+        due = [verdict for verdict in verdicts if verdict[1].record.state == "submitted"]
+        if not due:
+            return
+        self._require_going()
+        for item, job, complaint in due:
+            if complaint:
+                bond = Cost(dispute_bond(job.record.reward, self._terms), 0)
+                self._least_spare = bond.work
+                self._budget.take(item, bond, f"disputing job {job.id}, which is paid for if its review ends first,")
+        refused = await send_verdicts(self._session, [job for _, job, _ in due], [said for _, _, said in due])
+        for job, refusal in refused.items():
+            raise Refused(refusal.code, f"{refusal}\nJob {job.id} is paid for if its review ends undisputed.")
+
+    def _recall(self, worker: str) -> list[JobItem]:
+        """Take back the items with a result by `worker` that are done, and have not been handed back yet."""
+        done = [item for item in self._line if item.done]
+        recalled = [item for item in done if item.handle.worker == worker and item.handle.state == "completed"]
+        for item in recalled:
+            _, *cost = item.handle._bill(self._terms)
+            item.done, item.cost, item.handle._passed = False, Cost(*cost), None
+        if not self._ordered:
+            self._line = deque(item for item in self._line if item.done)
+        self._unfinished += len(recalled)
+        self._unclosed -= len(recalled) * self._budget.rent_returns
+        return recalled
 
     def _conclude(self, items: list[JobItem]) -> None:
         if fetched := self._fetched and self._fetched.intersection(items):
             self._fetched -= fetched
             self._hold_results((item, item.handle) for item in fetched)
-        ended, work, terms = [], 0, self._terms
+        ended, work, jobs, terms = [], 0, 0, self._terms
         for item in items:
-            del self._to_review[item]
-            record = item.handle.record
-            if record.state in FAILED:
-                if item.inherited and self._can_post_again(item):
+            job = item.handle
+            if job.record.state in FAILED:
+                if item.inherited and not job._others and self._can_post_again(item):
                     # It had the terms of an earlier start, and perhaps that start's dead worker.
-                    self._post_again(item, cost_of(record, terms))
+                    self._post_again(item, cost_of(job.record, terms))
                     continue
                 if self._streak.is_too_long_with(item.number):
-                    self._give_up(item.handle._failure())
+                    self._give_up(job._failure())
             ended.append(item)
-            work += cost_of(record, terms)
-        self._finished(ended, Cost(work, len(ended) * terms.job_rent))
+            work += cost_of(job.record, terms)
+            for other in job._others:
+                work, jobs = work + cost_of(other.record, terms), jobs + 1
+        self._finished(ended, Cost(work, (len(ended) + jobs) * terms.job_rent))
 
 
 def _readable(items: list[JobItem]) -> list[JobItem]:

@@ -3,16 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from math import ceil
+from typing import Any, ClassVar, Final
 
-from piecework.client.agreement import Same
+from piecework.client.agreement import Same, equal
+from piecework.client.map.judging import ANSWERS_TO_CONVICT
+from piecework.client.map.sampling import checks_needed, lot_size_for
 from piecework.client.options import Check, creation
 from piecework.client.session import Session
 from piecework.client.task import require_rounds
 from piecework.protocol import instructions as op
-from piecework.protocol.costs import Cost, most_for_job, most_for_task
+from piecework.protocol.costs import Cost, dispute_bond, most_for_task, slash_for
+from piecework.protocol.errors import Refused
+from piecework.protocol.limits import MAX_SEATS
 from piecework.protocol.queries import ListJobs, ListTasks
-from piecework.protocol.records import LIVE, Job, Task, Terms
+from piecework.protocol.records import LIVE, Job, Task, Terms, Worker
+
+# How many results an account can have waiting for a run's checks, beyond those that it has been paid for.
+NEWCOMER_LIMIT: Final = 32
 
 
 class Order(ABC):
@@ -31,8 +39,16 @@ class Order(ABC):
         return self.template.queue
 
     @abstractmethod
-    def most(self, terms: Terms) -> Cost:
-        """The most that an item can cost."""
+    def price(self, terms: Terms) -> Cost:
+        """What an item counts for from the moment that it is posted."""
+
+    def most(self, items: int, terms: Terms) -> int:
+        """The most that so many items can cost, without rent."""
+        return items * self.price(terms).work
+
+    def expected_checks(self, items: int, terms: Terms, workers: Sequence[Worker], creator: str) -> int:
+        """About what checking so many items costs, if these workers share them and are honest."""
+        return 0
 
     def is_outdated(self, record: Job | Task) -> bool:
         """Whether an earlier start posted it on other terms, and no worker has taken it on those."""
@@ -43,13 +59,12 @@ class Order(ABC):
 
     async def close(self, session: Session, finished: Sequence[tuple[int, Sequence[Job]]]) -> set[int]:
         """Close by id and jobs, and return the ids that are gone. No result is approved on the way."""
-        steps = [self._closing(id, jobs) for id, jobs in finished]
-        outcomes = await session.outbox.send_all([step for each in steps for step in each])
-        closed, last = set(), -1
-        for (id, _), each in zip(finished, steps, strict=True):
-            if outcomes[last := last + len(each)].code in (None, "not_found"):
-                closed.add(id)
-        return closed
+        steps = [step for id, jobs in finished for step in self._closing(id, jobs)]
+        return {
+            getattr(step, self.noun)
+            for step, outcome in zip(steps, await session.outbox.send_all(steps), strict=True)
+            if isinstance(step, op.CloseJob | op.CloseTask) and outcome.code in (None, "not_found")
+        }
 
 
 @dataclass
@@ -58,9 +73,27 @@ class JobOrder(Order):
 
     template: op.CreateJob
     check: Check | None
+    # False, True for a share that follows from the slash, or the share of results to check on another account.
+    verify: bool | float
+    same: Same
 
-    def most(self, terms: Terms) -> Cost:
-        return most_for_job(self.template.reward, terms)
+    def price(self, terms: Terms) -> Cost:
+        return Cost(self.template.reward, terms.job_rent)
+
+    def most(self, items: int, terms: Terms) -> int:
+        """Every result disputed and bought again, and the further answers that prove two lies."""
+        reward = self.template.reward
+        extra_jobs = items + 2 * ANSWERS_TO_CONVICT if self.verify and items else 0
+        return items * (reward + dispute_bond(reward, terms)) + extra_jobs * reward
+
+    def expected_checks(self, items: int, terms: Terms, workers: Sequence[Worker], creator: str) -> int:
+        if not self.verify or len(workers) == 1:
+            return 0
+        # Where nobody has staked yet, the guess is a few workers with the usual stake.
+        stakes = [worker.stake for worker in workers if worker.address != creator] or [2 * terms.min_stake] * 3
+        reward, each = self.template.reward, ceil(items / (len(workers) or len(stakes)))
+        sizes = [lot_size_for(self.verify, slash_for(stake, reward, terms), reward) for stake in stakes]
+        return min(items, sum(checks_needed(each, size) for size in sizes)) * reward
 
     def is_outdated(self, record: Job | Task) -> bool:
         wanted = (self.template.reward, self.template.timeout_ms)
@@ -78,8 +111,12 @@ class TaskOrder(Order):
     same: Same | None
     rounds: int
 
-    def most(self, terms: Terms) -> Cost:
+    def price(self, terms: Terms) -> Cost:
         return most_for_task(self.template.price, self.template.seats, self.rounds, terms)
+
+    def most(self, items: int, terms: Terms) -> int:
+        """Where three seats differ, a further worker is asked."""
+        return super().most(items, terms) + items * self.template.price * (self.template.seats == MAX_SEATS)
 
     def _closing(self, id: int, jobs: Sequence[Job]) -> Sequence[op.Instruction]:
         if any(job.state in LIVE for job in jobs):
@@ -94,8 +131,12 @@ def new_order(session: Session, kind: str, options: dict[str, Any]) -> Order:
         raise TypeError("map takes either reward=, for jobs, or price=, for auctions.")
     options, to_units = dict(options), session.token.to_units
     if "reward" in options:
-        check, reward = options.pop("check", None), to_units(options.pop("reward"))
-        return JobOrder(creation(session, op.CreateJob, options, kind=kind, reward=reward), check)
+        check, same, verify = options.pop("check", None), options.pop("same", None), options.pop("verify", True)
+        if not (isinstance(verify, int | float) and 0 <= verify <= 1):
+            raise Refused("invalid", f"verify is True, False or a share from 0 to 1, not {verify!r}.")
+        verify = verify if check is None else False
+        fields = {"reward": to_units(options.pop("reward")), "newcomer_limit": NEWCOMER_LIMIT if verify else None}
+        return JobOrder(creation(session, op.CreateJob, options, kind=kind, **fields), check, verify, same or equal)
     same, price = options.pop("same", None), to_units(options.pop("price"))
     require_rounds(rounds := options.pop("rounds", 1))
     return TaskOrder(creation(session, op.CreateTask, options, kind=kind, price=price), same, rounds)

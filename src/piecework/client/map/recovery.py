@@ -10,7 +10,7 @@ from piecework.client.session import Session
 from piecework.protocol.costs import Bill, bill_for
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.paging import pages
-from piecework.protocol.queries import ListJobs
+from piecework.protocol.queries import GetBalance, ListJobs
 from piecework.protocol.records import Job, Task
 
 
@@ -99,3 +99,12 @@ class Recovery:
         """Close those of `ids` that can be closed. Returns the leftovers that stay in the market."""
         closed = await self._order.close(self._session, [(one.id, one.jobs) for one in leftovers if one.id in ids])
         return [leftover for leftover in leftovers if leftover.id not in closed]
+
+
+async def caught_lying(session: Session, leftovers: Sequence[Leftover]) -> set[str]:
+    """The accounts that an earlier start has both disputed and blocked."""
+    disputed = {job.worker or "" for leftover in leftovers for job in leftover.jobs if job.contested}
+    return disputed and disputed.intersection((await session.connection.read(GetBalance(session.address))).blocked)
+
+
+Earlier = Recovery | list[Leftover] | None

@@ -9,12 +9,13 @@ from itertools import islice, takewhile
 from typing import Final, Generic
 
 from piecework.client.background import Background
-from piecework.client.errors import OutcomeUnknown, RunStopped
+from piecework.client.errors import BudgetExceeded, OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
+from piecework.client.map.checking import CheckReport
 from piecework.client.map.items import UNPOSTED, H, Item
 from piecework.client.map.order import Order
-from piecework.client.map.recovery import Recovery
+from piecework.client.map.recovery import Earlier, Leftover, Recovery
 from piecework.client.map.streak import MOST_FAILURES_IN_A_ROW, Streak
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
@@ -22,6 +23,7 @@ from piecework.client.tracker import ANSWERS, IDS_PER_READ
 from piecework.protocol.costs import Cost
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
+from piecework.protocol.queries import GetBalance
 from piecework.protocol.records import Terms
 
 log = logging.getLogger("piecework")
@@ -34,23 +36,29 @@ _STOP_WITHIN_S: Final = 10.0
 class Run(ABC, Generic[H]):
     """An intake offers it items and takes what has finished. Whoever starts one calls `stop`, however it ends.
 
-    A subclass posts the items as jobs or as tasks, and reviews their results. With a `recovery`, the run first counts
-    what its earlier starts have in the market against the budget.
+    A subclass posts the items as jobs or as tasks, and reviews their results. `earlier` is what the earlier starts of a
+    named run have in the market, or the way to find it.
     """
 
     _terms: Terms
-    # The most that an item can cost.
-    _most: Cost
+    _price: Cost
 
     def __init__(
-        self, session: Session, order: Order, budget: Budget, recovery: Recovery | None, ordered: bool, window: int
+        self, session: Session, order: Order, budget: Budget, earlier: Earlier, ordered: bool, window: int
     ) -> None:
         if not isinstance(window, int) or window < 1:
             raise Refused("invalid", f"a window holds a whole number of items, at least one, not {window!r}.")
         self._session = session
         self._order = order
         self._budget = budget
-        self._recovery = recovery
+        self._earlier = earlier
+        # Money is kept free for what results may need: `_spare` for each unfinished item, and `_reserve` once.
+        self._spare = self._reserve = Cost(0, 0)
+        # The part of `_spare` that no item is posted without.
+        self._least_spare = 0
+        self._has_strangers = False
+        self._is_prepared = False
+        self.checks = CheckReport()
         self._ordered = ordered
         self._window = window
         self._streak = Streak(window)
@@ -155,6 +163,7 @@ class Run(ABC, Generic[H]):
             log.warning("could not cancel the run's open jobs (%s). See: piecework job list --state open", cause)
         finally:
             await self._background.cancel()
+        log.info(self.checks.summary(self._session.token))
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -168,6 +177,7 @@ class Run(ABC, Generic[H]):
             finished.append(item.handle)
         if finished:
             self._held -= len(finished)
+            self.checks.results += len(finished)
             self._changed.set()
         return finished
 
@@ -192,9 +202,8 @@ class Run(ABC, Generic[H]):
     async def _post_all(self) -> None:
         """One transaction at a time, so that ids follow the input, and a refusal leaves no gap in the results."""
         try:
-            self._terms = await self._session.terms(self._order.queue)
-            self._most = self._order.most(self._terms)
-            await self._recover()
+            if not self._is_prepared:
+                await self._prepare()
             while self._unposted:
                 if batch := self._next_batch():
                     await self._post_batch(batch)
@@ -202,27 +211,69 @@ class Run(ABC, Generic[H]):
                     # Work that ends makes way, and if it fails it gives its reward back to the budget.
                     break
                 else:
-                    self._stop_posting(self._budget.shortage(self._most))
-                self._changed.set()
+                    await self._post_with_what_is_left()
+                self._progressed()
         finally:
             self._posting = False
             self._changed.set()
+            self._posted()
 
-    async def _recover(self) -> None:
-        recovery, self._recovery = self._recovery, None
-        if recovery is None:
-            return
+    def _posted(self) -> None:
+        """Nothing more is being posted for now."""
+        return
+
+    async def _prepare(self) -> None:
+        self._terms = await self._session.terms(self._order.queue)
+        self._price = self._order.price(self._terms)
+        await self._set_spare()
+        earlier, self._earlier, self._is_prepared = self._earlier, None, True
+        if isinstance(earlier, list):
+            await self._resume_from(earlier)
+        elif earlier is not None and (self._budget.limit is not None or self._has_strangers):
+            # Otherwise an earlier start's job can be left until its item is reached.
+            await self._recover(earlier)
+        if self._spare.work or self._budget.rent_returns:
+            await self._read_wallet()
+
+    async def _set_spare(self) -> None:
+        return
+
+    async def _recover(self, recovery: Recovery) -> None:
         async for found in recovery.find():
             found = await recovery.withdraw(found, lambda leftover: not self._order.is_outdated(leftover.record))
             # A failure that cost money stays until its item is reached, so that a later start counts it too.
             free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.bill.cost}
-            self._budget.count_leftovers(await recovery.close(found, free_failures))
+            await self._resume_from(await recovery.close(found, free_failures))
+
+    async def _resume_from(self, leftovers: list[Leftover]) -> None:
+        self._budget.count_leftovers(leftovers)
+
+    async def _read_wallet(self) -> None:
+        self._budget.note_wallet(
+            (await self._session.connection.read(GetBalance(self._session.address))).account.wallet
+        )
+
+    async def _post_with_what_is_left(self) -> None:
+        """Nothing is under way, and the money does not seem to cover the next item and its spare."""
+        if self._budget.watches_wallet:
+            await self._read_wallet()
+        if self._unposted and not (batch := self._next_batch()):
+            # Most results need no spare, and the market refuses what the wallet cannot pay for.
+            try:
+                self._budget.require_room(Cost(self._price.work + self._least_spare, self._price.rent), "the next item")
+            except BudgetExceeded as error:
+                self._stop_posting(error)
+                return
+            batch = [self._unposted.popleft()]
+        if not self._stopped_posting:
+            await self._post_batch(batch)
 
     def _next_batch(self) -> list[Item[H]]:
         front = list(islice(self._unposted, max(0, min(MAX_INSTRUCTIONS, self._most_at_once() - self._unfinished))))
         batch: list[Item[H]] = []
         size = 0
-        for _ in range(self._budget.admit(front, self._most)):
+        kept = Cost(*[each * self._unfinished + once for each, once in zip(self._spare, self._reserve, strict=True)])
+        for _ in range(self._budget.admit(front, self._price, self._spare, kept)):
             batch.append(item := self._unposted.popleft())
             if (size := size + item.size) >= BATCH_BYTES:
                 break
@@ -261,6 +312,10 @@ class Run(ABC, Generic[H]):
         self._unfinished -= 1
         item.cost, item.inherited, item.adopted = UNPOSTED, False, 0
         self._unposted.appendleft(item)
+
+    def _require_going(self) -> None:
+        if self._abort is not None:
+            raise self._abort
 
     def _can_post_again(self, item: Item[H]) -> bool:
         return bool(item.attachment) and not self._stopped_posting

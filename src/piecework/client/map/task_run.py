@@ -1,6 +1,7 @@
 """A run that auctions each item."""
 
 import asyncio
+from functools import partial
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -11,8 +12,8 @@ from piecework.client.map.order import TaskOrder
 from piecework.client.map.run import Run, closed_elsewhere
 from piecework.client.task import AsyncTask, create_task
 from piecework.protocol.attachments import digest
-from piecework.protocol.costs import Cost
-from piecework.protocol.instructions import CancelBid, CloseTask
+from piecework.protocol.costs import Cost, cost_of
+from piecework.protocol.instructions import CancelBid, CancelJob, CloseTask
 from piecework.protocol.queries import ListTasks
 
 TaskItem = Item[AsyncTask]
@@ -53,7 +54,8 @@ class TaskRun(Run[AsyncTask]):
                 await session.outbox.send_all([CloseTask(rest.id) for rest in later if not rest.standing])
                 raise task
             item.handle, item.inherited, task.key = task, task._inherited, item.given
-            self._started([item], [self._most])
+            self._started([item], [self._price])
+            task._before_check = partial(self._count_check, item)
             self._open[task] = self._background.start(self._settle(item))
 
     async def _create(self, item: TaskItem) -> AsyncTask:
@@ -68,10 +70,15 @@ class TaskRun(Run[AsyncTask]):
         task._agree, task._inherited = max(task._agree, order.template.min_results), True
         return task
 
+    def _count_check(self, item: TaskItem) -> None:
+        self._budget.take(item, Cost(item.handle.record.price, self._terms.job_rent), "asking a further worker")
+
     async def _settle(self, item: TaskItem) -> None:
         task, served_before = item.handle, self._served
         await task._settle()
         del self._open[task]
+        task._before_check = lambda: None
+        self.checks.cost += cost_of(task._check.record, self._terms) if task._check else 0
         record, bill = task.record, task._bill(self._terms)
         drew_too_few = record.state == "cancelled" and not record.called_off
         crowded = drew_too_few and (self._served > served_before or any(other.record.jobs for other in self._open))
@@ -81,6 +88,7 @@ class TaskRun(Run[AsyncTask]):
         if excused and not record.standing and self._can_post_again(item):
             self._post_again(item, bill.cost)
         else:
+            self.checks.checked += task._is_confirmed
             self._hold_results((item, job) for job in task.jobs)
             self._finished([item], Cost(bill.cost, bill.rent))
             if isinstance(task._answer, TaskFailed) and not excused and self._streak.is_too_long_with(item.number):
@@ -99,4 +107,5 @@ class TaskRun(Run[AsyncTask]):
         for settling in self._open.values():
             settling.cancel()
         await self._session.outbox.flush()
-        await self._session.outbox.send_all([CancelBid(task.id) for task in self._open])
+        checks = [id for task in self._open if task._checkers for id in await task._checkers.unanswered()]
+        await self._session.outbox.send_all([*(CancelBid(task.id) for task in self._open), *map(CancelJob, checks)])

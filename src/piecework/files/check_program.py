@@ -1,0 +1,43 @@
+"""A user's program as the check of a run."""
+
+import asyncio
+import base64
+import shlex
+import shutil
+from typing import Any
+
+import msgspec
+
+from piecework.client.options import Check
+from piecework.protocol.errors import PieceworkError, UsageError
+
+
+def program_check(command: str) -> Check:
+    """The program gets `{"input", "result"}` on stdin, and passes the result by exiting with 0. No shell runs it."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"cannot read the command of --check: {error}.") from None
+    if not words or shutil.which(words[0]) is None:
+        raise UsageError(f"--check needs a program that can be run, and {command!r} does not begin with one.")
+
+    async def check(payload: Any, result: Any) -> bool:
+        pair = _with_encoding("input", payload) | _with_encoding("result", result)
+        # What it prints goes to stderr, since stdout may be carrying the results.
+        program = await asyncio.create_subprocess_exec(*words, stdin=asyncio.subprocess.PIPE, stdout=2)
+        try:
+            await program.communicate(msgspec.json.encode(pair) + b"\n")
+        finally:
+            if program.returncode is None:
+                program.kill()
+        if (code := await program.wait()) < 0 or code in (126, 127):
+            raise PieceworkError(f"the check was killed or could not run (status {code}), so nothing more was judged.")
+        return code == 0
+
+    return check
+
+
+def _with_encoding(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, bytes):
+        return {name: base64.b64encode(value).decode(), f"{name}_encoding": "base64"}
+    return {name: value}

@@ -1,0 +1,111 @@
+"""`piecework map` checks results by default."""
+
+import json
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from piecework.protocol.queries import CountTakers, GetBalance
+from tests.map.desk import pairs, read_lines, write_rows
+from tests.support.processes import eventually
+
+ROWS = [f"row {number}" for number in range(120)]
+RIGHT = [(row, row.upper()) for row in ROWS]
+
+
+def serving(desk, *works):
+    hands = [desk.hand(work).serve(at_once=5) for work in works]
+    eventually(lambda: len(desk.market.read(CountTakers(desk.queue, "k", 10**9)).workers) == len(desk.hands))
+    return hands
+
+
+def spent(desk):
+    return desk.start_with - desk.market.balance() - len(desk.jobs()) * Decimal("0.002")
+
+
+def test_checks_are_quoted_marked_counted_and_closed(desk):
+    serving(desk, str.upper, str.upper)
+    write_rows(ROWS)
+    quote = {name: Decimal(value) for name, value in json.loads(desk.map("--dry-run", "--json").out).items()}
+    ran = desk.map()
+    lines = read_lines()
+    checked = sum(line["checked"] for line in lines)
+    assert pairs() == RIGHT and 0 < checked < len(ROWS)
+    assert f"Checked {checked} of 120 results, for {Decimal(checked) / 100} CR." in ran.err
+    assert sum(Decimal(line["cost"]) for line in lines) == spent(desk) < quote["most"]
+    assert quote["work"] == Decimal("1.2") and quote["checks"] > 0
+    desk.has_paid(quote["work"] + Decimal(checked) / 100)
+
+
+def test_a_liar_leaves_no_wrong_row_even_if_the_run_is_killed_again_and_again(desk):
+    desk.new_queue(dispute_bond_bps=10_000)
+    liar, *_ = serving(desk, lambda _: "lie", str.upper, str.upper)
+    write_rows(ROWS)
+    for syncs in (5, 3, 4):
+        desk.map_killed_after(syncs)
+    desk.map()
+    assert pairs() == RIGHT
+    assert desk.market.read(GetBalance(desk.market.address)).blocked == [liar.address]
+    assert {job.worker for job in desk.jobs()} == {liar.address} and desk.jobs() == desk.jobs("disputed")
+    assert sum(Decimal(line["cost"]) for line in read_lines()) == spent(desk)
+
+    for job in desk.jobs():
+        desk.operator.send("resolve_dispute", job=job.id, worker_wins=False)
+    assert "spent 0 CR" in desk.map().err
+    assert desk.jobs() == [] and not list(Path().glob(".out*"))
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out"])
+def test_a_liars_rows_from_before_it_was_caught_are_done_again(desk, output):
+    is_folder = output == "out"
+    Path("in").mkdir()
+
+    def run(rows):
+        write_rows(rows)
+        for row in rows:
+            Path("in", row).write_text(row)
+        return desk.map(output=output, file="in" if is_folder else "in.jsonl")
+
+    serving(desk, lambda _: "lie")
+    assert "No other account was there to check 10" in run(ROWS[:10]).err
+    serving(desk, *[lambda row: (row.decode() if is_folder else row).upper()] * 2)
+    assert "Caught lying" in run(ROWS).err
+    for _ in range(2):
+        assert ([(row, Path("out", row).read_text()) for row in ROWS] if is_folder else pairs()) == RIGHT
+        assert "spent 0 CR" in run(ROWS).err
+
+
+def test_answers_that_differ_stop_the_run_with_the_ways_out(desk):
+    serving(desk, lambda number: f"{number / 3}\n", lambda number: f"{number / 3:.9f}\n")
+    write_rows([1, 2, 4, 5, 7, 8])
+    assert "--tolerance" in desk.map(expect=1).err
+    assert desk.jobs("disputed") == []
+    desk.map("--tolerance", "1e-6")
+    assert len(read_lines()) == 6 and desk.jobs() == []
+
+
+def test_the_share_can_be_set(desk):
+    serving(desk, str.upper, str.upper)
+    write_rows(ROWS[:20])
+    desk.map("--verify", "1", output="all.jsonl")
+    desk.map("--no-verify", output="none.jsonl")
+    assert [sum(line["checked"] for line in read_lines(name)) for name in ("all.jsonl", "none.jsonl")] == [20, 0]
+    assert "only one of" in desk.map("--no-verify", "--check", "true", expect=2).err
+    desk.has_paid("0.6")
+
+
+def test_a_program_can_judge_every_result(desk):
+    serving(desk, lambda row: "lie" if row == "row 1" else row.upper())
+    write_rows(ROWS[:3])
+    Path("judge.py").write_text(
+        "import json, sys\nx = json.load(sys.stdin)\nsys.exit(x['input'].upper() != x['result'])"
+    )
+    assert "a program that can be run" in desk.map("--check", "no-such-program", expect=2).err
+    desk.map("--check", f"{sys.executable} judge.py", expect=1)
+    assert [(line["state"], line["checked"]) for line in read_lines()] == [
+        ("completed", True),
+        ("disputed", False),
+        ("completed", True),
+    ]
