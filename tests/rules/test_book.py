@@ -57,14 +57,18 @@ class Model:
         return any(
             kind == job.kind and other not in job.failed_by and self.welcome(job, other) and self.asks(claim, job)
             for (other, kind), (time_ms, claim) in self.at_work.items()
-            if time_ms >= self.market.now_ms - 10_000
+            if time_ms >= self.market.now_ms - 10_000 and self.used(other)[job.creator] < (job.newcomer_limit or 10**6)
         )
 
-    def claim(self, worker, claim):
-        jobs, taken, used = list(self.market.jobs.values()), [], Counter()
-        for job in jobs:
+    def used(self, worker):
+        used = Counter()
+        for job in self.market.jobs.values():
             if job.worker == worker and job.newcomer_limit:
                 used[job.creator] += {"submitted": 1, "completed": -1}.get(job.state, 0)
+        return used
+
+    def claim(self, worker, claim):
+        jobs, taken, used = list(self.market.jobs.values()), [], self.used(worker)
 
         def order(job):
             turn = max(self.turns.get((job.creator, kind), 0) for kind in claim.kinds or "xyz")

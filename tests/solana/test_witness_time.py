@@ -1,5 +1,7 @@
 """How a witness holds the log to the clock, through outages and upgrades."""
 
+import shutil
+
 import pytest
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from piecework.engine.heartbeat import Heartbeat
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, RegisterWorker, Withdraw
 from piecework.protocol.queries import GetLog
+from piecework.solana.files import vault_folder
 from tests.solana.bare_vault import ALICE
 from tests.solana.scripted_market import DELAY_S, OPERATOR
 
@@ -90,6 +93,15 @@ async def test_a_witness_follows_an_idle_market_through_an_upgrade(scripted, pas
     tree = await scripted.mark()
     assert await scripted.objection(tree) is None
     assert await scripted.survives(tree)
+
+
+async def test_a_new_witness_starts_at_the_first_entry_of_an_upgraded_market(scripted, monkeypatch):
+    monkeypatch.setattr(rules, "EARLIER_VERSIONS", (rules.VERSION,))
+    monkeypatch.setattr(rules, "VERSION", rules.VERSION + 1)
+    scripted.embedded.thread.run(scripted.server.reload())
+    shutil.rmtree(vault_folder(scripted.vault.address, "witness"))
+    scripted.restart_witness()
+    assert await scripted.objection(await scripted.mark()) is None
 
 
 @pytest.mark.parametrize("crashes_after_the_snapshot", [False, True])

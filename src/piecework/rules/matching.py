@@ -141,6 +141,7 @@ class Claimant:
                 and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward)
                 and may_work(self.queue, market.workers[key])
                 and is_welcome(market, job, other.address)
+                and Claimant(market, self.queue, other.address, self.claim)._has_room_for(job)
             ):
                 yield other.address
 
