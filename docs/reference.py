@@ -36,7 +36,8 @@ instructions do. `python docs/reference.py` writes this page from the declaratio
 # What a declaration cannot say: what null stands for, and rules between fields.
 NOTES = {
     "create_queue": "Null means a bare majority for `arbiter_threshold`, 10 tokens for `min_stake`, 0.002 tokens for "
-    "`job_rent` and no cap for `slash_cap_bps` or `lapse_cap_bps`. The arbiters are distinct, and the threshold is over half of them.",
+    "`job_rent` and no cap for `slash_cap_bps` or `lapse_cap_bps`. "
+    "The arbiters are distinct, and the threshold is over half of them.",
     "create_job": "`timeout_ms` is at least the queue's `min_timeout_ms`. `review_ms` is at most the queue's, which "
     "null stands for. `not_before` is a time. Null `workers` means anyone.",
     "claim_job": "Give `job` or `queue`. `kinds` (null for any), `min_reward` and `limit` go with `queue`. "

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import itemgetter
+from itertools import groupby
+from operator import attrgetter
 from typing import Final
 
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ from piecework.rules.workers import may_work
 AT_WORK_MS: Final = 10 * SECOND
 _REMEMBERED_CLAIMS: Final = 8
 REMEMBERED_KINDS: Final = 32
+
+_creator_and_kind = attrgetter("creator", "kind")
 
 
 def set_block(market: Market, creator: str, order: SetBlock) -> None:
@@ -149,8 +152,9 @@ class Claimant:
         """Remember what later claims need to know of this one. Call it before the queue has counted `jobs`."""
         market, queue = self._market, self.queue
         if queue.terms.fair_share:
-            latest = {(job.creator, job.kind): turn for turn, job in enumerate(jobs, queue.claims + 1)}
-            for (creator, kind), turn in sorted(latest.items(), key=itemgetter(1)):
+            turn = queue.claims
+            for (creator, kind), alike in groupby(jobs, _creator_and_kind):
+                turn += len(list(alike))
                 turns = market.activity_of(queue, creator).turns
                 turns[kind] = turn
                 if len(turns) > REMEMBERED_KINDS:
