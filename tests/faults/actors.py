@@ -39,7 +39,8 @@ def creator(name):
             first, end, window = map(int, line.split())
             options = {"reward": "0.0001", "timeout": JOB_TIMEOUT_S, "max_retries": 20, "window": window}
             # The jobs have no idempotency keys, which would hide a transaction that was applied twice.
-            for job in market.map("square", range(first, end), ordered=False, **options):
+            # Nor are they checked, since spot checks would add to the count of jobs that were posted.
+            for job in market.map("square", range(first, end), ordered=False, verify=False, **options):
                 assert (job.state, job.result()) == ("completed", job.payload**2)
                 results.write(f"{job.id:15} {job.payload:15}\n")
 
