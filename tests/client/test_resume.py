@@ -162,3 +162,16 @@ def test_the_budget_counts_what_a_killed_start_left_in_the_market(plain, served)
     with pytest.raises(piecework.BudgetExceeded):
         list(market.map("work", [7, 8, 0, 1, 2], reward=1, budget=4 * COST, queue=plain.queue, name="nightly"))
     assert before - market.balance() == COST
+
+
+def test_an_open_job_is_replaced_when_the_run_names_its_workers(plain, served):
+    outsider, named = plain.hand(), plain.hand()
+    with killed_run(plain, served, 3) as market:
+        pass
+    options = {"reward": 1, "queue": plain.queue, "name": "nightly", "workers": [named.address]}
+    taking = threading.Thread(target=lambda: results(market.map("work", range(3), **options)))
+    taking.start()
+    eventually(lambda: [job.workers for job in market.read(ListJobs(queue=plain.queue)).jobs] == [(named.address,)] * 3)
+    assert outsider.send("claim_job", queue=plain.queue)["jobs"] == []
+    named.serve(lambda number: number)
+    taking.join()

@@ -243,5 +243,7 @@ def _print_report(run: "FileRun", token: Token) -> None:
             f"Still in the market: {counted(len(left), run.order.noun)}, holding {show(held)} of rewards and "
             f"{show(rent)} of rent."
         )
-    if left or run.done < run.rows:
+    if left and run.done == run.rows:
+        say("Once they are ruled on or answered, run the same command again: it closes them, and the rent comes back.")
+    elif run.done < run.rows:
         say("Run the same command again to go on. No row that is done or under way is paid twice.")

@@ -320,6 +320,6 @@ async def create_task(
 
 def _is_spent(task: Task, order: CreateTask) -> bool:
     """Whether a task has nothing to show, and another round could not give it the terms that are asked for now."""
-    fixed = ("timeout_ms", "bidding_ms", "min_results")
+    fixed = ("timeout_ms", "bidding_ms", "min_results", "workers", "exclude")
     outdated = task.round == MAX_ROUNDS or any(getattr(task, name) != getattr(order, name) for name in fixed)
     return outdated and task.at_rest and not task.standing

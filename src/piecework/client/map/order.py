@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
+from operator import attrgetter
 from typing import Any, ClassVar, Final
 
 from piecework.client.agreement import Same, equal
@@ -96,8 +97,10 @@ class JobOrder(Order):
         return min(items, sum(checks_needed(each, size) for size in sizes)) * reward
 
     def is_outdated(self, record: Job | Task) -> bool:
-        wanted = (self.template.reward, self.template.timeout_ms)
-        return isinstance(record, Job) and record.state == "open" and (record.reward, record.timeout_ms) != wanted
+        if not isinstance(record, Job) or record.state != "open":
+            return False
+        terms = attrgetter("reward", "timeout_ms", "workers")
+        return terms(record) != terms(self.template) or bool(set(self.template.exclude).difference(record.exclude))
 
     def _closing(self, id: int, jobs: Sequence[Job]) -> Sequence[op.Instruction]:
         return (op.CloseJob(id),)

@@ -163,6 +163,7 @@ class Run(ABC, Generic[H]):
             log.warning("could not cancel the run's open jobs (%s). See: piecework job list --state open", cause)
         finally:
             await self._background.cancel()
+        self._session.bonds.forget()
         log.info(self.checks.summary(self._session.token))
 
     async def _next_change(self) -> None:
