@@ -156,7 +156,8 @@ def test_same_decides_what_agrees(plain):
     assert len(list(plain.map(range(1, 30), reward=REWARD, same=math.isclose))) == 29
 
 
-def test_what_a_turncoat_got_through_is_redone_and_named(plain):
+@pytest.mark.parametrize("then", [[], [object()]], ids=["the input ends", "the input is refused"])
+def test_what_a_turncoat_got_through_is_redone_and_named(plain, then):
     """Its one early lie goes unchecked, and it is caught when it later lies about everything."""
     is_open, lies = threading.Event(), []
 
@@ -165,7 +166,7 @@ def test_what_a_turncoat_got_through_is_redone_and_named(plain):
 
     (liar,) = workers(plain, cheat)
     lies.append(3)
-    jobs = plain.map(range(200), reward=REWARD, window=10)
+    jobs = plain.map([*range(200), *then], reward=REWARD, window=10)
     early = list(itertools.islice(jobs, 10))
     assert early[3].result() == 0
     hands = [plain.hand(max_active=2).serve(square) for _ in range(2)]

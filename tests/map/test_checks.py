@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def test_a_liars_rows_from_before_it_was_caught_are_done_again(desk, output):
     for _ in range(2):
         assert ([(row, Path("out", row).read_text()) for row in ROWS] if is_folder else pairs()) == RIGHT
         assert "spent 0 CR" in run(ROWS).err
+    dropped = read_lines("out/.piecework/results.dropped.jsonl" if is_folder else "out.dropped.jsonl")
+    assert [line["state"] for line in dropped] == ["distrusted"] * 10
 
 
 def test_answers_that_differ_stop_the_run_with_the_ways_out(desk):
@@ -109,3 +112,102 @@ def test_a_program_can_judge_every_result(desk):
         ("disputed", False),
         ("completed", True),
     ]
+
+
+def rule_against_workers(desk):
+    for job in desk.jobs("disputed"):
+        desk.operator.send("resolve_dispute", job=job.id, worker_wins=False)
+
+
+def test_a_check_that_differed_does_not_count_as_passed_after_the_review(desk):
+    desk.new_queue(review_ms=2000)
+    liar, honest = desk.hand(lambda _: "lie"), desk.hand()
+    write_rows(ROWS[:10])
+    run = desk.start()
+    claimed = eventually(lambda: len(desk.jobs("open")) == 10 and liar.claim())
+    honest.serve()
+    time.sleep(0.3)
+    liar.answer(claimed)
+    assert run.wait() == 1 and pairs() == []
+    eventually(lambda: not desk.jobs("submitted"))
+    desk.map(expect=1)
+    assert pairs() == []
+
+
+def test_a_liar_is_remembered_after_a_kill_and_a_ruling(desk):
+    liar, *_ = serving(desk, lambda row: "lie")
+    write_rows(ROWS[:10])
+    desk.map()
+    slow = [True]
+
+    def honest(row):
+        time.sleep(0.03 * slow[0])
+        return row.upper()
+
+    serving(desk, honest, honest)
+    write_rows(ROWS)
+    run = desk.start()
+    eventually(lambda: desk.jobs("disputed"))
+    run.destroy()
+    assert desk.market.read(GetBalance(desk.market.address)).blocked == [liar.address]
+    slow[0] = False
+    for job in desk.jobs("submitted"):
+        if job.worker == liar.address:
+            desk.market.job(job.id).dispute()
+    rule_against_workers(desk)
+    desk.map()
+    assert [pair for pair in pairs() if pair not in RIGHT] == []
+
+
+def test_a_liars_dropped_rows_do_not_come_back(desk):
+    serving(desk, lambda _: "lie")
+    write_rows(ROWS[:10])
+    desk.map()
+    serving(desk, str.upper, str.upper)
+    write_rows(ROWS[10:])
+    assert "Caught lying" in desk.map().err
+    rule_against_workers(desk)
+    write_rows(ROWS)
+    desk.map()
+    assert [pair for pair in pairs() if pair not in RIGHT] == []
+
+
+def test_a_majority_does_not_make_a_liar_of_a_machine_that_rounds_otherwise(desk):
+    serving(desk, lambda number: number * (1 + 3e-13) / 3, *[lambda number: number / 3] * 2)
+    write_rows(range(1, 100))
+    assert "--tolerance" in desk.map("--verify", "1", expect=1).err
+    assert desk.jobs("disputed") == desk.market.read(GetBalance(desk.market.address)).blocked == []
+
+
+def test_blocking_one_side_of_a_disagreement_has_all_of_its_results_redone(desk):
+    liar, _ = serving(desk, lambda _: "lie", str.upper)
+    write_rows(ROWS)
+    assert "block its worker" in desk.map(expect=1).err
+    desk.market.block(liar.address)
+    desk.map()
+    assert pairs() == RIGHT and {job.worker for job in desk.jobs()} == {liar.address}
+
+
+def test_a_liar_that_takes_a_whole_short_run_stays_within_the_quote(desk):
+    desk.new_queue(dispute_bond_bps=10_000)
+    liar = desk.hand(lambda _: "lie")
+    write_rows(ROWS[:20])
+    most = Decimal(json.loads(desk.map("--dry-run", "--json").out)["most"])
+    run = desk.start()
+    claimed = eventually(lambda: len(desk.jobs("open")) == 20 and liar.claim())
+    for _ in range(3):
+        desk.hand().serve(at_once=1)
+    eventually(lambda: len(desk.market.read(CountTakers(desk.queue, "k", 10**9)).workers) == 4)
+    liar.answer(claimed)
+    assert run.wait() == 0, run.output
+    assert pairs() == RIGHT[:20] and spent(desk) <= most
+    assert "Disputed: 20. Of what was spent, 0.4 CR comes back" in run.output
+
+
+def test_a_run_that_is_stuck_shows_what_its_worker_said(desk, monkeypatch):
+    monkeypatch.setattr("piecework.cli.progress._SILENCE_S", 1)
+    desk.new_queue(retry_backoff_ms=2500)
+    desk.hand(int).serve()
+    write_rows("x")
+    assert "A worker gave a job back: invalid literal" in desk.map("--max-retries", "1", expect=1).err
+    assert "nobody could take" in desk.map("--workers", "default", "--exclude", "default", expect=1).err

@@ -54,7 +54,7 @@ def test_a_dry_run_quotes_and_changes_nothing(desk):
     write_rows(["a", "b", "c"])
     quote = {"rows": 3, "done": 0, "to_do": 3, "work": "0.03", "checks": "0", "most": "0.03"}
     assert json.loads(desk.map("--dry-run", "--json", "--no-verify").out) == quote
-    assert json.loads(desk.map("--dry-run", "--json").out) == quote | {"checks": "0.03", "most": "0.14"}
+    assert json.loads(desk.map("--dry-run", "--json").out) == quote | {"checks": "0.03", "most": "0.21"}
     assert "at most 0.6 CR" in desk.map("--dry-run", "--seats", "2", pay=("--price", "0.1")).err
     assert "shortest --timeout" in desk.map("--dry-run", "--timeout", "1s", expect=1).err
     assert not list(Path().glob("*out*"))

@@ -1,6 +1,7 @@
 """The life of an arbiter: it takes disputes, has them redone, and votes or says why it cannot."""
 
 import asyncio
+import logging
 import time
 from contextlib import closing, suppress
 from typing import Any, Final
@@ -18,12 +19,14 @@ from piecework.protocol.instructions import ResolveDispute
 from piecework.protocol.limits import MIB
 from piecework.worker.connecting import open_session
 from piecework.worker.failures import Failure
-from piecework.worker.logs import log, log_to_stderr_by_default, printable
+from piecework.worker.logs import log_to_stderr_by_default, printable
 from piecework.worker.plan import Plan
 from piecework.worker.processes.fresh import serve_if_ordered
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.program import Program
 from piecework.worker.signals import stop_on_signals
+
+log = logging.getLogger("piecework.arbiter")
 
 # Disputes whose answers have to be repeated are gathered, up to these bounds, to share the cost of a new process.
 _GATHER_S: Final = 5.0
@@ -40,9 +43,14 @@ def arbitrate(plan: Plan, tolerance: float | None = None, only_queue: str | None
     plan.is_all_in_processes = True
     serve_if_ordered(plan.number, plan.code())
     log_to_stderr_by_default()
+    # The votes are this command's output, wherever the handlers' module sends its own logging.
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
     # Forks share the order of their sets, so an answer that depends on it would look repeatable.
     is_python = any(type(handler.function) is not Program for handler in plan.handlers.values())
-    with closing(Launcher(plan, needs=["a hash seed of its own"] * is_python)) as launcher:
+    with closing(
+        Launcher(plan, needs=["a new hash seed (which shows answers that depend on the order of a set)"] * is_python)
+    ) as launcher:
         uvloop.run(_until_signalled(plan, launcher, tolerance, only_queue))
 
 

@@ -36,4 +36,4 @@ def unblock(worker: Worker, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """Let a worker that you blocked take your jobs and bid in your auctions again."""
     with client.connect() as market:
         market.unblock(worker)
-    say(f"{Names().full(address_of(worker))} is not blocked.")
+    say(f"{Names().full(address_of(worker))} may take your jobs again.")

@@ -158,7 +158,7 @@ def map_rows(
         ):
             quote = await run.engine.quote(run.rows - run.done)
             _print_quote(run, market.token, quote, has_columns=is_table(file, layout), json=json)
-            await run.engine.require_funds(quote.work)
+            await run.engine.require_funds(quote)
             return 0 if dry_run else await _go(run, market.token, quote, window)
 
     require_output_fits(file, layout, output)
@@ -185,9 +185,11 @@ def _print_quote(run: "FileRun", token: Token, quote: "Quote", *, has_columns: b
         say(f"Columns: {', '.join(map(repr, json_module.loads(first)))}")
     show = token.show
     checks = f", and about {show(quote.checks)} for checks" * bool(quote.checks)
-    say(f"{run.done:,} done before, {to_do:,} to do at up to {show(each)} each: {show(quote.work)}{checks}.")
+    say(f"{run.done:,} done before, {to_do:,} to do at up to {show(each)} each: {show(to_do * each)}{checks}.")
     why = ", by the budget" if quote.is_cut_by_budget else ", if every result is disputed" * (quote.most > quote.work)
     say(f"This costs at most {show(quote.most)}{why}.")
+    if quote.most < to_do * each + quote.checks:
+        say("The budget will not cover every row.")
     if json:
         amounts = {name: token.to_text(getattr(quote, name)) for name in ("work", "checks", "most")}
         print_json({"rows": run.rows, "done": run.done, "to_do": to_do} | amounts)
@@ -213,7 +215,7 @@ async def _go(run: "FileRun", token: Token, quote: "Quote", window: int | None) 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, on_signal, number)
     try:
-        async with alongside(show_progress(run.order.kind, run.rows, status)):
+        async with alongside(show_progress(run.order.kind, run.rows, status, run.engine.last_error)):
             with suppress(Interrupted):
                 await run.go(quote.most, window)
     finally:
@@ -243,7 +245,10 @@ def _print_report(run: "FileRun", token: Token) -> None:
             f"Still in the market: {counted(len(left), run.order.noun)}, holding {show(held)} of rewards and "
             f"{show(rent)} of rent."
         )
+    if disputed := [job for one in left for job in one.jobs if job.state == "disputed"]:
+        at_stake = show(sum(job.reward + job.bond for job in disputed))
+        say(f"Disputed: {len(disputed):,}. Of what was spent, {at_stake} comes back if the arbiters rule for you.")
     if left and run.done == run.rows:
         say("Once they are ruled on or answered, run the same command again: it closes them, and the rent comes back.")
     elif run.done < run.rows:
-        say("Run the same command again to go on. No row that is done or under way is paid twice.")
+        say("Running it again goes on from here. No row that is done or under way is paid twice.")

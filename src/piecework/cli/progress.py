@@ -3,30 +3,32 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 from piecework.cli.output import say
+from piecework.cli.waiting import alongside
 
 _DRAW_S: Final = 0.2
 _LOG_S: Final = 10.0
 _SILENCE_S: Final = 15.0
 
 
-async def show_progress(kind: str, total: int, status: Callable[[], tuple[int, str]]) -> None:
+async def show_progress(
+    kind: str, total: int, status: Callable[[], tuple[int, str]], last_error: Callable[[], Awaitable[str | None]]
+) -> None:
     """Runs until it is cancelled. `status` gives the rows that have ended, and the rest in words."""
-    hint = asyncio.get_running_loop().call_later(_SILENCE_S, _hint, kind, status, status()[0])
-    try:
+
+    async def say_if_stuck() -> None:
+        at_start = status()[0]
+        await asyncio.sleep(_SILENCE_S)
+        if status()[0] == at_start:
+            question = f"Is a worker running that takes the kind {kind} at this price, and that you have not blocked?"
+            cause = f"A worker gave a job back: {error}" if (error := await last_error()) else question
+            say(f"No result yet. {cause}\nCtrl-C cancels what is open.")
+
+    async with alongside(say_if_stuck()):
         await (_draw if sys.stderr.isatty() else _log)(total, status)
-    finally:
-        hint.cancel()
-
-
-def _hint(kind: str, status: Callable[[], tuple[int, str]], at_start: int) -> None:
-    if status()[0] == at_start:
-        say(
-            f"No result yet. Is a worker running that takes the kind {kind} at this price? Ctrl-C cancels what is open."
-        )
 
 
 async def _log(total: int, status: Callable[[], tuple[int, str]]) -> None:

@@ -46,7 +46,7 @@ def simulate(
             **{name: _signed(getattr(found, name)) for name in ("reward", "honest", "half_ruled", "none_ruled")},
             "pays": found.pays,
             "harm": f"{found.harm:.4g} {found.cheat.harm}"
-            + f", {found.corrected:.4g} corrected later" * bool(found.corrected),
+            + f", and {found.corrected:.4g} until the run corrected them" * bool(found.corrected),
         }
         for found in findings
     ]
@@ -57,7 +57,8 @@ def simulate(
     cells = [[row["cheat"], *(row[name.replace(" ", "_")] for name in amounts), row["harm"]] for row in rows]
     print_table(("cheat", *amounts, "harm"), cells, right=amounts)
     paying = dict.fromkeys(found.cheat.name for found in findings if found.pays and found.cheat.accounts == 1)
-    say(f"With half ruled, these pay: {'; '.join(paying)}." if paying else "With half ruled, no lone account gains.")
+    verdict = f"these beat honest play: {'; '.join(paying)}" if paying else "no cheat by one account beats honest play"
+    say(f"If arbiters rule on half of the disputes, {verdict}.")
 
 
 def _signed(units: int) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, Final
 
@@ -20,7 +20,8 @@ from piecework.protocol.queries import CountTakers
 _LOOK_AGAIN_S: Final = 1.0
 _TAKERS_KEPT_S: Final = 0.1
 _HIGHEST_PRIORITY: Final = 255
-_MOST_MISSED_CHECKS: Final = 3
+# So many, because a liar answers bad payloads too, and honest workers then fail its checks.
+_MOST_MISSED_CHECKS: Final = 40
 
 
 class Checkers:
@@ -33,7 +34,7 @@ class Checkers:
         self._takers: set[str] = set()
         self._takers_until = 0.0
         self._reading = asyncio.Lock()
-        # How many checks in a row each account has failed or left alone.
+        # How many checks each account has failed since its last result. One that it leaves alone counts as all of them.
         self._missed: Counter[str] = Counter()
 
     async def takers(self, but_not: Collection[str]) -> set[str]:
@@ -45,6 +46,10 @@ class Checkers:
                 self._takers = set(found).intersection(job.workers or found).difference(job.exclude)
                 self._takers_until = time.monotonic() + _TAKERS_KEPT_S
         return {worker for worker in self._takers.difference(but_not) if self._missed[worker] < _MOST_MISSED_CHECKS}
+
+    def note_active(self, workers: Iterable[str | None]) -> None:
+        for worker in workers:
+            del self._missed[worker or ""]
 
     async def post(self, payload: Any, key: str | None, but_not: Collection[str], *, is_check: bool) -> AsyncJob:
         """It goes before the creator's other jobs. A check is open even to a worker that is at its limit."""
@@ -92,4 +97,4 @@ class Checkers:
         self._unanswered.discard(job.id)
         self._missed.update(job.record.failed_by if is_check else ())
         if job.state not in FAILED:
-            del self._missed[job.worker or ""]
+            self.note_active([job.worker])

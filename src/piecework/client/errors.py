@@ -75,7 +75,7 @@ class Disagreement(RunStopped):
         ways_out = (
             "If close answers are as good, compare them with same= (--tolerance).",
             "If answers may vary, judge each with check= (--check), or take them all with verify=False (--no-verify).",
-            "If one is false, block its worker (piecework block) and dispute it, or add a worker to break the tie.",
+            "If one is false, block its worker (piecework block) and start again, or add a worker to break the tie.",
             "Results that are neither approved nor disputed are paid for when their review ends.",
         )
         cause = "workers gave different answers for the same payload, so the run stopped. Nothing was disputed for it."

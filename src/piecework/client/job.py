@@ -17,6 +17,7 @@ from piecework.protocol.instructions import (
     ExtendDeadline,
     Instruction,
 )
+from piecework.protocol.limits import MAX_INSTRUCTIONS
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
@@ -154,8 +155,16 @@ async def send_verdicts(
     session: Session, jobs: Sequence[AsyncJob], complaints: Sequence[str | None]
 ) -> dict[AsyncJob, Refused]:
     """Dispute each job that has a complaint, and approve the others. Returns the refusals that leave one unjudged."""
-    if not jobs:
-        return {}
+    refused: dict[AsyncJob, Refused] = {}
+    for start in range(0, len(jobs), MAX_INSTRUCTIONS):
+        part = slice(start, start + MAX_INSTRUCTIONS)
+        refused |= await _send_together(session, jobs[part], complaints[part])
+    return refused
+
+
+async def _send_together(
+    session: Session, jobs: Sequence[AsyncJob], complaints: Sequence[str | None]
+) -> dict[AsyncJob, Refused]:
     reasons = {complaint: pack_reason(complaint) for complaint in set(complaints) if complaint}
     verdicts: list[Instruction] = [
         DisputeResult(job.id, digest(reasons[complaint])) if complaint else ApproveResult(job.id)

@@ -11,6 +11,7 @@ from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Connection, Location
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
+from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake
 from piecework.client.map.items import Encoder
 from piecework.client.map.order import new_order
@@ -134,7 +135,8 @@ class AsyncMarket:
         order = new_order(session, kind, options)
         budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
         recovery = None if name is None else Recovery(session, order, name)
-        return Intake(session, order, budget, recovery, Encoder(session, kind, name).encode, items, ordered, window)
+        encode = Encoder(session, kind, name).encode
+        return Intake(session, order, budget, recovery, CheckReport(), encode, items, ordered, window)
 
     async def job(self, id: int) -> AsyncJob:
         """A handle on any job that has not been closed."""

@@ -9,6 +9,7 @@ import msgspec
 
 from piecework.client.agreement import Same
 from piecework.local.home import addresses_of
+from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateJob, CreateTask
 from piecework.protocol.transactions import build
 from piecework.protocol.units import Seconds, Tokens, to_ms
@@ -102,6 +103,8 @@ def creation(session: "Session", instruction: type[Create], options: Any, **fiel
             raise TypeError(f"there is no option {name!r} here. There are: {', '.join(declared)}.")
         if value is not None:
             fields[declared[name].field] = _in_market_units(session, name, declared[name].type, value)
+    if fields.get("workers") and set(fields["workers"]) <= set(fields.get("exclude", ())):
+        raise Refused("invalid", "every worker that is named is also excluded, so nobody could take this.")
     return cast(Create, build(instruction.op(), fields))
 
 

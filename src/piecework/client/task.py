@@ -30,6 +30,7 @@ from piecework.protocol.instructions import (
     ResetFailedBidsToCreated,
 )
 from piecework.protocol.limits import MAX_ROUNDS
+from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job, Task, TaskState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds
@@ -129,6 +130,7 @@ class AsyncTask(Handle[Task]):
     async def close(self) -> None:
         """Take back the rent of a finished task and its jobs. Their payload and results are deleted."""
         await self._session.do(CloseTask(self.id))
+        await self._session.outbox.send_all([CloseJob(self._check.id)] if self._check else [])
         self.closed = True
 
     @property
@@ -240,12 +242,17 @@ class AsyncTask(Handle[Task]):
         task, session = self.record, self._session
         like_a_seat = CreateJob(task.queue, task.kind, task.price, task.timeout_ms, workers=task.workers)
         checkers = self._checkers = self._checkers or Checkers(session, replace(like_a_seat, exclude=task.exclude))
+        # The key lets another process, or a later one, find the job and not pay for a second.
+        key = f"check of task {task.id}.{task.round}"
+        page = await session.connection.read(ListJobs(keys=(key,), queue=task.queue, creator=session.address))
+        self._check = AsyncJob(session, page.jobs[0], page.position, self._payload) if page.jobs else None
+        if self._check is not None and self._check.state == "cancelled":
+            await session.outbox.send_all([CloseJob(self._check.id)])
+            self._check = None
         if self._check is None:
             if not await checkers.takers(task.delivered):
                 return {}
             self._before_check()
-            # The key lets another process, or a later one, find this job and not pay for a second.
-            key = f"check of task {task.id}.{task.round}"
             self._check = await checkers.post(self.payload, key, task.delivered, is_check=True)
         await checkers.wait_for(self._check, deadline)
         results = await _results_of([self._check] if self._check.state not in FAILED else [])

@@ -29,9 +29,9 @@ _ALONGSIDE: Final = (i.ClaimJob, i.UpdateWorker, i.SetBlock)
 _MOST_ALONGSIDE: Final = 3
 _MONEY_OUT: Final = (i.Withdraw, i.Burn, i.Transfer, i.WithdrawStake, i.DeregisterWorker)
 _MOST_MONEY_OUT: Final = 4
-# Enough for an instruction and for a claim with 100 long kinds, but not for much padding.
+# Enough for an instruction and for a claim with 100 long kinds and full lists to avoid, but not for much padding.
 _INSTRUCTION_BYTES: Final = 512
-_CLAIM_BYTES: Final = 8192
+_CLAIM_BYTES: Final = 24 * 1024
 
 
 def is_taking_money_out(request: Request) -> bool:

@@ -81,16 +81,21 @@ class Output:
         numbers = []
         while found := self.index.done_by(workers):
             rows = [(n, decode_line(self.journal.read(offset, size))) for n, offset, size in found]
-            for _, line in rows:
-                line.state, line.checked, line.error = DISTRUSTED, False, "its worker was caught lying."
-            self.keep_aside([encode_json(line) for _, line in rows])
-            self.index.distrust(line.id for _, line in rows)
+            self._mark_distrusted([line for _, line in rows])
             for _, line in rows:
                 self._discard(line)
                 line.result = line.encoding = None
             self._place(rows, *self._append([line for _, line in rows]))
             numbers += [n for n, _ in rows]
+        while places := self.index.aside_by(workers):
+            self._mark_distrusted([decode_line(self.aside.read(*place)) for place in places])
         return numbers
+
+    def _mark_distrusted(self, lines: list[Line]) -> None:
+        for line in lines:
+            line.state, line.checked, line.error = DISTRUSTED, False, "its worker was caught lying."
+        self.keep_aside(list(map(encode_json, lines)))
+        self.index.distrust(line.id for line in lines)
 
     async def finish(self) -> None:
         """Leave exactly the current rows, in their order."""

@@ -33,7 +33,7 @@ UPDATE rows SET key = key || '.' || (SELECT copy FROM copies WHERE copies.n = ro
 """
 _MATCH: Final = """
 DELETE FROM places;
-UPDATE lines SET done = 0 WHERE id IN (SELECT id FROM lines WHERE state = 'distrusted');
+UPDATE lines SET done = 0, state = 'distrusted' WHERE id IN (SELECT id FROM lines WHERE state = 'distrusted');
 INSERT OR REPLACE INTO places SELECT n, id, done, offset, size, cost, worker, aside
     FROM lines CROSS JOIN rows USING (key) WHERE done OR NOT aside ORDER BY n, done, NOT aside, offset;
 """
@@ -111,17 +111,22 @@ class RowIndex:
 
     def done_by(self, workers: Collection[str]) -> list[tuple[int, int, int]]:
         """Some of the rows whose results came from these workers, with their lines' offsets and sizes."""
-        query = f"SELECT n, offset, size FROM places WHERE done AND worker IN ({', '.join('?' * len(workers))}) LIMIT ?"
+        query = f"SELECT n, offset, size FROM places WHERE done AND worker IN ({_marks(workers)}) LIMIT ?"
+        return self._db.execute(query, (*workers, _PAGE_ROWS)).fetchall()
+
+    def aside_by(self, workers: Collection[str]) -> list[tuple[int, int]]:
+        """The same for results that no row needs now, which would otherwise come back with their rows."""
+        query = f"SELECT offset, size FROM lines WHERE done AND aside AND worker IN ({_marks(workers)}) LIMIT ?"
         return self._db.execute(query, (*workers, _PAGE_ROWS)).fetchall()
 
     def distrust(self, ids: Iterable[int]) -> None:
-        self._db.execute(f"UPDATE lines SET done = 0 WHERE id IN ({', '.join(map(str, ids))})")
+        self._db.execute(f"UPDATE lines SET done = 0, state = 'distrusted' WHERE id IN ({', '.join(map(str, ids))})")
 
     def unused(self) -> Iterator[tuple[int, int, bool, bool]]:
         """Paid lines of the output that answer no row: offset, size, whether done, and whether also kept aside."""
         return self._db.execute(
             """SELECT offset, size, done, (id, state) IN (SELECT id, state FROM lines WHERE aside) FROM lines
-            WHERE NOT aside AND cost != '0' AND id NOT IN (SELECT id FROM places)"""
+            WHERE NOT aside AND cost != '0' AND state != 'distrusted' AND id NOT IN (SELECT id FROM places)"""
         )
 
     def revivable(self) -> list[tuple[int, int, int]]:
@@ -180,3 +185,7 @@ class RowIndex:
 
 def _joined(ids: tuple[int, ...]) -> str | None:
     return " ".join(map(str, ids)) if ids else None
+
+
+def _marks(values: Collection[object]) -> str:
+    return ", ".join("?" * len(values))

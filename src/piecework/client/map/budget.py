@@ -82,9 +82,10 @@ class Budget:
     def require_room(self, cost: Cost, purpose: str) -> None:
         if self.limit is not None and (needed := self._counted(*cost)) > self._left():
             spent, show = self._counted(self._work, self._rent), self._show
+            with_rent = "" if self.rent_returns else f" ({show(self._rent)} of it on rent)"
             raise BudgetExceeded(
-                f"{show(spent)} of the budget of {show(self.limit)} is spent, and {purpose} can cost {show(needed)}. "
-                "Raise --budget, or budget=, to go on."
+                f"{show(spent)} of the budget of {show(self.limit)} is spent{with_rent}, and {purpose} can cost "
+                f"{show(needed)}. Raise --budget, or budget=, to go on."
             )
 
     def reserve(self, items: Sequence[Item[Any]]) -> None:

@@ -1,6 +1,7 @@
 """A named run that hands each outcome to a sink, and closes its job or task once the sink has made it safe."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
@@ -11,12 +12,12 @@ from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake
 from piecework.client.map.items import Encoder, Item
 from piecework.client.map.order import JobOrder, Order
-from piecework.client.map.recovery import Leftover, Recovery, caught_lying
+from piecework.client.map.recovery import Leftover, Recovery, blocked_among
 from piecework.client.map.run import WINDOW
 from piecework.client.market import AsyncMarket
 from piecework.client.task import AsyncTask
 from piecework.protocol.costs import Bill, bill_for
-from piecework.protocol.errors import Refused, Unavailable
+from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListWorkers
 from piecework.protocol.records import Terms
@@ -68,6 +69,7 @@ class DurableRun:
     """
 
     _terms: Terms
+    _budget: Budget
 
     def __init__(self, market: AsyncMarket, order: Order, sink: Sink, name: str, after: int, limit: int | None) -> None:
         self._market, self._order, self._sink = market, order, sink
@@ -85,6 +87,9 @@ class DurableRun:
         self.leftovers: list[Leftover] = []
         self.has_left_nothing = False
         self.checks = CheckReport()
+        # The liars that the sink knows of, and whether it has lost results by that since the items were last read.
+        self._distrusted: set[str] = set()
+        self._has_distrusted = False
 
     async def quote(self, items: int) -> Quote:
         order, session = self._order, self._market.session
@@ -92,11 +97,13 @@ class DurableRun:
         self.leftovers = await self._recovery.find_all()
         left = inf if self._limit is None else max(0, self._limit - self._sink.paid(()))
         work, most = items * order.price(self._terms).work, order.most(items, self._terms)
+        # This start also pays for what earlier ones left with workers, even if the input no longer has it.
+        most += sum(leftover.bill.cost - leftover.bill.spent for leftover in self.leftovers if not leftover.is_unbegun)
         listed = (await session.connection.read(ListWorkers(order.queue, limit=MAX_PAGE))).workers
         checks = order.expected_checks(items, self._terms, [one for one in listed if one.registered], session.address)
-        return Quote(int(min(work, left)), int(min(checks, max(0, left - work))), int(min(most, left)), left < most)
+        return Quote(int(min(work, left)), checks, int(min(most, left)), left < most)
 
-    async def require_funds(self, most: int) -> None:
+    async def require_funds(self, quote: Quote) -> None:
         """Money that earlier starts have in the market either comes back or has bought a result, so it counts."""
         found, saved = self.leftovers, self._sink.saved(self.leftovers)
         escrowed = sum(one.bill.rent + one.bill.cost * (one.id not in saved and not one.has_failed) for one in found)
@@ -105,16 +112,21 @@ class DurableRun:
             self._order.price(self._terms).rent,
             self._market.token.show,
         )
-        if most and most + rent > funds:
+        if (most := quote.work) and most + rent > funds:
             raise Refused(
                 "insufficient_funds",
                 f"this run can need {show(most + rent)} ({show(most)} for the work and {show(rent)} of rent), but "
-                f"this key has {show(funds)}.\nAsk the operator for {show(most + rent - funds)} more, or do a part of "
-                "it with a budget.",
+                f"this key has {show(funds)}.\nAsk the operator for {show(most + quote.checks + rent - funds)} more, "
+                "or do a part of it with a budget.",
             )
 
     async def _wallet(self) -> int:
         return (await self._market.read(GetBalance(self._market.address))).account.wallet
+
+    async def last_error(self) -> str | None:
+        """What a worker last said as it gave back one of the run's jobs that are in the market."""
+        failed = [job.id for leftover in await self._recovery.find_all() for job in leftover.jobs if job.error_hash]
+        return (await self._market.job(failed[0])).error if failed else None
 
     def interrupt(self) -> None:
         """End `go` with `Interrupted`, once the outcomes that have come are stored."""
@@ -129,56 +141,71 @@ class DurableRun:
         """
         self._window = window or WINDOW
         self._counted = {leftover.id: leftover.bill.spent for leftover in self.leftovers}
+        if isinstance(self._order, JobOrder) and self._order.verify:
+            # A start that was killed may have caught a liar, and not told the sink. Clearing closes the evidence.
+            disputed = {job.worker or "" for leftover in self.leftovers for job in leftover.jobs if job.contested}
+            self.checks.liars |= await blocked_among(self._market.session, disputed)
+        budget = self._budget = Budget(
+            self._market.token, most if self._limit is None else self._limit, rent_returns=True
+        )
+        self._distrust_new_liars()
         await self._clear()
-        saved, session = self._sink.saved(self.leftovers), self._market.session
+        saved = self._sink.saved(self.leftovers)
         unsaved = [leftover for leftover in self.leftovers if leftover.id not in saved]
-        paid = self._sink.paid({leftover.id for leftover in unsaved})
-        limit = paid + sum(leftover.bill.cost for leftover in unsaved) + most if self._limit is None else self._limit
-        budget = Budget(session.token, limit, rent_returns=True)
-        budget.count_paid(paid)
-        encode = Encoder(session, self._order.kind, self._name).encode
+        budget.count_paid(paid := self._sink.paid({leftover.id for leftover in unsaved}))
+        self._allow(paid + sum(leftover.bill.spent for leftover in unsaved))
+        encode = Encoder(self._market.session, self._order.kind, self._name).encode
         try:
-            await self._find_liars(budget)
-            await self._store_all(self._start(budget, unsaved, encode, items()), self._sink.store)
-            while self._distrust_liars(budget):
-                await self._store_all(self._start(budget, [], encode, items()), self._sink.store)
-            await self._collect_unasked(budget)
+            await self._buy(items, encode, unsaved)
+            await self._collect_unasked()
+            if self._has_distrusted:
+                await self._buy(items, encode, [])
         except (Unavailable, OutcomeUnknown):
             raise
         except Exception:
             await self._find_and_clear()
-            self._distrust_liars(budget)
             raise
         await self._find_and_clear()
 
-    async def _find_liars(self, budget: Budget) -> None:
-        """A start that was killed may have caught a liar, and not told the sink."""
-        if isinstance(self._order, JobOrder) and self._order.verify:
-            self.checks.liars |= await caught_lying(self._market.session, self.leftovers)
-            self._distrust_liars(budget)
+    async def _buy(self, items: Callable[[], AsyncIterable[Any]], encode: Encode, earlier: list[Leftover]) -> None:
+        self._has_distrusted = False
+        await self._store_all(self._start(earlier, encode, items()), self._sink.store)
+        if self._has_distrusted:
+            await self._buy(items, encode, [])
 
-    def _distrust_liars(self, budget: Budget) -> bool:
-        items = self._sink.distrust(self.checks.liars) if self.checks.liars else 0
-        if self._limit is None and budget.limit is not None:
-            # The quote was not for these items.
-            budget.limit += self._order.most(items, self._terms)
-        return items > 0
+    def _distrust_new_liars(self) -> None:
+        if liars := self.checks.liars - self._distrusted:
+            self._distrusted |= liars
+            items = self._sink.distrust(liars)
+            self._has_distrusted |= items > 0
+            self._allow(self._order.most(items, self._terms))
 
-    def _start(self, budget: Budget, earlier: list[Leftover], encode: Encode, items: AsyncIterable[Any]) -> Intake[Any]:
-        self._intake = Intake(self._market.session, self._order, budget, earlier, encode, items, False, self._window)
-        self._intake.run.checks = self.checks
+    def _allow(self, more: int) -> None:
+        """With no budget of the user's, the limit is the quote, and grows by what the quote was not for."""
+        if self._limit is None:
+            self._budget.limit = (self._budget.limit or 0) + more
+
+    def _start(self, earlier: list[Leftover], encode: Encode, items: AsyncIterable[Any]) -> Intake[Any]:
+        session, order, window = self._market.session, self._order, self._window
+        self._intake = Intake(session, order, self._budget, earlier, self.checks, encode, items, False, window)
         if self._is_interrupted:
             self.interrupt()
         return self._intake
 
     async def _store_all(self, intake: Intake[Any], store: Store) -> None:
         """While one batch is synced and closed, the run goes on and gathers the next."""
-        async with intake:
-            async for done in intake:
-                if not done:
-                    continue
-                finished = [(handle, handle._bill(self._terms)) for handle in done]
-                await self._store(finished, store, intake)
+        try:
+            async with intake:
+                async for done in intake:
+                    self._distrust_new_liars()
+                    if done:
+                        await self._store([(handle, handle._bill(self._terms)) for handle in done], store, intake)
+        except Exception:
+            # The output may be what has failed.
+            with suppress(PieceworkError, OSError):
+                self._distrust_new_liars()
+            raise
+        self._distrust_new_liars()
 
     async def _store(self, finished: list[Finished], store: Store, intake: Intake[Any]) -> None:
         parts = [(one.id, part) for one, bill in finished for part in _in_market(one, bill, self._terms)]
@@ -197,7 +224,7 @@ class DurableRun:
             self.spent += max(0, spent - self._counted.get(id, 0))
             self._counted[id] = spent
 
-    async def _collect_unasked(self, budget: Budget) -> None:
+    async def _collect_unasked(self) -> None:
         """Every item has had its turn, so what none asked for belongs to items that were removed from the input."""
         found = await self._recovery.find_all()
         asked_for = self._sink.saved(found) | self._final | self._undecided
@@ -210,7 +237,7 @@ class DurableRun:
                     size = len(payload) if isinstance(payload, str | bytes) else len(repr(payload))
                     yield Item(number, payload, b"", size, None, leftover.key, adopted=leftover.id)
 
-        await self._store_all(self._start(budget, [], lambda item: item, unasked()), self._sink.store_unasked)
+        await self._store_all(self._start([], lambda item: item, unasked()), self._sink.store_unasked)
 
     async def _find_and_clear(self) -> None:
         self.leftovers = await self._recovery.find_all()

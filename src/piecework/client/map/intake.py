@@ -9,11 +9,13 @@ from typing import Any, Final, Generic, Self
 
 from piecework.client.errors import RunStopped
 from piecework.client.map.budget import Budget
+from piecework.client.map.checking import CheckReport
 from piecework.client.map.items import H, Item
 from piecework.client.map.job_run import JobRun
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Earlier
 from piecework.client.map.run import Run
+from piecework.client.map.spot_checks import SpotCheckedRun
 from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
@@ -34,13 +36,14 @@ class Intake(Generic[H]):
         order: Order,
         budget: Budget,
         earlier: Earlier,
+        checks: CheckReport,
         encode: Callable[[Any], Item[H]],
         source: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
         window: int,
     ) -> None:
-        loop = JobRun if isinstance(order, JobOrder) else TaskRun
-        self.run: Run[Any] = loop(session, order, budget, earlier, ordered, window)
+        loop = (SpotCheckedRun if order.verify else JobRun) if isinstance(order, JobOrder) else TaskRun
+        self.run: Run[Any] = loop(session, order, budget, earlier, checks, ordered, window)
         self._session = session
         self._encode = encode
         self._stream = source if isinstance(source, AsyncIterable) else None

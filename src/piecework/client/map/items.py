@@ -57,8 +57,6 @@ class Item(Struct, Generic[H], gc=False, eq=False):
     inherited: bool = False
     # The id of an earlier start's job or task that it takes over as it is, with nothing new to be bought.
     adopted: int = 0
-    # An account that failed its last job, and may not take the next.
-    but_not: str | None = None
     # Whether a result of it may be missing from memory.
     dropped: bool = False
     done: bool = False

@@ -1,27 +1,22 @@
 """A run that buys a job for each item: posting the jobs, finding them again, and reviewing their results."""
 
-from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
-from piecework.client.checkers import Checkers
-from piecework.client.errors import WrongResults
 from piecework.client.job import FAILED, UNANSWERED, AsyncJob, send_verdicts
 from piecework.client.map.checking import find_complaints
 from piecework.client.map.failures import Failures
 from piecework.client.map.items import Item
-from piecework.client.map.judging import ANSWERS_TO_CONVICT
 from piecework.client.map.order import JobOrder
 from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import Run, closed_elsewhere, log
-from piecework.client.map.spot_checks import SpotChecks
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
-from piecework.protocol.attachments import digest, pack
+from piecework.protocol.attachments import digest
 from piecework.protocol.costs import Cost, cost_of, dispute_bond
-from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CancelJob, CloseJob, SetBlock
 from piecework.protocol.limits import MAX_INSTRUCTIONS
 from piecework.protocol.queries import ListJobs, ListWorkers
@@ -30,6 +25,8 @@ from piecework.protocol.replies import Records
 from piecework.protocol.transactions import Outcome
 
 JobItem = Item[AsyncJob]
+# A job of an item, and why to dispute it. With no reason it is approved.
+Verdict = tuple[JobItem, AsyncJob, str | None]
 
 
 class JobRun(Run[AsyncJob]):
@@ -44,62 +41,28 @@ class JobRun(Run[AsyncJob]):
         # Their results are in memory for the review, and do not count against the window yet.
         self._fetched: set[JobItem] = set()
         self._reviewing = False
-        self._checkers = Checkers(self._session, self._order.template)
         self._failures = Failures(self._session.address)
-        self._spot_checks = SpotChecks(self) if self._order.verify else None
-        self._wrong_results = WrongResults()
+        # The accounts that have a stake in the queue, and whether one besides the creator's ever had.
+        self._accounts: set[str] = set()
+        self._has_had_strangers = False
 
-    async def _set_spare(self) -> None:
-        session = self._session
-        workers = (await session.connection.read(ListWorkers(self._order.queue))).workers
-        self._has_strangers = bool(self._order.verify) and any(one.address != session.address for one in workers)
-        accounts = {worker.address for worker in workers if worker.registered}
-        if self._order.check is not None or accounts - {session.address}:
-            self._keep_spare(for_checks=len(accounts) > 1)
+    async def _keep_spare(self) -> None:
+        me = self._session.address
+        workers = (await self._session.connection.read(ListWorkers(self._order.queue))).workers
+        self._has_had_strangers = any(worker.address != me for worker in workers)
+        self._accounts = {worker.address for worker in workers if worker.registered}
+        if self._order.check is not None or self._accounts - {me}:
+            self._spare = Cost(dispute_bond(self._price.work, self._terms), 0)
 
-    def _keep_spare(self, *, for_checks: bool) -> None:
-        """The bond of a dispute. For checks also a second job for each item, and the further jobs that prove a lie."""
-        work, rent = self._price if for_checks and self._order.verify else (0, 0)
-        self._spare = max(self._spare, Cost(dispute_bond(self._price.work, self._terms) + work, rent))
-        self._reserve = max(self._reserve, Cost(ANSWERS_TO_CONVICT * work, ANSWERS_TO_CONVICT * rent))
-
-    async def _resume_from(self, leftovers: list[Leftover]) -> None:
-        await super()._resume_from(leftovers)
+    def _count_earlier(self, leftovers: list[Leftover]) -> None:
+        super()._count_earlier(leftovers)
         if any(job.contested for leftover in leftovers for job in leftover.jobs):
             self._least_spare = dispute_bond(self._price.work, self._terms)
-        if self._spot_checks is not None:
-            await self._spot_checks.resume_from(leftovers)
 
-    @property
-    def _is_idle(self) -> bool:
-        """Whether no further result is on its way."""
-        return not (self._open or self._posting or self._to_review)
-
-    @property
-    def _has_posted_all(self) -> bool:
-        return self._input_ended and not self._unposted
-
-    def _progressed(self) -> None:
-        super()._progressed()
-        self._posted()
-
-    def _posted(self) -> None:
-        if self._spot_checks is not None:
-            self._spot_checks.advance()
-
-    async def take(self, *, or_room: bool) -> list[AsyncJob] | None:
-        wrong = self._wrong_results
-        try:
-            done = await super().take(or_room=or_room)
-        except PieceworkError:
-            # Whatever else ends the run, its caller has to hear of results that it must not use.
-            if not (wrong.corrections or wrong.unconfirmed):
-                raise
-            raise wrong  # noqa: B904 (the other error stays as its context)
-        if done is None and (wrong.corrections or wrong.unconfirmed):
-            raise wrong
-        self.checks.checked += sum([job._passed is True for job in done or ()])
-        self.checks.own += [job.record.worker for job in done or ()].count(self._session.address)
+    def _hand_back(self) -> list[AsyncJob]:
+        done = super()._hand_back()
+        self.checks.checked += [job._passed for job in done].count(True)
+        self.checks.own += [job.record.worker for job in done].count(self._session.address)
         return done
 
     # Posting
@@ -123,15 +86,8 @@ class JobRun(Run[AsyncJob]):
         """The job ids up to the first refusal, the position, and that refusal. Inherited jobs get their handles."""
         session, template = self._session, self._order.template
         outcomes, position = list[Outcome](), session.connection.position
-        earlier = self._spot_checks.earlier if self._spot_checks else {}
-        for item in items if earlier else ():
-            # Its own job may have been closed since, as a lie. What was bought in its place must not be bought again.
-            item.adopted = min(earlier.get(item.key, ()), default=item.adopted)
         if new := [item for item in items if not item.adopted]:
             orders = [replace(template, idempotency_key=item.key, payload_hash=digest(item.attachment)) for item in new]
-            for at, item in enumerate(new) if self._failures.has_any else ():
-                if item.but_not:
-                    orders[at] = replace(orders[at], exclude=(*template.exclude, item.but_not))
             outcomes, receipt = await session.outbox.send(orders, [item.attachment for item in new])
             position = receipt.committed_at or 0
         ids: list[int] = []
@@ -191,17 +147,17 @@ class JobRun(Run[AsyncJob]):
         self._queue_for_review(answered)
 
     async def _withdraw(self) -> None:
-        # A claim is not reported, so every job that may still be open is tried.
-        extra = await self._checkers.unanswered()
-        await self._session.outbox.send_all([CancelJob(id) for id in (*self._open, *extra)])
+        await self._session.outbox.send_all([CancelJob(id) for id in await self._unanswered()])
+
+    async def _unanswered(self) -> Iterable[int]:
+        """A claim is not reported, so any of these may still be open."""
+        return self._open
 
     async def _stop(self) -> None:
         try:
             await super()._stop()
         finally:
             self._session.tracker.dismiss(self)
-            if self._spot_checks is not None:
-                self._spot_checks.stop()
 
     # Hearing of answers
 
@@ -237,6 +193,9 @@ class JobRun(Run[AsyncJob]):
                 if not (readable := _readable(batch)):
                     await self._read_answers([item.handle for item in batch[:IDS_PER_READ]])
                     self._fetched.update(readable := _readable(batch))
+                for item in readable:
+                    del self._to_review[item]
+                await self._block_spoilers([item.handle.record for item in readable])
                 await self._review(readable)
                 self._progressed()
         finally:
@@ -244,15 +203,10 @@ class JobRun(Run[AsyncJob]):
 
     async def _review(self, items: list[JobItem]) -> None:
         """The check sees every result, also one that has been paid for because its review has passed."""
-        for item in items:
-            del self._to_review[item]
-        for spoiler in self._failures.note([item.handle.record for item in items]):
-            log.warning("%s keeps failing jobs that other workers can do. It is blocked.", spoiler)
-            await self._block(spoiler)
         delivered, empty = list[JobItem](), list[JobItem]()
-        for item in items if self._spot_checks is None else self._spot_checks.take(items):
+        for item in items:
             (empty if item.handle.record.state in FAILED or item.handle._result is None else delivered).append(item)
-        self._conclude([item for item in empty if not await self._post_for_others(item)])
+        self._conclude(empty)
         complaints, last = await find_complaints([item.handle for item in delivered], self._order.check), None
         for at, (item, complaint) in enumerate(zip(delivered, complaints, strict=False)):
             is_new = complaint and (item.handle.state == "submitted" or not item.inherited)
@@ -268,23 +222,15 @@ class JobRun(Run[AsyncJob]):
         if last:
             self._give_up(last)
 
-    async def _post_for_others(self, item: JobItem) -> bool:
-        """If one account has used up all of a job's attempts, and others are there, give them a turn."""
-        job = item.handle.record
-        spoiler = self._failures.sole_cause_of(job)
-        if spoiler is None or item.but_not or self._stopped_posting or not await self._checkers.takers({spoiler}):
-            return False
-        await self._session.outbox.send_all([CloseJob(job.id)])
-        item.but_not, item.attachment = spoiler, pack(item.payload, sort_keys=item.key is not None)
-        self._post_again(item, 0)
-        if self._stopped_posting:
-            self._stop_posting(None)
-        return True
+    async def _block_spoilers(self, jobs: list[Job], done_by: str | None = None) -> None:
+        for spoiler in self._failures.note(jobs, done_by):
+            log.warning("%s keeps failing jobs that other workers can do. It is blocked.", spoiler)
+            await self._block(spoiler)
 
     async def _block(self, worker: str) -> None:
         await self._session.do(SetBlock(worker, True))
 
-    async def _send_verdicts(self, verdicts: list[tuple[JobItem, AsyncJob, str | None]]) -> None:
+    async def _send_verdicts(self, verdicts: list[Verdict]) -> None:
         """Dispute the jobs with a complaint and approve the others, of those that are waiting for that."""
         due = [verdict for verdict in verdicts if verdict[1].record.state == "submitted"]
         if not due:
@@ -299,23 +245,13 @@ class JobRun(Run[AsyncJob]):
         for job, refusal in refused.items():
             raise Refused(refusal.code, f"{refusal}\nJob {job.id} is paid for if its review ends undisputed.")
 
-    def _recall(self, worker: str) -> list[JobItem]:
-        """Take back the items with a result by `worker` that are done, and have not been handed back yet."""
-        done = [item for item in self._line if item.done]
-        recalled = [item for item in done if item.handle.worker == worker and item.handle.state == "completed"]
-        for item in recalled:
-            _, *cost = item.handle._bill(self._terms)
-            item.done, item.cost, item.handle._passed = False, Cost(*cost), None
-        if not self._ordered:
-            self._line = deque(item for item in self._line if item.done)
-        self._unfinished += len(recalled)
-        self._unclosed -= len(recalled) * self._budget.rent_returns
-        return recalled
-
-    def _conclude(self, items: list[JobItem]) -> None:
+    def _count_fetched(self, items: list[JobItem]) -> None:
         if fetched := self._fetched and self._fetched.intersection(items):
             self._fetched -= fetched
             self._hold_results((item, item.handle) for item in fetched)
+
+    def _conclude(self, items: list[JobItem]) -> None:
+        self._count_fetched(items)
         ended, work, jobs, terms = [], 0, 0, self._terms
         for item in items:
             job = item.handle

@@ -82,9 +82,9 @@ class JobOrder(Order):
         return Cost(self.template.reward, terms.job_rent)
 
     def most(self, items: int, terms: Terms) -> int:
-        """Every result disputed and bought again, and the further answers that prove two lies."""
+        """Every result disputed, bought again and checked, and the answers that prove the first lies."""
         reward = self.template.reward
-        extra_jobs = items + 2 * ANSWERS_TO_CONVICT if self.verify and items else 0
+        extra_jobs = 2 * items + ANSWERS_TO_CONVICT * min(items, NEWCOMER_LIMIT) if self.verify else 0
         return items * (reward + dispute_bond(reward, terms)) + extra_jobs * reward
 
     def expected_checks(self, items: int, terms: Terms, workers: Sequence[Worker], creator: str) -> int:

@@ -101,10 +101,9 @@ class Recovery:
         return [leftover for leftover in leftovers if leftover.id not in closed]
 
 
-async def caught_lying(session: Session, leftovers: Sequence[Leftover]) -> set[str]:
-    """The accounts that an earlier start has both disputed and blocked."""
-    disputed = {job.worker or "" for leftover in leftovers for job in leftover.jobs if job.contested}
-    return disputed and disputed.intersection((await session.connection.read(GetBalance(session.address))).blocked)
+async def blocked_among(session: Session, accounts: set[str]) -> set[str]:
+    """A run blocks a liar before it disputes it, so a later start takes a blocked account that it disputed for one."""
+    return accounts and accounts.intersection((await session.connection.read(GetBalance(session.address))).blocked)
 
 
 Earlier = Recovery | list[Leftover] | None

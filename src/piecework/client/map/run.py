@@ -44,7 +44,14 @@ class Run(ABC, Generic[H]):
     _price: Cost
 
     def __init__(
-        self, session: Session, order: Order, budget: Budget, earlier: Earlier, ordered: bool, window: int
+        self,
+        session: Session,
+        order: Order,
+        budget: Budget,
+        earlier: Earlier,
+        checks: CheckReport,
+        ordered: bool,
+        window: int,
     ) -> None:
         if not isinstance(window, int) or window < 1:
             raise Refused("invalid", f"a window holds a whole number of items, at least one, not {window!r}.")
@@ -56,9 +63,8 @@ class Run(ABC, Generic[H]):
         self._spare = self._reserve = Cost(0, 0)
         # The part of `_spare` that no item is posted without.
         self._least_spare = 0
-        self._has_strangers = False
         self._is_prepared = False
-        self.checks = CheckReport()
+        self.checks = checks
         self._ordered = ordered
         self._window = window
         self._streak = Streak(window)
@@ -123,7 +129,7 @@ class Run(ABC, Generic[H]):
                 await self._read_dropped()
             elif self._abort is not None:
                 raise self._abort
-            elif self._input_ended and not self._held:
+            elif self._is_over():
                 if self._ending is not None:
                     raise self._ending
                 return None
@@ -132,6 +138,9 @@ class Run(ABC, Generic[H]):
             else:
                 await self._next_change()
         return finished
+
+    def _is_over(self) -> bool:
+        return self._input_ended and not self._held
 
     def closed(self, count: int, rent: int) -> None:
         """Where rent returns: `count` items that were handed back have been dealt with, and this much came back."""
@@ -226,27 +235,31 @@ class Run(ABC, Generic[H]):
     async def _prepare(self) -> None:
         self._terms = await self._session.terms(self._order.queue)
         self._price = self._order.price(self._terms)
-        await self._set_spare()
+        await self._keep_spare()
         earlier, self._earlier, self._is_prepared = self._earlier, None, True
         if isinstance(earlier, list):
-            await self._resume_from(earlier)
-        elif earlier is not None and (self._budget.limit is not None or self._has_strangers):
-            # Otherwise an earlier start's job can be left until its item is reached.
+            self._count_earlier(earlier)
+        elif earlier is not None and self._needs_earlier_jobs():
             await self._recover(earlier)
         if self._spare.work or self._budget.rent_returns:
             await self._read_wallet()
 
-    async def _set_spare(self) -> None:
+    async def _keep_spare(self) -> None:
+        """Set `_spare` and `_reserve`."""
         return
+
+    def _needs_earlier_jobs(self) -> bool:
+        """Otherwise an earlier start's job can be left until its item is reached."""
+        return self._budget.limit is not None
 
     async def _recover(self, recovery: Recovery) -> None:
         async for found in recovery.find():
             found = await recovery.withdraw(found, lambda leftover: not self._order.is_outdated(leftover.record))
             # A failure that cost money stays until its item is reached, so that a later start counts it too.
             free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.bill.cost}
-            await self._resume_from(await recovery.close(found, free_failures))
+            self._count_earlier(await recovery.close(found, free_failures))
 
-    async def _resume_from(self, leftovers: list[Leftover]) -> None:
+    def _count_earlier(self, leftovers: list[Leftover]) -> None:
         self._budget.count_leftovers(leftovers)
 
     async def _read_wallet(self) -> None:

@@ -13,6 +13,8 @@ class Lot(NamedTuple, Generic[T]):
 
     results: list[T]
     sample: T | None
+    # Whether that is because no other account can check them.
+    is_uncheckable: bool = False
 
 
 def lot_size_for(verify: bool | float, slash: int, reward: int) -> float:
@@ -43,18 +45,36 @@ class Sampler(Generic[T]):
         self._chance = chance
         self.held: deque[T] = deque()
         self.passed = 0
+        # The samples whose payloads no other account could do.
+        self._tried: set[T] = set()
 
     def draw(self, trusted_size: float, *, flush: bool, is_last: bool) -> list[Lot[T]]:
-        """The lots to check next, at most one more than have passed, so that a newcomer's first lie costs little.
+        """The lots to check next, at most one more than were drawn before, so that a newcomer's first lie costs little.
 
         With `flush`, a lot that is not full is taken too, and is checked with a chance that keeps the share. The
         `is_last` one always is, since no later check could find its worker out.
         """
         lots: list[Lot[T]] = []
         size, chance = _lot_size_after(self.passed, trusted_size), self._chance
-        while self.held and len(lots) <= self.passed and (flush or len(self.held) >= size):
+        while self.held and len(lots) <= self.passed + len(self._tried) and (flush or len(self.held) >= size):
             wanted = floor(size + chance.random())
             results = [self.held.popleft() for _ in range(min(wanted, len(self.held)))]
-            is_checked = is_last or chance.random() * wanted < len(results)
-            lots.append(Lot(results, chance.choice(results) if is_checked else None))
+            if not (is_last or chance.random() * wanted < len(results)):
+                lots.append(Lot(results, None))
+            elif untried := [result for result in results if result not in self._tried]:
+                lots.append(Lot(results, chance.choice(untried)))
+            else:
+                lots.append(Lot(results, None, is_uncheckable=True))
         return lots
+
+    def release(self, lot: Lot[T]) -> list[T]:
+        self.passed += lot.sample is not None
+        if self._tried:
+            self._tried.difference_update(lot.results)
+        return lot.results
+
+    def try_again(self, lot: Lot[T]) -> None:
+        """A liar answers even what nobody else can, so the lot waits behind the rest for another sample."""
+        assert lot.sample is not None
+        self._tried.add(lot.sample)
+        self.held += lot.results

@@ -1,380 +1,352 @@
-"""Holding other accounts' results until a sample of them has passed a check on another account."""
+"""A run that holds other accounts' results until a sample of them has passed a check on another account."""
 
 import asyncio
-import logging
-import reprlib
 import time
 from array import array
+from collections import defaultdict, deque
+from collections.abc import Coroutine, Iterable
 from random import Random, SystemRandom
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from piecework.client.agreement import Comparison
-from piecework.client.errors import Disagreement
+from piecework.client.checkers import Checkers
+from piecework.client.errors import WrongResults
 from piecework.client.handle import UNREAD
 from piecework.client.job import FAILED, AsyncJob
 from piecework.client.map.checking import UNREADABLE, read_result
+from piecework.client.map.earlier_checks import EarlierChecks
+from piecework.client.map.failures import sole_cause_of
+from piecework.client.map.inquiry import Inquiry, JobItem, put_first, result_of
 from piecework.client.map.items import EXTRA_MARK, Item
-from piecework.client.map.judging import Agreed, Answer, AskAnother, judge
-from piecework.client.map.recovery import Leftover, caught_lying
+from piecework.client.map.job_run import JobRun, Verdict
+from piecework.client.map.judging import ANSWERS_TO_CONVICT
+from piecework.client.map.recovery import Leftover
+from piecework.client.map.run import log
 from piecework.client.map.sampling import Lot, Sampler, lot_size_for
-from piecework.protocol.keys import short
+from piecework.protocol.costs import Cost, dispute_bond
+from piecework.protocol.instructions import CloseJob
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
-
-if TYPE_CHECKING:
-    from piecework.client.map.job_run import JobRun
-
-log = logging.getLogger("piecework")
-
-JobItem = Item[AsyncJob]
 
 # Workers must not be able to foresee the samples. The simulator and tests put a seeded generator here.
 chance: Random = SystemRandom()
 _LONGEST_HOLD_S: Final = 10.0
 _RECHECKS_AT_ONCE: Final = 32
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
 
 
 class _Worker(Sampler[JobItem]):
     """What a run knows of one account, and the results of that account that wait for a check."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self) -> None:
         super().__init__(chance)
-        self.address = address
         self.held_since = 0.0
-        self.is_being_checked = self.passed_before = False
-        # Those whose check nobody answered.
-        self.tried: set[JobItem] = set()
+        self.is_being_checked = False
         # The jobs that were let through, in case it is caught lying later.
         self.released = array("Q")
 
 
-class SpotChecks:
-    """Takes a run's items as they are answered, and gives each back to the run once its result can be trusted.
+class SpotCheckedRun(JobRun):
+    """Each account's results are checked in rounds, one round at a time.
 
-    Each account's results are checked in rounds, one round at a time: draw a sample from each lot, buy the samples'
-    payloads from other accounts, and release the lots if the account has not been caught.
+    A round draws a sample from each lot, buys the samples' payloads from other accounts, and releases the lots if the
+    account has not been caught. The results of one that has are replaced.
     """
 
-    def __init__(self, run: "JobRun") -> None:
-        self._run, self._checkers = run, run._checkers
-        self._me = run._session.address
-        self._same = Comparison(run._order.same)
-        self._workers: dict[str, _Worker] = {}
-        # For each item that has extra jobs from earlier starts, by its key: the ids of all its jobs.
-        self.earlier: dict[str | None, list[int]] = {}
-        self._first_paid: dict[str, Job] = {}
-        self._newest_earlier = 0
-        self._being_replaced = 0
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._me, self._liars = self._session.address, self.checks.liars
+        self._checkers = Checkers(self._session, self._order.template)
+        self._inquiry = Inquiry(self._me, self._checkers, self._order.same, self.checks, self._count_extra_job)
+        self._earlier_checks = EarlierChecks(self._session)
+        self._workers = defaultdict[str, _Worker](_Worker)
+        # The jobs of the `Keyed` items that were replaced, for a later item with the same key.
+        self._replaced: dict[str | None, list[Job]] = {}
+        self._being_replaced = self._rechecks = 0
+        self._wrong = WrongResults()
         self._timer: asyncio.TimerHandle | None = None
 
-    def _worker(self, address: str | None) -> _Worker:
-        assert address is not None
-        return self._workers.get(address) or self._workers.setdefault(address, _Worker(address))
+    # Money and earlier starts
 
-    # Earlier starts
+    async def _keep_spare(self) -> None:
+        await super()._keep_spare()
+        if len(self._accounts) > 1:
+            self._keep_spare_for_checks()
 
-    async def resume_from(self, leftovers: list[Leftover]) -> None:
-        """Learn from an earlier start's jobs whom it has checked, and whom it has caught."""
-        for leftover in sorted(leftovers, key=lambda leftover: -leftover.id):
-            job, (key, is_extra, _) = leftover.jobs[0], (leftover.key or "").partition(EXTRA_MARK)
-            if is_extra or key in self.earlier:
-                self.earlier.setdefault(key, []).append(job.id)
-            if key in self.earlier and job.state == "completed":
-                first = self._first_paid.setdefault(key, job)
-                if first is not job:
-                    self._worker(first.worker).passed_before = self._worker(job.worker).passed_before = True
-            self._newest_earlier = max(self._newest_earlier, job.id)
-        self._run.checks.liars |= await caught_lying(self._run._session, leftovers)
+    def _keep_spare_for_checks(self) -> None:
+        """For each item a bond, a job in place of a lie and the check of that. And once, the jobs that prove a lie."""
+        work, rent = self._price
+        self._spare = Cost(dispute_bond(work, self._terms) + 2 * work, 2 * rent)
+        self._reserve = Cost(ANSWERS_TO_CONVICT * work, ANSWERS_TO_CONVICT * rent)
 
-    async def _take_over(self, item: JobItem) -> None:
-        """Give an item the extra jobs that earlier starts bought for it, once they are answered."""
-        session, budget = self._run._session, self._run._budget
-        ids = [id for id in self.earlier.pop(item.key, ()) if id != item.handle.id]
-        async for _, page in session.tracker.pages(ListJobs, ids):
-            item.handle._others += tuple(AsyncJob(session, record, page.position, item.payload) for record in page.jobs)
-        for job in item.handle._billed:
-            budget.take_over(item, job.record.idempotency_key)
-            await self._checkers.wait_for(job)
+    def _count_extra_job(self, item: JobItem) -> None:
+        self._require_going()
+        self._keep_spare_for_checks()
+        self._budget.take(item, self._price, "checking the results that have come")
 
-    # Holding
+    def _needs_earlier_jobs(self) -> bool:
+        return self._has_had_strangers or super()._needs_earlier_jobs()
 
-    def take(self, items: list[JobItem]) -> list[JobItem]:
-        """Keep the answered items that need a check, or that had one in an earlier start. Returns the others."""
-        me, earlier, passed_on = self._me, self.earlier, []
+    def _count_earlier(self, leftovers: list[Leftover]) -> None:
+        super()._count_earlier(leftovers)
+        self._earlier_checks.add(leftovers)
+
+    async def _prepare(self) -> None:
+        await super()._prepare()
+        self._liars |= await self._earlier_checks.compare(self._inquiry.same)
+
+    async def _post(self, items: list[JobItem]) -> None:
+        for item in items if self._earlier_checks.jobs else ():
+            # Its own job may have been closed since, as a lie. What was bought in its place must not be bought again.
+            if jobs := self._earlier_checks.jobs.get(item.key):
+                item.adopted = min(job.id for job in jobs)
+        await super()._post(items)
+
+    # The run's end
+
+    async def take(self, *, or_room: bool) -> list[AsyncJob] | None:
+        try:
+            done = await super().take(or_room=or_room)
+        except Exception as error:
+            # Whatever else ends the run, its caller has to hear of results that it must not use.
+            if self._wrong.corrections or self._wrong.unconfirmed:
+                raise self._wrong from error
+            raise
+        if done is None and (self._wrong.corrections or self._wrong.unconfirmed):
+            raise self._wrong
+        return done
+
+    def _is_over(self) -> bool:
+        return not self._rechecks and super()._is_over()
+
+    async def _unanswered(self) -> Iterable[int]:
+        return *await self._checkers.unanswered(), *await super()._unanswered()
+
+    async def _stop(self) -> None:
+        try:
+            await super()._stop()
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+
+    # Holding results
+
+    async def _review(self, items: list[JobItem]) -> None:
+        """Keep the items that need a check or another job. The others are reviewed as in any run."""
+        self._checkers.note_active({item.handle.record.worker for item in items if item.handle.record.result_hash})
+        earlier, replaced, plain, kept = self._earlier_checks.jobs, self._replaced, list[JobItem](), list[JobItem]()
         for item in items:
-            job = item.handle
-            if earlier and item.key in earlier:
+            job = item.handle.record
+            is_spoilt = job.state in FAILED and sole_cause_of(job) not in (None, self._me)
+            is_from_a_stranger = job.worker != self._me and job.state in ("submitted", "completed")
+            if is_spoilt or item.key in earlier or item.key in replaced:
                 self._replace_soon(item)
-            elif job.record.worker == me or not self._needs_check(item):
-                passed_on.append(item)
+            elif not is_from_a_stranger or item.handle.closed:
+                plain.append(item)
+            elif read_result(item.handle) is UNREADABLE:
+                (kept if await self._convict_if_replaceable(item.handle) else plain).append(item)
+            elif item.inherited and self._earlier_checks.has_released(job) and job.worker not in self._liars:
+                self._workers[job.worker or ""].released.append(job.id)
+                plain.append(item)
             else:
-                self._hold(item)
-        return passed_on
+                kept.append(item)
+        self._count_fetched(kept)
+        self._hold(kept)
+        await super()._review(plain)
 
-    def _needs_check(self, item: JobItem) -> bool:
-        job = item.handle
-        if job.state not in ("submitted", "completed") or job.closed or read_result(job) is UNREADABLE:
-            return False
-        if self._was_released(job):
-            self._worker(job.worker).released.append(job.id)
-            return False
-        return True
+    def _hold(self, items: list[JobItem]) -> None:
+        for item in items:
+            worker = self._workers[item.handle.record.worker or ""]
+            if not worker.held:
+                worker.held_since = time.monotonic()
+            worker.held.append(item)
 
-    def _was_released(self, job: AsyncJob) -> bool:
-        """Whether an earlier start paid for it. Where its worker was never checked, the review may just have ended."""
-        is_trusted = self._worker(job.worker).passed_before and job.worker not in self._run.checks.liars
-        return is_trusted and job.id <= self._newest_earlier and job.state == "completed"
+    def _progressed(self) -> None:
+        super()._progressed()
+        self._posted()
 
-    def _hold(self, item: JobItem) -> None:
-        worker = self._worker(item.handle.worker)
-        if not worker.held:
-            worker.held_since = time.monotonic()
-        worker.held.append(item)
-
-    def advance(self) -> None:
-        """Begin a round for each account that has enough results, or whose results have waited long enough."""
-        for worker in self._workers.values() if self._run._abort is None else ():
+    def _posted(self) -> None:
+        for address, worker in self._workers.items() if self._abort is None else ():
             if worker.held and not worker.is_being_checked:
                 worker.is_being_checked = True
-                self._run._background.start(self._check(worker))
+                self._background.start(self._check(address, worker))
 
-    def stop(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
-    async def _check(self, worker: _Worker) -> None:
+    async def _check(self, address: str, worker: _Worker) -> None:
         try:
-            while worker.held and self._run._abort is None and await self._round(worker):
-                self._run._progressed()
+            while worker.held and self._abort is None and await self._round(address, worker):
+                self._progressed()
         finally:
             worker.is_being_checked = False
         if worker.held and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(1, self._tick)
+            self._timer = asyncio.get_running_loop().call_later(1, self._look_again)
 
-    def _tick(self) -> None:
+    def _look_again(self) -> None:
         self._timer = None
-        self.advance()
+        self._posted()
 
-    async def _round(self, worker: _Worker) -> bool:
+    async def _round(self, address: str, worker: _Worker) -> bool:
         """False if the results have to wait for more."""
-        if worker.address in self._run.checks.liars:
+        if address in self._liars:
             while worker.held:
                 self._replace_soon(worker.held.popleft())
             return True
-        if await self._checkers.takers({worker.address}):
+        if await self._checkers.takers({address}):
             lots = self._draw(worker)
         else:
-            lots = [Lot(list(worker.held), None)]
+            lots = [Lot(list(worker.held), None, is_uncheckable=True)]
             worker.held.clear()
-            self._run.checks.note_unchecked(worker.address, len(lots[0].results))
-        samples = [lot.sample for lot in lots if lot.sample is not None]
-        await asyncio.gather(*[self._run._background.start(self._inquire(sample)) for sample in samples])
-        passed = []
-        for results, sample in lots:
-            if sample is None or sample.handle.checked:
-                worker.passed += sample is not None
-                passed += results
+        await self._at_once(self._inquire(lot.sample) for lot in lots if lot.sample is not None)
+        released = []
+        for lot in lots:
+            if lot.sample is None or lot.sample.handle.checked:
+                released += worker.release(lot)
             else:
-                # A liar answers even what nobody else can, so the lot waits behind the rest for another sample.
-                worker.tried.add(sample)
-                worker.held += results
-        worker.tried.difference_update(passed)
-        await self._release(passed)
+                worker.try_again(lot)
+            if lot.is_uncheckable:
+                self.checks.note_unchecked(address, len(lot.results))
+        await self._release(released)
         return bool(lots)
 
     def _draw(self, worker: _Worker) -> list[Lot[JobItem]]:
-        job, run = worker.held[0].handle.record, self._run
+        job = worker.held[0].handle.record
         # No lot can fill while the run waits for these very results.
-        is_stalled = run._is_idle and not self._being_replaced
+        is_stalled = not (self._open or self._posting or self._to_review or self._being_replaced)
+        is_last = is_stalled and self._input_ended and not self._unposted
         is_overdue = time.monotonic() - worker.held_since > min(_LONGEST_HOLD_S, job.review_ms / 4000)
-        size = lot_size_for(run._order.verify, job.slash, job.reward)
-        lots = worker.draw(size, flush=is_stalled or is_overdue, is_last=is_stalled and run._has_posted_all)
-        if lots:
+        size = lot_size_for(self._order.verify, job.slash, job.reward)
+        if lots := worker.draw(size, flush=is_stalled or is_overdue, is_last=is_last):
             worker.held_since = time.monotonic()
-        for at, (results, sample) in enumerate(lots):
-            if sample in worker.tried:
-                untried = [item for item in results if item not in worker.tried]
-                lots[at] = Lot(results, chance.choice(untried) if untried else None)
         return lots
 
-    # Checking one item
+    async def _at_once(self, steps: Iterable[Coroutine[Any, Any, None]]) -> None:
+        await asyncio.gather(*map(self._background.start, steps))
 
-    async def _answers(self, item: JobItem) -> dict[AsyncJob, Answer]:
-        """The readable results of an item's jobs, without those of liars and those in dispute."""
-        answers = {}
-        for job in item.handle._billed:
-            may_be_true = job.state in ("submitted", "completed") and job.worker not in self._run.checks.liars
-            if may_be_true and (value := await _result_of(job)) is not UNREADABLE:
-                answers[job] = Answer(job.worker or "", value)
-        return answers
+    async def _release(self, items: list[JobItem]) -> None:
+        """Pay for the results, and for each extra job that agrees with its item's. Dispute the others."""
+        verdicts: list[Verdict] = []
+        for item in (items := self._hold_back_liars(items)):
+            verdicts.append((item, item.handle, None))
+            for job in item.handle._others:
+                if job.state == "submitted":
+                    verdicts.append((item, job, await self._inquiry.complaint(job, item.handle)))
+                job._result = None
+        await self._send_verdicts(verdicts)
+        # A worker may have been caught while its results were being paid for.
+        for item in (items := self._hold_back_liars(items)):
+            if (record := item.handle.record).state not in FAILED:
+                self._workers[record.worker or ""].released.append(record.id)
+        self._conclude(items)
+
+    def _hold_back_liars(self, items: list[JobItem]) -> list[JobItem]:
+        lies = {item for item in items if item.handle.record.worker in self._liars and item.handle.state not in FAILED}
+        self._hold([item for item in items if item in lies])
+        return [item for item in items if item not in lies]
+
+    # Liars
 
     async def _inquire(self, item: JobItem) -> None:
-        """Buy answers until they prove something. If the item's result is right, it is marked as checked."""
-        while item.handle in (answers := await self._answers(item)):
-            match judge(list(answers.values()), self._same, self._me):
-                case Agreed(None):
-                    item.handle._passed = True
-                    return
-                case Agreed(str(liar)):
-                    await self._convict(liar, answers)
-                case AskAnother(but_not, workers_differ):
-                    unreadable = {job.worker or "" for job in item.handle._others if job not in answers}
-                    if not await self._buy_check(item, but_not | unreadable - {self._me, ""}):
-                        if workers_differ:
-                            raise self._disagreement(answers)
-                        return
-                case _:
-                    raise self._disagreement(answers)
+        while lie := await self._inquiry.find_lie(item):
+            await self._convict(lie)
+        await self._block_spoilers([job.record for job in item.handle._others])
 
-    async def _buy_check(self, item: JobItem, but_not: set[str]) -> bool:
-        """False if nobody is there to answer, or nobody did."""
-        if not await self._checkers.takers(but_not):
-            return False
-        return (await self._buy(item, but_not, is_check=True)).state not in FAILED
+    async def _convict_if_replaceable(self, unreadable: AsyncJob) -> bool:
+        """An unreadable result needs no second answer to be a lie. With no other worker, it is only disputed."""
+        if is_replaceable := bool(await self._checkers.takers({unreadable.worker or ""})):
+            await self._convict(unreadable)
+        return is_replaceable
 
-    async def _buy(self, item: JobItem, but_not: set[str], *, is_check: bool) -> AsyncJob:
-        run = self._run
-        run._require_going()
-        run._keep_spare(for_checks=True)
-        run._budget.take(item, run._price, "checking the results that have come")
-        # In a named run a later start finds the job by its item's key. The item's newest job makes the rest unique.
-        key = f"{item.key}{EXTRA_MARK}{max(job.id for job in item.handle._billed)}{'' if is_check else 'r'}"
-        job = await self._checkers.post(item.payload, item.key and key, but_not, is_check=is_check)
-        item.handle._others += (job,)
-        await self._checkers.wait_for(job)
-        run.checks.cost += job.record.reward * (job.state not in FAILED)
-        return job
-
-    def _disagreement(self, answers: dict[AsyncJob, Answer]) -> Disagreement:
-        shown = [f"  job {job.id}, by {short(one.worker)}: {_brief.repr(one.value)}" for job, one in answers.items()]
-        if self._same.error is not None:
-            shown.append(f"Comparing them raised {self._same.error!r}.")
-        return Disagreement(shown, {job.id: answer.value for job, answer in answers.items()})
-
-    async def _convict(self, liar: str, answers: dict[AsyncJob, Answer]) -> None:
-        if liar in self._run.checks.liars:
+    async def _convict(self, lie: AsyncJob) -> None:
+        if (liar := lie.worker or "") in self._liars:
             return
-        run, worker = self._run, self._worker(liar)
-        self._run.checks.liars.add(liar)
-        lie = next(job.id for job, answer in answers.items() if answer.worker == liar)
-        log.warning("%s lied in job %d. It is blocked, and its results in this run are redone.", liar, lie)
-        recalled = run._recall(liar)
-        for item in recalled:
-            self._hold(item)
-        if run._budget.rent_returns:
-            # A run with a sink has closed those jobs, and it is for the sink to have them done again.
-            handed_back = []
-        else:
-            handed_back = sorted(set(worker.released) - {item.handle.id for item in recalled})
-        run._wrong_results.unconfirmed.update(handed_back)
-        # This keeps the run from ending before they are redone.
-        run._held += 1
-        await run._block(liar)
-        self.advance()
-        run._background.start(self._recheck(liar, handed_back))
+        self._liars.add(liar)
+        log.warning("%s lied in job %d. It is blocked, and its results in this run are redone.", liar, lie.id)
+        self._hold(recalled := self._recall(liar))
+        # A run with a sink has closed what it handed back, and it is for the sink to have that done again.
+        if not self._budget.rent_returns:
+            handed_back = sorted(set(self._workers[liar].released) - {item.handle.id for item in recalled})
+            self._wrong.unconfirmed.update(handed_back)
+            self._rechecks += 1
+            self._background.start(self._recheck(handed_back))
+        await self._block(liar)
+        self._progressed()
 
-    # Replacing a result
+    def _recall(self, worker: str) -> list[JobItem]:
+        """Take back the items with a result by `worker` that are done, and have not been handed back yet."""
+        done = [item for item in self._line if item.done]
+        recalled = [item for item in done if item.handle.worker == worker and item.handle.state == "completed"]
+        for item in recalled:
+            _, *cost = item.handle._bill(self._terms)
+            item.done, item.cost, item.handle._passed = False, Cost(*cost), None
+        if not self._ordered:
+            self._line = deque(item for item in self._line if item.done)
+        self._unfinished += len(recalled)
+        self._unclosed -= len(recalled) * self._budget.rent_returns
+        return recalled
 
     def _replace_soon(self, item: JobItem) -> None:
         self._being_replaced += 1
-        self._run._background.start(self._replace(item))
+        self._background.start(self._replace(item))
 
     async def _replace(self, item: JobItem) -> None:
         """Give an item the first result that may be true, buying one if need be."""
         await self._take_over(item)
-        while not (answers := await self._answers(item)):
-            job = await self._buy(item, _delivered_by(item) - {self._me}, is_check=False)
-            if job.state in FAILED:
-                _put_first(item, job)
+        while not (answers := await self._inquiry.answers(item)):
+            if all(job.record.result_hash is None for job in item.handle._billed):
+                # Nobody lied. One account has used up every attempt, so the others get a turn if they are there.
+                if await self._inquiry.ask_another(item, set(item.handle.record.failed_by)) is None:
+                    break
+            elif (job := await self._inquiry.redo(item)).state in FAILED:
+                put_first(item, job)
                 break
         else:
-            _put_first(item, min(answers, key=lambda job: job.id))
+            put_first(item, min(answers, key=lambda job: job.id))
         if len(answers) > 1:
             await self._inquire(item)
         self._being_replaced -= 1
         job = item.handle
-        if not answers or job.checked or job.worker == self._me or self._was_released(job):
+        await self._block_spoilers([one.record for one in job._billed], job.worker if answers else None)
+        if item.key is not None and item.given is not None:
+            self._replaced[item.key] = [one.record for one in job._billed]
+        if not answers or job.checked or job.worker == self._me or self._earlier_checks.has_released(job.record):
             await self._release([item])
         else:
-            self._hold(item)
-        self._run._progressed()
+            self._hold([item])
+        self._progressed()
 
-    async def _recheck(self, liar: str, ids: list[int]) -> None:
+    async def _take_over(self, item: JobItem) -> None:
+        """Give an item the extra jobs that were bought for its key before, once they are answered."""
+        jobs = self._earlier_checks.jobs.pop(item.key, None) or self._replaced.get(item.key, [])
+        ids = [job.id for job in jobs if job.id not in {one.id for one in item.handle._billed}]
+        async for _, page in self._session.tracker.pages(ListJobs, ids):
+            item.handle._others += tuple(AsyncJob(self._session, job, page.position, item.payload) for job in page.jobs)
+        for job in item.handle._billed:
+            self._budget.take_over(item, job.record.idempotency_key)
+            await self._checkers.wait_for(job)
+
+    async def _recheck(self, ids: list[int]) -> None:
         """Redo what a liar got through before it was caught. The run then ends by naming the wrong results."""
         for start in range(0, len(ids), _RECHECKS_AT_ONCE):
-            part = ids[start : start + _RECHECKS_AT_ONCE]
-            page = await self._run._session.connection.read(ListJobs(ids=tuple(part)))
-            jobs = [AsyncJob(self._run._session, record, page.position) for record in page.jobs]
-            await asyncio.gather(*[self._run._background.start(self._recheck_one(liar, job)) for job in jobs])
-        self._run._held -= 1
-        self._run._progressed()
+            page = await self._session.connection.read(ListJobs(ids=tuple(ids[start : start + _RECHECKS_AT_ONCE])))
+            await self._at_once(self._recheck_one(AsyncJob(self._session, job, page.position)) for job in page.jobs)
+        self._rechecks -= 1
+        self._progressed()
 
-    async def _recheck_one(self, liar: str, old: AsyncJob) -> None:
+    async def _recheck_one(self, old: AsyncJob) -> None:
         await old._load("payloads", lambda: old._payload is not UNREAD)
         key = old.record.idempotency_key
         item = Item(0, old.payload, b"", 0, None, key and key.partition(EXTRA_MARK)[0], old)
-        new = await self._buy(item, {liar}, is_check=False)
-        if new.state in FAILED or (right := await _result_of(new)) is UNREADABLE:
+        new = await self._inquiry.redo(item)
+        if new.state in FAILED or (right := await result_of(new)) is UNREADABLE:
             return
-        await self._run._send_verdicts([(item, new, None)])
-        if not self._same(right, await _result_of(old)):
-            self._run._wrong_results.corrections[old.id] = right
-        self._run._wrong_results.unconfirmed.discard(old.id)
-
-    # Releasing
-
-    async def _release(self, items: list[JobItem]) -> None:
-        """Pay for the results, and for each extra job that agrees with its item's. Dispute the others."""
-        liars, verdicts = self._run.checks.liars, list[tuple[JobItem, AsyncJob, str | None]]()
-        for item in [item for item in items if not _is_by(item, liars)]:
-            verdicts.append((item, item.handle, None))
-            for job in item.handle._others:
-                if job.state == "submitted":
-                    verdicts.append((item, job, await self._complaint(job, item.handle)))
-        await self._run._send_verdicts(verdicts)
-        # A worker may have been caught while its results were being paid for.
-        for item in (caught := [item for item in items if _is_by(item, liars)]):
-            self._hold(item)
-        trusted = [item for item in items if not _is_by(item, liars)] if caught else items
-        for job in [item.handle for item in trusted]:
-            if job.state not in FAILED and job.worker != self._me:
-                self._worker(job.worker).released.append(job.id)
-            for other in job._others:
-                other._result = None
-        self._run._conclude(trusted)
-
-    async def _complaint(self, job: AsyncJob, trusted: AsyncJob) -> str | None:
-        if (value := await _result_of(job)) is UNREADABLE:
-            return UNREADABLE
-        caught = "Its worker was caught giving a false result in this run."
-        if trusted.state in FAILED:
-            is_liar = job.worker in self._run.checks.liars
-            return f"{caught} No other worker could do this payload: see job {trusted.id}." if is_liar else None
-        if self._same(right := await _result_of(trusted), value):
-            trusted._passed = True
-            return None
-        return f"{caught} For the same payload, job {trusted.id} by {trusted.worker} gave {_brief.repr(right)[:1000]}"
-
-
-async def _result_of(job: AsyncJob) -> Any:
-    await job._load("results", lambda: job._result is not None)
-    return read_result(job)
-
-
-def _is_by(item: JobItem, liars: set[str]) -> bool:
-    return item.handle.worker in liars and item.handle.state not in FAILED
-
-
-def _delivered_by(item: JobItem) -> set[str]:
-    return {job.worker or "" for job in item.handle._billed if job.record.result_hash is not None}
-
-
-def _put_first(item: JobItem, job: AsyncJob) -> None:
-    """Make `job` the one that is handed back for the item."""
-    others = tuple(other for other in item.handle._billed if other is not job)
-    item.handle._others, item.handle._passed = (), None
-    item.handle, job._others, job.key = job, others, item.given
-    # Its result is not counted against the window's memory, and may have to be read again.
-    item.dropped = True
+        put_first(item, new)
+        if not self._inquiry.same(right, await result_of(old)):
+            # One stranger's word is not enough to correct a result.
+            await self._inquire(item)
+            if new.worker in self._liars:
+                return
+            self._wrong.corrections[old.id] = right
+        self._wrong.unconfirmed.discard(old.id)
+        bought = [job for job in new._billed if job is not old]
+        due = [job for job in bought if job.state == "submitted"]
+        await self._send_verdicts([(item, job, await self._inquiry.complaint(job, new)) for job in due])
+        if key is None:
+            # No handle leads to these. A named run keeps them, to yield them when it is started again.
+            await self._session.outbox.send_all([CloseJob(job.id) for job in bought])
