@@ -240,7 +240,7 @@ def _print_report(run: "FileRun", token: Token) -> None:
     for path in output.rescued:
         say(f"The results that were paid for have been written again, to {path}")
     if left:
-        held, rent = sum(one.bill.cost - one.bill.spent for one in left), sum(one.bill.rent for one in left)
+        held, rent = sum(one.cost.work - one.spent for one in left), sum(one.cost.rent for one in left)
         say(
             f"Still in the market: {counted(len(left), run.order.noun)}, holding {show(held)} of rewards and "
             f"{show(rent)} of rent."

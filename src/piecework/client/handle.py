@@ -10,7 +10,7 @@ from piecework.client.errors import ResultTimeout
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
 from piecework.protocol.attachments import Role, unpack
-from piecework.protocol.costs import Bill, bill_for
+from piecework.protocol.costs import Cost, total_cost
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Moment
 from piecework.protocol.instructions import Instruction
@@ -44,21 +44,21 @@ def deadline_in(timeout: Seconds | None) -> Deadline | None:
 
 
 class Handle(Tracked, Generic[RecordT]):
-    __slots__ = ("_payload", "_position", "_session", "_waiters", "closed", "id", "key", "record")
+    # A run makes a handle for every job, so what most never change is a default of the class.
 
     noun: ClassVar[str]
+    # In a `map`, the key of its item, if that was `Keyed`.
+    key: str | None = None
+    closed = False
+    _waiters: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(self, session: Session, record: RecordT, position: int, payload: Any = UNREAD) -> None:
         self._session = session
         self.id = record.id
-        # In a `map`, the key of its item, if that was `Keyed`.
-        self.key: str | None = None
         # The market's record as last seen, in base units. Once the handle is `closed`, the last.
         self.record: RecordT = record
-        self.closed = False
         self._position = position
         self._payload = payload
-        self._waiters: tuple[asyncio.Future[None], ...] = ()
 
     def __repr__(self) -> str:
         return f"<{self.noun} {self.id} {self.record.kind} {'closed' if self.closed else self.record.state}>"
@@ -108,8 +108,8 @@ class Handle(Tracked, Generic[RecordT]):
         """Every job that was paid for to get its outcome."""
         return self._jobs_seen
 
-    def _bill(self, terms: Terms) -> Bill:
-        return bill_for(self.record, [job.record for job in self._billed], terms)
+    def _cost(self, terms: Terms) -> Cost:
+        return total_cost(self.record, [job.record for job in self._billed], terms)
 
     async def _do(self, instruction: Instruction, attachment: bytes | None = None) -> None:
         attachments = [attachment] if attachment else []

@@ -29,22 +29,18 @@ _OVERTAKEN: Final = ("wrong_state", "too_late", "not_found")
 
 
 class AsyncJob(Handle[Job]):
-    __slots__ = ("_others", "_passed", "_result", "_verified", "error")
-
     is_task = False
     noun = "job"
 
-    def __init__(self, session: Session, record: Job, position: int, payload: Any = UNREAD) -> None:
-        Handle.__init__(self, session, record, position, payload)
-        self._result: bytes | None = None
-        # The hash that `_result` has been checked against.
-        self._verified: bytes | None = None
-        # The other jobs that a run bought for the same payload: checks, and results that this one replaces.
-        self._others: tuple[AsyncJob, ...] = ()
-        # What a run's `check` said of the result, if it has one.
-        self._passed: bool | None = None
-        # Why a worker last gave the job back.
-        self.error: str | None = None
+    # Why a worker last gave the job back.
+    error: str | None = None
+    _result: bytes | None = None
+    # The hash that `_result` has been checked against.
+    _verified: bytes | None = None
+    # The other jobs that a run bought for the same payload: checks, and results that this one replaces.
+    _others: "tuple[AsyncJob, ...]" = ()
+    # What a run's `check`, or its spot check, said of the result.
+    _passed: bool | None = None
 
     @property
     def state(self) -> JobState:
@@ -105,7 +101,7 @@ class AsyncJob(Handle[Job]):
     def _take_answer(self, page: Records) -> None:
         if self._result is None:
             self._result, self._verified = page.results.get(self.id), None
-        if self.id in page.errors:
+        if page.errors and self.id in page.errors:
             self.error = page.errors[self.id][HEADER_BYTES:].decode(errors="replace")
 
     @property

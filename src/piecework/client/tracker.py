@@ -22,8 +22,6 @@ _REPLAY_ENTRIES: Final = 1000
 class Tracked(ABC):
     """A handle on a job or a task."""
 
-    __slots__ = ()
-
     is_task: ClassVar[bool]
     id: int
     # The position at which its record was last known to be current.

@@ -21,9 +21,9 @@ from piecework.files.output import Output, Printed
 from piecework.files.row_index import RowIndex
 from piecework.files.run_note import RunNote, ensure_note, read_note
 from piecework.local.home import private_folder
-from piecework.protocol.costs import Cost
+from piecework.protocol.costs import cost_of
 from piecework.protocol.errors import Refused
-from piecework.protocol.records import Task
+from piecework.protocol.records import Task, Terms
 from piecework.protocol.units import show_duration
 
 # A file, a folder if the input is one, or a function that prints lines.
@@ -34,7 +34,7 @@ class FileRun:
     """One start of `piecework map`. Nothing is paid for or written before `go`."""
 
     def __init__(
-        self, market: AsyncMarket, order: Order, price: Cost, output: Output, note: RunNote, limit: int | None
+        self, market: AsyncMarket, order: Order, terms: Terms, output: Output, note: RunNote, limit: int | None
     ) -> None:
         self.order, self.output = order, output
         self._token, self._note = market.token, note
@@ -43,7 +43,7 @@ class FileRun:
         self._posted: dict[str | None, tuple[int, bytes]] = {}
         self._distrusted: list[int] | None = None
         self.engine = DurableRun(market, order, self, note.name, note.after, limit)
-        self.price = price
+        self._terms, self.price = terms, order.price(terms)
         self.rows, self.done, self.failed = output.index.rows, output.index.count(done=True), 0
         self.first_error: str | None = None
 
@@ -70,7 +70,7 @@ class FileRun:
                 newest = max([record.id for record in page.tasks or page.jobs], default=0)
                 note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.address)
             output.load()
-            yield cls(market, order, order.price(terms), output, note, limit)
+            yield cls(market, order, terms, output, note, limit)
 
     async def go(self, most: int, window: int | None) -> None:
         output = self.output
@@ -107,9 +107,9 @@ class FileRun:
 
     async def store(self, finished: Sequence[Finished]) -> set[int]:
         rows, origin = [], self.output.origin
-        for work, bill in finished:
+        for work in finished:
             n, input = self._posted.pop(work.key)
-            rows.append((n, line_for(work, Raw(input), f"{origin}.{work.key}", self._to_text(bill.cost))))
+            rows.append((n, line_for(work, Raw(input), f"{origin}.{work.key}", self._cost_text(work))))
         await self.output.record(rows)
         failures = [(n, line) for n, line in rows if not line.is_done]
         self.done += len(rows) - len(failures)
@@ -121,13 +121,16 @@ class FileRun:
 
     async def store_unasked(self, finished: Sequence[Finished]) -> set[int]:
         output, lines = self.output, []
-        for work, bill in finished:
+        for work in finished:
             input = Raw(msgspec.json.encode(None if isinstance(work.payload, bytes) else work.payload))
             key = f"{output.origin}.{output.index.spare_key(row_key(work.payload))}"
-            lines.append(inline(line_for(work, input, key, self._to_text(bill.cost))))
+            lines.append(inline(line_for(work, input, key, self._cost_text(work))))
         output.keep_aside(list(map(encode_json, lines)))
         output.set_aside += len(lines)
         return {line.id for line in lines if not line.is_undecided}
+
+    def _cost_text(self, work: Finished) -> str:
+        return self._to_text(sum([cost_of(job.record, self._terms) for job in work._billed]))
 
     def distrust(self, workers: Collection[str]) -> int:
         rows = self.output.distrust(workers)

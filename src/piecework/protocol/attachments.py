@@ -27,6 +27,9 @@ _SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
 _TYPES: Final = {b"j", b"t", b"b"}
 _type_of = itemgetter(slice(SALT_BYTES, HEADER_BYTES))
 
+_BINARY: Final = (bytes, bytearray, memoryview)
+_ALWAYS_EXACT: Final = (type(None), bool, int)
+
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 _SCAN_BYTES: Final = 32 * 1024
@@ -63,19 +66,22 @@ def pack_with_copy(
     salt = salt or os.urandom(SALT_BYTES)
     try:
         if isinstance(value, str):
-            return _within_limits(salt + b"t" + value.encode()), value
-        if isinstance(value, (bytes, bytearray, memoryview)):
-            return _within_limits(salt + b"b" + value), bytes(value)
-        body = json_values.encode(value)
-        attachment = _within_limits(salt + b"j" + body)
-        arriving = json_values.decode(body)
-        if sort_keys:
-            attachment = salt + b"j" + json_values.encode_sorted(arriving)
-        if arriving == value:
-            return attachment, arriving
-        # Some changes are harmless, such as a tuple that becomes a list.
-        json_values.require_sendable(value)
-        return attachment, copy(value)
+            attachment = salt + b"t" + value.encode()
+        elif isinstance(value, _BINARY):
+            attachment, value = salt + b"b" + value, bytes(value)
+        else:
+            attachment = salt + b"j" + (body := json_values.encode(value))
+            if type(value) not in _ALWAYS_EXACT:
+                _within_limits(attachment)
+                arriving = json_values.decode(body)
+                if arriving != value:
+                    # Some changes are harmless, such as a tuple that becomes a list.
+                    json_values.require_sendable(value)
+                    value = copy(value)
+                else:
+                    value = arriving
+                return (salt + b"j" + json_values.encode_sorted(arriving) if sort_keys else attachment), value
+        return (attachment if len(attachment) <= _SURELY_WITHIN_LIMITS else _within_limits(attachment)), value
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise Refused("invalid", f"this {type(value).__name__} cannot be sent as JSON: {error}.") from None
 

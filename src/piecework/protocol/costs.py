@@ -13,17 +13,6 @@ class Cost(NamedTuple):
     rent: int
 
 
-class Bill(NamedTuple):
-    """Where a job or a task stands.
-
-    `spent` has been paid or is in dispute, and `cost` adds the rewards that are still in escrow.
-    """
-
-    spent: int
-    cost: int
-    rent: int
-
-
 def share(amount: int, bps: int) -> int:
     return amount * bps // 10_000
 
@@ -54,6 +43,11 @@ def most_for_task(price: int, seats: int, rounds: int, terms: Terms) -> Cost:
     return Cost(seats * price + (seats - 1) * dispute_bond(price, terms), (1 + seats * rounds) * terms.job_rent)
 
 
+def spent_on(job: Job, terms: Terms) -> int:
+    """The part of its cost that is no longer in escrow for a worker to earn."""
+    return 0 if job.state in ("open", "claimed", "submitted") else cost_of(job, terms)
+
+
 def cost_of(job: Job, terms: Terms) -> int:
     """What a job has taken from its creator's wallet, without its rent. A dispute that is still open counts as lost."""
     if job.state not in ("expired", "cancelled"):
@@ -64,16 +58,13 @@ def cost_of(job: Job, terms: Terms) -> int:
     return 0
 
 
-def bill_for(record: Job | Task, jobs: Sequence[Job], terms: Terms) -> Bill:
+def total_cost(record: Job | Task, jobs: Sequence[Job], terms: Terms) -> Cost:
     """`jobs` is the job itself with its checks, or the task's jobs."""
-    spent, escrowed, rents = 0, list[int](), 0
+    rents = work = 0
     if isinstance(record, Task):
         # The escrow for a round's seats covers the jobs of its bids, which are open.
-        escrowed = [record.price] * record.seats * (record.state == "accepting_bids")
-        jobs, rents = [job for job in jobs if job.state != "open"], 1 + len(escrowed)
+        seats, jobs = record.seats * (record.state == "accepting_bids"), [job for job in jobs if job.state != "open"]
+        work, rents = seats * record.price, 1 + seats
     for job in jobs:
-        if job.state in ("open", "claimed", "submitted"):
-            escrowed.append(job.reward)
-        else:
-            spent += cost_of(job, terms)
-    return Bill(spent, spent + sum(escrowed), (rents + len(jobs)) * terms.job_rent)
+        work += cost_of(job, terms)
+    return Cost(work, (rents + len(jobs)) * terms.job_rent)

@@ -1,7 +1,10 @@
 """How many of a run's items there is money for."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from piecework.client.errors import BudgetExceeded
@@ -9,6 +12,8 @@ from piecework.client.map.items import Item
 from piecework.client.map.recovery import Leftover
 from piecework.protocol.costs import Cost
 from piecework.protocol.units import Token
+
+_key, _cost = attrgetter("key"), attrgetter("cost")
 
 
 class _Earlier(NamedTuple):
@@ -49,11 +54,10 @@ class Budget:
     def count_leftovers(self, leftovers: Iterable[Leftover]) -> None:
         """Count what earlier starts have in the market, before any of their items is reached."""
         for leftover in leftovers:
-            bill = leftover.bill
-            self._add(bill.cost, bill.rent)
+            self._add(*leftover.cost)
             # What a failure has cost stays spent when its item is bought again.
-            work = 0 if leftover.has_failed else bill.cost
-            self._earlier[leftover.key] = _Earlier(leftover.id * leftover.goes_on, work, bill.rent)
+            work = 0 if leftover.has_failed else leftover.cost.work
+            self._earlier[leftover.key] = _Earlier(leftover.id * leftover.goes_on, work, leftover.cost.rent)
 
     def admit(self, items: Sequence[Item[Any]], price: Cost, spare: Cost, kept: Cost) -> int:
         """How many items at the front can be started, with `spare` left over for each of them, and `kept` besides.
@@ -65,19 +69,19 @@ class Budget:
             return len(items)
         in_limit = self._left() - self._counted(*kept)
         in_funds = self._funds - self._work - self._rent - sum(kept)
-        for count, item in enumerate(items):
-            work, rent = price
-            if earlier := self._earlier.get(item.key):
-                work, rent = max(0, work - earlier.work), max(0, rent - earlier.rent)
-            work, rent = work + spare.work, rent + spare.rent
-            if (counted := self._counted(work, rent)) <= in_limit and work + rent <= in_funds:
-                in_limit -= counted
-                in_funds -= work + rent
-            elif earlier and earlier.id:
-                item.adopted = earlier.id
-            elif not item.adopted:
-                return count
-        return len(items)
+        count = 0
+        for earlier, alike in groupby(map(self._earlier.get, map(_key, items))):
+            work, rent = (max(0, price.work - earlier.work), max(0, price.rent - earlier.rent)) if earlier else price
+            counted, total = self._counted(work + spare.work, rent + spare.rent), work + rent + sum(spare)
+            end = count + len(list(alike))
+            affordable = int(max(0, min(end - count, _times(in_limit, counted), _times(in_funds, total))))
+            in_limit, in_funds = in_limit - affordable * counted, in_funds - affordable * total
+            for at in range(count + affordable, end):
+                items[at].adopted = items[at].adopted or (earlier.id if earlier else 0)
+                if not items[at].adopted:
+                    return at
+            count = end
+        return count
 
     def require_room(self, cost: Cost, purpose: str) -> None:
         if self.limit is not None and (needed := self._counted(*cost)) > self._left():
@@ -125,5 +129,11 @@ class Budget:
         return inf if self.limit is None else self.limit - self._counted(self._work, self._rent)
 
 
+def _times(money: float, price: int) -> float:
+    """How often `money` pays `price`."""
+    return inf if money == inf or (not price and money >= 0) else money // (price or 1)
+
+
 def _total(items: Sequence[Item[Any]]) -> Cost:
-    return Cost(sum([item.cost.work for item in items]), sum([item.cost.rent for item in items]))
+    costs = Counter(map(_cost, items)).items()
+    return Cost(sum(cost.work * count for cost, count in costs), sum(cost.rent * count for cost, count in costs))

@@ -1,6 +1,6 @@
 """A named run that hands each outcome to a sink, and closes its job or task once the sink has made it safe."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Protocol
@@ -16,13 +16,13 @@ from piecework.client.map.recovery import Leftover, Recovery, blocked_among
 from piecework.client.map.run import WINDOW
 from piecework.client.market import AsyncMarket
 from piecework.client.task import AsyncTask
-from piecework.protocol.costs import Bill, bill_for
+from piecework.protocol.costs import spent_on
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListWorkers
-from piecework.protocol.records import Terms
+from piecework.protocol.records import Job, Terms
 
-Finished = tuple[AsyncJob | AsyncTask, Bill]
+Finished = AsyncJob | AsyncTask
 Encode = Callable[[Any], Item[Any]]
 Store = Callable[[Sequence[Finished]], Awaitable[set[int]]]
 
@@ -77,7 +77,7 @@ class DurableRun:
         self._recovery = Recovery(market.session, order, name, after)
         self._intake: Intake[Any] | None = None
         self._is_interrupted = False
-        # What this start has paid, and how much of each job or task in the market is counted or was paid before.
+        # What this start has paid, and how much of each job in the market is counted or was paid before.
         self.spent = 0
         self._counted: dict[int, int] = {}
         # Handed to the sink and not closed: those that it called final, and the others.
@@ -98,7 +98,7 @@ class DurableRun:
         left = inf if self._limit is None else max(0, self._limit - self._sink.paid(()))
         work, most = items * order.price(self._terms).work, order.most(items, self._terms)
         # This start also pays for what earlier ones left with workers, even if the input no longer has it.
-        most += sum(leftover.bill.cost - leftover.bill.spent for leftover in self.leftovers if not leftover.is_unbegun)
+        most += sum(leftover.cost.work - leftover.spent for leftover in self.leftovers if not leftover.is_unbegun)
         listed = (await session.connection.read(ListWorkers(order.queue, limit=MAX_PAGE))).workers
         checks = order.expected_checks(items, self._terms, [one for one in listed if one.registered], session.address)
         return Quote(int(min(work, left)), checks, int(min(most, left)), left < most)
@@ -106,7 +106,7 @@ class DurableRun:
     async def require_funds(self, quote: Quote) -> None:
         """Money that earlier starts have in the market either comes back or has bought a result, so it counts."""
         found, saved = self.leftovers, self._sink.saved(self.leftovers)
-        escrowed = sum(one.bill.rent + one.bill.cost * (one.id not in saved and not one.has_failed) for one in found)
+        escrowed = sum(one.cost.rent + one.cost.work * (one.id not in saved and not one.has_failed) for one in found)
         funds, rent, show = (
             await self._wallet() + escrowed,
             self._order.price(self._terms).rent,
@@ -140,7 +140,7 @@ class DurableRun:
         It spends no more than `most`, from the quote. `items` gives those that the sink lacks.
         """
         self._window = window or WINDOW
-        self._counted = {leftover.id: leftover.bill.spent for leftover in self.leftovers}
+        self._counted = {job.id: spent_on(job, self._terms) for leftover in self.leftovers for job in leftover.jobs}
         if isinstance(self._order, JobOrder) and self._order.verify:
             # A start that was killed may have caught a liar, and not told the sink. Clearing closes the evidence.
             disputed = {job.worker or "" for leftover in self.leftovers for job in leftover.jobs if job.contested}
@@ -153,7 +153,7 @@ class DurableRun:
         saved = self._sink.saved(self.leftovers)
         unsaved = [leftover for leftover in self.leftovers if leftover.id not in saved]
         budget.count_paid(paid := self._sink.paid({leftover.id for leftover in unsaved}))
-        self._allow(paid + sum(leftover.bill.spent for leftover in unsaved))
+        self._allow(paid + sum(leftover.spent for leftover in unsaved))
         encode = Encoder(self._market.session, self._order.kind, self._name).encode
         try:
             await self._buy(items, encode, unsaved)
@@ -199,7 +199,7 @@ class DurableRun:
                 async for done in intake:
                     self._distrust_new_liars()
                     if done:
-                        await self._store([(handle, handle._bill(self._terms)) for handle in done], store, intake)
+                        await self._store(done, store, intake)
         except Exception:
             # The output may be what has failed.
             with suppress(PieceworkError, OSError):
@@ -207,22 +207,26 @@ class DurableRun:
             raise
         self._distrust_new_liars()
 
-    async def _store(self, finished: list[Finished], store: Store, intake: Intake[Any]) -> None:
-        parts = [(one.id, part) for one, bill in finished for part in _in_market(one, bill, self._terms)]
-        self._count((part.id, part.bill.spent) for _, part in parts)
-        final = await store(finished)
-        closing = [(part.id, part.jobs) for id, part in parts if id in final]
-        closed = await self._order.close(self._market.session, closing)
-        self._final |= {id for id, _ in closing} - closed
-        self._undecided |= {part.id for id, part in parts if id not in final}
-        for id in closed:
+    async def _store(self, done: list[Finished], store: Store, intake: Intake[Any]) -> None:
+        jobs = [job.record for work in done for job in work._billed]
+        self._count(jobs)
+        final = await store(done)
+        undecided = [work for work in done if work.id not in final]
+        self._undecided.update(self._order.ids_in_market(undecided))
+        ids = self._order.ids_in_market([work for work in done if work.id in final])
+        closed = await self._order.close(self._market.session, ids, jobs)
+        self._final.update(set(ids) - closed)
+        gone = [job.id for job in jobs if (job.task or job.id) in closed]
+        for id in gone:
             del self._counted[id]
-        intake.run.closed(len(finished), sum([part.bill.rent for _, part in parts if part.id in closed]))
+        tasks = len(closed) * (self._order.noun == "task")
+        intake.run.closed(len(done), (len(gone) + tasks) * self._terms.job_rent)
 
-    def _count(self, amounts: Iterable[tuple[int, int]]) -> None:
-        for id, spent in amounts:
-            self.spent += max(0, spent - self._counted.get(id, 0))
-            self._counted[id] = spent
+    def _count(self, jobs: Sequence[Job]) -> None:
+        spent = {job.id: spent_on(job, self._terms) for job in jobs}
+        before = sum(self._counted[id] for id in self._counted.keys() & spent.keys())
+        self.spent += max(0, sum(spent.values()) - before)
+        self._counted |= spent
 
     async def _collect_unasked(self) -> None:
         """Every item has had its turn, so what none asked for belongs to items that were removed from the input."""
@@ -241,7 +245,7 @@ class DurableRun:
 
     async def _find_and_clear(self) -> None:
         self.leftovers = await self._recovery.find_all()
-        self._count((leftover.id, leftover.bill.spent) for leftover in self.leftovers)
+        self._count([job for leftover in self.leftovers for job in leftover.jobs])
         await self._clear()
         self.has_left_nothing = not self.leftovers
 
@@ -251,10 +255,3 @@ class DurableRun:
         found = self.leftovers = await self._recovery.close(found, {one.id for one in found if one.has_failed})
         self._sink.require_intact()
         self.leftovers = await self._recovery.close(found, self._sink.saved(found) | self._final)
-
-
-def _in_market(work: AsyncJob | AsyncTask, bill: Bill, terms: Terms) -> list[Leftover]:
-    """An item's checks are jobs of their own, which are counted and closed one by one."""
-    if isinstance(work, AsyncJob) and work._others:
-        return [Leftover(job.record, [job.record], bill_for(job.record, [job.record], terms)) for job in work._billed]
-    return [Leftover(work.record, [job.record for job in work._jobs_seen], bill)]

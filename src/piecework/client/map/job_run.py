@@ -25,8 +25,8 @@ from piecework.protocol.replies import Records
 from piecework.protocol.transactions import Outcome
 
 JobItem = Item[AsyncJob]
-# A job of an item, and why to dispute it. With no reason it is approved.
-Verdict = tuple[JobItem, AsyncJob, str | None]
+# A job of an item, and why to dispute it.
+Complaint = tuple[JobItem, AsyncJob, str]
 
 
 class JobRun(Run[AsyncJob]):
@@ -114,7 +114,8 @@ class JobRun(Run[AsyncJob]):
 
     def _give_handle(self, item: JobItem, record: Job, page: Records) -> None:
         job = item.handle = AsyncJob(self._session, record, page.position, item.payload)
-        job.key = item.given
+        if item.given is not None:
+            job.key = item.given
         job._take_answer(page)
 
     async def _free_keys(self, items: list[JobItem], ids: list[int]) -> list[int]:
@@ -165,13 +166,15 @@ class JobRun(Run[AsyncJob]):
         open, answered = self._open, list[JobItem]()
         for record in page.jobs:
             if record.id in open and record.state not in UNANSWERED:
-                for item in (open.pop(record.id), *self._twins.pop(record.id, ())):
-                    self._give_handle(item, record, page)
-                    answered.append(item)
+                answered.append(item := open.pop(record.id))
+                self._give_handle(item, record, page)
+                for twin in self._twins.pop(record.id, ()) if self._twins else ():
+                    answered.append(twin)
+                    self._give_handle(twin, record, page)
         if not open:
             self._session.tracker.dismiss(self)
         self._queue_for_review(answered)
-        if lost := open.keys() & gone:
+        if lost := [id for id in gone if id in open]:
             self.abort(closed_elsewhere("job", min(lost)))
 
     def lose_touch(self, error: BaseException) -> None:
@@ -217,7 +220,9 @@ class JobRun(Run[AsyncJob]):
                 break
         if later := delivered[len(complaints) :]:
             self._to_review = dict.fromkeys(later) | self._to_review
-        await self._send_verdicts([(one, one.handle, said) for one, said in zip(delivered, complaints, strict=False)])
+        judged = list(zip(delivered, complaints, strict=False))
+        passed = [item.handle for item, complaint in judged if not complaint]
+        await self._send_verdicts(passed, [(item, item.handle, complaint) for item, complaint in judged if complaint])
         self._conclude(delivered[: len(complaints)])
         if last:
             self._give_up(last)
@@ -230,18 +235,20 @@ class JobRun(Run[AsyncJob]):
     async def _block(self, worker: str) -> None:
         await self._session.do(SetBlock(worker, True))
 
-    async def _send_verdicts(self, verdicts: list[Verdict]) -> None:
-        """Dispute the jobs with a complaint and approve the others, of those that are waiting for that."""
-        due = [verdict for verdict in verdicts if verdict[1].record.state == "submitted"]
-        if not due:
-            return
-        self._require_going()
-        for item, job, complaint in due:
-            if complaint:
+    async def _send_verdicts(self, passed: list[AsyncJob], complaints: list[Complaint]) -> None:
+        """Approve and dispute, of these jobs, those that are waiting for it."""
+        due = [job for job in passed if job.record.state == "submitted"]
+        reasons: list[str | None] = [None] * len(due)
+        for item, job, reason in complaints:
+            if job.state == "submitted":
                 bond = Cost(dispute_bond(job.record.reward, self._terms), 0)
                 self._least_spare = bond.work
                 self._budget.take(item, bond, f"disputing job {job.id}, which is paid for if its review ends first,")
-        refused = await send_verdicts(self._session, [job for _, job, _ in due], [said for _, _, said in due])
+                due.append(job)
+                reasons.append(reason)
+        if due:
+            self._require_going()
+        refused = await send_verdicts(self._session, due, reasons)
         for job, refusal in refused.items():
             raise Refused(refusal.code, f"{refusal}\nJob {job.id} is paid for if its review ends undisputed.")
 
@@ -255,17 +262,18 @@ class JobRun(Run[AsyncJob]):
         ended, work, jobs, terms = [], 0, 0, self._terms
         for item in items:
             job = item.handle
-            if job.record.state in FAILED:
+            record = job.record
+            if record.state in FAILED:
                 if item.inherited and not job._others and self._can_post_again(item):
                     # It had the terms of an earlier start, and perhaps that start's dead worker.
-                    self._post_again(item, cost_of(job.record, terms))
+                    self._post_again(item, cost_of(record, terms))
                     continue
                 if self._streak.is_too_long_with(item.number):
                     self._give_up(job._failure())
             ended.append(item)
-            work += cost_of(job.record, terms)
-            for other in job._others:
-                work, jobs = work + cost_of(other.record, terms), jobs + 1
+            work += cost_of(record, terms)
+            if job._others:
+                work, jobs = work + sum(cost_of(other.record, terms) for other in job._others), jobs + len(job._others)
         self._finished(ended, Cost(work, (len(ended) + jobs) * terms.job_rent))
 
 

@@ -8,11 +8,12 @@ from operator import attrgetter
 from typing import Any, ClassVar, Final
 
 from piecework.client.agreement import Same, equal
+from piecework.client.job import AsyncJob
 from piecework.client.map.judging import ANSWERS_TO_CONVICT
 from piecework.client.map.sampling import checks_needed, lot_size_for
 from piecework.client.options import Check, creation
 from piecework.client.session import Session
-from piecework.client.task import require_rounds
+from piecework.client.task import AsyncTask, require_rounds
 from piecework.protocol import instructions as op
 from piecework.protocol.costs import Cost, dispute_bond, most_for_task, slash_for
 from piecework.protocol.errors import Refused
@@ -55,17 +56,18 @@ class Order(ABC):
         """Whether an earlier start posted it on other terms, and no worker has taken it on those."""
         return False
 
-    @abstractmethod
-    def _closing(self, id: int, jobs: Sequence[Job]) -> Sequence[op.Instruction]: ...
+    def ids_in_market(self, finished: Sequence[AsyncJob | AsyncTask]) -> list[int]:
+        """The ids of what has to be closed for these."""
+        return [work.id for work in finished]
 
-    async def close(self, session: Session, finished: Sequence[tuple[int, Sequence[Job]]]) -> set[int]:
-        """Close by id and jobs, and return the ids that are gone. No result is approved on the way."""
-        steps = [step for id, jobs in finished for step in self._closing(id, jobs)]
-        return {
-            getattr(step, self.noun)
-            for step, outcome in zip(steps, await session.outbox.send_all(steps), strict=True)
-            if isinstance(step, op.CloseJob | op.CloseTask) and outcome.code in (None, "not_found")
-        }
+    @abstractmethod
+    async def close(self, session: Session, ids: Sequence[int], jobs: Sequence[Job]) -> set[int]:
+        """Close these, which stand for `jobs`, and return the ids that are gone. No result is approved on the way."""
+
+
+async def _send_closings(session: Session, ids: Sequence[int], closing: type[op.CloseJob | op.CloseTask]) -> set[int]:
+    outcomes = await session.outbox.send_all(list(map(closing, ids)))
+    return {id for id, outcome in zip(ids, outcomes, strict=True) if outcome.code in (None, "not_found")}
 
 
 @dataclass
@@ -102,8 +104,12 @@ class JobOrder(Order):
         terms = attrgetter("reward", "timeout_ms", "workers")
         return terms(record) != terms(self.template) or bool(set(self.template.exclude).difference(record.exclude))
 
-    def _closing(self, id: int, jobs: Sequence[Job]) -> Sequence[op.Instruction]:
-        return (op.CloseJob(id),)
+    def ids_in_market(self, finished: Sequence[AsyncJob | AsyncTask]) -> list[int]:
+        """An item's checks are jobs of their own."""
+        return [job.id for work in finished for job in work._billed]
+
+    async def close(self, session: Session, ids: Sequence[int], jobs: Sequence[Job]) -> set[int]:
+        return await _send_closings(session, ids, op.CloseJob)
 
 
 @dataclass
@@ -121,11 +127,11 @@ class TaskOrder(Order):
         """Where three seats differ, a further worker is asked."""
         return super().most(items, terms) + items * self.template.price * (self.template.seats == MAX_SEATS)
 
-    def _closing(self, id: int, jobs: Sequence[Job]) -> Sequence[op.Instruction]:
-        if any(job.state in LIVE for job in jobs):
-            return (op.CloseTask(id),)
-        # Every result has been judged, so the crank would send these a moment later.
-        return op.MarkAsSubmitted(id), op.CompleteTask(id), op.CloseTask(id)
+    async def close(self, session: Session, ids: Sequence[int], jobs: Sequence[Job]) -> set[int]:
+        # Where every result has been judged, the crank would send these a moment later.
+        judged = set(ids).difference(job.task for job in jobs if job.state in LIVE)
+        await session.outbox.send_all([step(id) for id in judged for step in (op.MarkAsSubmitted, op.CompleteTask)])
+        return await _send_closings(session, ids, op.CloseTask)
 
 
 def new_order(session: Session, kind: str, options: dict[str, Any]) -> Order:

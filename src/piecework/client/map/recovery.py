@@ -7,7 +7,7 @@ from typing import NamedTuple
 from piecework.client.map.items import key_prefix
 from piecework.client.map.order import Order
 from piecework.client.session import Session
-from piecework.protocol.costs import Bill, bill_for
+from piecework.protocol.costs import Cost, spent_on, total_cost
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.paging import pages
 from piecework.protocol.queries import GetBalance, ListJobs
@@ -19,7 +19,9 @@ class Leftover(NamedTuple):
 
     record: Job | Task
     jobs: Sequence[Job]
-    bill: Bill
+    cost: Cost
+    # The part of that which has been paid, or is in dispute.
+    spent: int
 
     @property
     def id(self) -> int:
@@ -66,7 +68,7 @@ class Recovery:
         async with aclosing(pages(self._session.connection.read, query)) as listed:
             async for page in listed:
                 records = [record for record in page.tasks or page.jobs if record.id > after]
-                yield await self._with_bills([record for record in records if self._is_ours(record)])
+                yield await self._with_costs([record for record in records if self._is_ours(record)])
                 if (page.next or 0) <= after:
                     return
 
@@ -76,14 +78,15 @@ class Recovery:
     def _is_ours(self, record: Job | Task) -> bool:
         return record.queue == self._order.queue and (record.idempotency_key or "").startswith(self._prefix)
 
-    async def _with_bills(self, records: Sequence[Job | Task]) -> list[Leftover]:
+    async def _with_costs(self, records: Sequence[Job | Task]) -> list[Leftover]:
         terms = await self._session.terms(self._order.queue)
         seats = [id for record in records if isinstance(record, Task) for id in record.jobs]
         found = {job.id: job async for _, page in self._session.tracker.pages(ListJobs, seats) for job in page.jobs}
         leftovers = []
         for record in records:
             jobs = [found[id] for id in record.jobs if id in found] if isinstance(record, Task) else [record]
-            leftovers.append(Leftover(record, jobs, bill_for(record, jobs, terms)))
+            spent = sum([spent_on(job, terms) for job in jobs])
+            leftovers.append(Leftover(record, jobs, total_cost(record, jobs, terms), spent))
         return leftovers
 
     async def withdraw(self, leftovers: list[Leftover], wanted: Callable[[Leftover], bool]) -> list[Leftover]:
@@ -93,11 +96,13 @@ class Recovery:
         await session.outbox.send_all([order.cancel(id) for id in ids])
         changed = [r async for _, page in session.tracker.pages(order.listing, ids) for r in page.tasks or page.jobs]
         tried = set(ids)
-        return [leftover for leftover in leftovers if leftover.id not in tried] + await self._with_bills(changed)
+        return [leftover for leftover in leftovers if leftover.id not in tried] + await self._with_costs(changed)
 
     async def close(self, leftovers: list[Leftover], ids: Collection[int]) -> list[Leftover]:
         """Close those of `ids` that can be closed. Returns the leftovers that stay in the market."""
-        closed = await self._order.close(self._session, [(one.id, one.jobs) for one in leftovers if one.id in ids])
+        closing = [leftover for leftover in leftovers if leftover.id in ids]
+        jobs = [job for leftover in closing for job in leftover.jobs]
+        closed = await self._order.close(self._session, [leftover.id for leftover in closing], jobs)
         return [leftover for leftover in leftovers if leftover.id not in closed]
 
 

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 from typing import Final, Generic
 
 from piecework.client.background import Background
@@ -256,7 +257,7 @@ class Run(ABC, Generic[H]):
         async for found in recovery.find():
             found = await recovery.withdraw(found, lambda leftover: not self._order.is_outdated(leftover.record))
             # A failure that cost money stays until its item is reached, so that a later start counts it too.
-            free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.bill.cost}
+            free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.cost.work}
             self._count_earlier(await recovery.close(found, free_failures))
 
     def _count_earlier(self, leftovers: list[Leftover]) -> None:
@@ -284,14 +285,10 @@ class Run(ABC, Generic[H]):
 
     def _next_batch(self) -> list[Item[H]]:
         front = list(islice(self._unposted, max(0, min(MAX_INSTRUCTIONS, self._most_at_once() - self._unfinished))))
-        batch: list[Item[H]] = []
-        size = 0
         kept = Cost(*[each * self._unfinished + once for each, once in zip(self._spare, self._reserve, strict=True)])
-        for _ in range(self._budget.admit(front, self._price, self._spare, kept)):
-            batch.append(item := self._unposted.popleft())
-            if (size := size + item.size) >= BATCH_BYTES:
-                break
-        return batch
+        fitting = 1 + bisect_left(list(accumulate([item.size for item in front])), BATCH_BYTES)
+        admitted = self._budget.admit(front[:fitting], self._price, self._spare, kept)
+        return [self._unposted.popleft() for _ in range(admitted)]
 
     async def _post_batch(self, batch: list[Item[H]]) -> None:
         try:
@@ -350,14 +347,14 @@ class Run(ABC, Generic[H]):
 
     def _hold_results(self, results: Iterable[tuple[Item[H], AsyncJob]]) -> None:
         """Results beyond the window's memory are dropped, and read again when they are needed."""
-        held = self._held_bytes
+        held, most = self._held_bytes, 2 * WINDOW_BYTES
         for item, job in results:
             size = len(job._result or b"")
-            if held + size > 2 * WINDOW_BYTES:
-                job._result, size = None, 0
-            item.dropped |= not size
-            item.size += size
-            held += size
+            if size and held + size <= most:
+                item.size += size
+                held += size
+            else:
+                job._result, item.dropped = None, True
         self._held_bytes = held
 
     def _progressed(self) -> None:

@@ -5,6 +5,8 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Coroutine, Iterable
+from itertools import groupby
+from operator import attrgetter
 from random import Random, SystemRandom
 from typing import Any, Final
 
@@ -17,7 +19,7 @@ from piecework.client.map.earlier_checks import EarlierChecks
 from piecework.client.map.failures import sole_cause_of
 from piecework.client.map.inquiry import Inquiry, JobItem, put_first, result_of
 from piecework.client.map.items import EXTRA_MARK, Item
-from piecework.client.map.job_run import JobRun, Verdict
+from piecework.client.map.job_run import Complaint, JobRun
 from piecework.client.map.judging import ANSWERS_TO_CONVICT
 from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import log
@@ -31,6 +33,9 @@ from piecework.protocol.records import Job
 chance: Random = SystemRandom()
 _LONGEST_HOLD_S: Final = 10.0
 _RECHECKS_AT_ONCE: Final = 32
+
+_id_of, _worker_of = attrgetter("handle.id"), attrgetter("handle.record.worker")
+_worker_and_state = attrgetter("handle.record.worker", "handle.record.state")
 
 
 class _Worker(Sampler[JobItem]):
@@ -131,33 +136,49 @@ class SpotCheckedRun(JobRun):
 
     async def _review(self, items: list[JobItem]) -> None:
         """Keep the items that need a check or another job. The others are reviewed as in any run."""
-        self._checkers.note_active({item.handle.record.worker for item in items if item.handle.record.result_hash})
-        earlier, replaced, plain, kept = self._earlier_checks.jobs, self._replaced, list[JobItem](), list[JobItem]()
-        for item in items:
-            job = item.handle.record
-            is_spoilt = job.state in FAILED and sole_cause_of(job) not in (None, self._me)
-            is_from_a_stranger = job.worker != self._me and job.state in ("submitted", "completed")
-            if is_spoilt or item.key in earlier or item.key in replaced:
+        plain: list[JobItem] = []
+        earlier, replaced = self._earlier_checks.jobs, self._replaced
+        if earlier or replaced:
+            for item in (had_checks := [item for item in items if item.key in earlier or item.key in replaced]):
                 self._replace_soon(item)
-            elif not is_from_a_stranger or item.handle.closed:
-                plain.append(item)
-            elif read_result(item.handle) is UNREADABLE:
-                (kept if await self._convict_if_replaceable(item.handle) else plain).append(item)
-            elif item.inherited and self._earlier_checks.has_released(job) and job.worker not in self._liars:
-                self._workers[job.worker or ""].released.append(job.id)
-                plain.append(item)
+            items = _without(items, had_checks)
+        for (worker, state), alike in groupby(items, _worker_and_state):
+            if state in FAILED:
+                failed = list(alike)
+                spoilt = [item for item in failed if sole_cause_of(item.handle.record) not in (None, self._me)]
+                for item in spoilt:
+                    self._replace_soon(item)
+                plain += _without(failed, spoilt)
+            elif worker == self._me or state == "disputed":
+                plain += alike
             else:
-                kept.append(item)
-        self._count_fetched(kept)
-        self._hold(kept)
+                self._checkers.note_active([worker])
+                plain += await self._hold_new(worker, list(alike))
         await super()._review(plain)
 
+    async def _hold_new(self, worker: str, items: list[JobItem]) -> list[JobItem]:
+        """Hold another account's results. Returns those that there is no use in checking."""
+        useless = [item for item in items if item.handle.closed or read_result(item.handle) is UNREADABLE]
+        unreadable = [item for item in useless if not item.handle.closed]
+        # An unreadable result needs no second answer to be a lie. With no other worker to redo it, it is only disputed.
+        if unreadable and await self._checkers.takers({worker}):
+            await self._convict(unreadable[0].handle)
+            useless = _without(useless, unreadable)
+        if worker not in self._liars:
+            has_released = self._earlier_checks.has_released
+            released = [item for item in items if item.inherited and has_released(item.handle.record)]
+            self._workers[worker].released.extend(item.handle.id for item in released)
+            useless += _without(released, useless)
+        self._count_fetched(held := _without(items, useless))
+        self._hold(held)
+        return useless
+
     def _hold(self, items: list[JobItem]) -> None:
-        for item in items:
-            worker = self._workers[item.handle.record.worker or ""]
+        for address, alike in groupby(items, _worker_of):
+            worker = self._workers[address]
             if not worker.held:
                 worker.held_since = time.monotonic()
-            worker.held.append(item)
+            worker.held += alike
 
     def _progressed(self) -> None:
         super()._progressed()
@@ -221,24 +242,30 @@ class SpotCheckedRun(JobRun):
 
     async def _release(self, items: list[JobItem]) -> None:
         """Pay for the results, and for each extra job that agrees with its item's. Dispute the others."""
-        verdicts: list[Verdict] = []
-        for item in (items := self._hold_back_liars(items)):
-            verdicts.append((item, item.handle, None))
-            for job in item.handle._others:
-                if job.state == "submitted":
-                    verdicts.append((item, job, await self._inquiry.complaint(job, item.handle)))
-                job._result = None
-        await self._send_verdicts(verdicts)
+        items = self._hold_back_liars(items)
+        await self._pay([item.handle for item in items], [item for item in items if item.handle._others])
         # A worker may have been caught while its results were being paid for.
-        for item in (items := self._hold_back_liars(items)):
-            if (record := item.handle.record).state not in FAILED:
-                self._workers[record.worker or ""].released.append(record.id)
+        items = self._hold_back_liars(items)
+        for (worker, state), alike in groupby(items, _worker_and_state):
+            if state not in FAILED:
+                self._workers[worker].released.extend(map(_id_of, alike))
         self._conclude(items)
 
+    async def _pay(self, passed: list[AsyncJob], with_extra_jobs: list[JobItem]) -> None:
+        complaints: list[Complaint] = []
+        for item in with_extra_jobs:
+            for job in item.handle._others:
+                if job.state == "submitted" and (reason := await self._inquiry.complaint(job, item.handle)):
+                    complaints.append((item, job, reason))
+                else:
+                    passed.append(job)
+                job._result = None
+        await self._send_verdicts(passed, complaints)
+
     def _hold_back_liars(self, items: list[JobItem]) -> list[JobItem]:
-        lies = {item for item in items if item.handle.record.worker in self._liars and item.handle.state not in FAILED}
-        self._hold([item for item in items if item in lies])
-        return [item for item in items if item not in lies]
+        suspects = [item for item in items if item.handle.worker in self._liars] if self._liars else []
+        self._hold(lies := [item for item in suspects if item.handle.state not in FAILED])
+        return _without(items, lies)
 
     # Liars
 
@@ -246,12 +273,6 @@ class SpotCheckedRun(JobRun):
         while lie := await self._inquiry.find_lie(item):
             await self._convict(lie)
         await self._block_spoilers([job.record for job in item.handle._others])
-
-    async def _convict_if_replaceable(self, unreadable: AsyncJob) -> bool:
-        """An unreadable result needs no second answer to be a lie. With no other worker, it is only disputed."""
-        if is_replaceable := bool(await self._checkers.takers({unreadable.worker or ""})):
-            await self._convict(unreadable)
-        return is_replaceable
 
     async def _convict(self, lie: AsyncJob) -> None:
         if (liar := lie.worker or "") in self._liars:
@@ -273,8 +294,7 @@ class SpotCheckedRun(JobRun):
         done = [item for item in self._line if item.done]
         recalled = [item for item in done if item.handle.worker == worker and item.handle.state == "completed"]
         for item in recalled:
-            _, *cost = item.handle._bill(self._terms)
-            item.done, item.cost, item.handle._passed = False, Cost(*cost), None
+            item.done, item.cost, item.handle._passed = False, item.handle._cost(self._terms), None
         if not self._ordered:
             self._line = deque(item for item in self._line if item.done)
         self._unfinished += len(recalled)
@@ -344,9 +364,12 @@ class SpotCheckedRun(JobRun):
                 return
             self._wrong.corrections[old.id] = right
         self._wrong.unconfirmed.discard(old.id)
-        bought = [job for job in new._billed if job is not old]
-        due = [job for job in bought if job.state == "submitted"]
-        await self._send_verdicts([(item, job, await self._inquiry.complaint(job, new)) for job in due])
+        await self._pay([new], [item])
         if key is None:
             # No handle leads to these. A named run keeps them, to yield them when it is started again.
-            await self._session.outbox.send_all([CloseJob(job.id) for job in bought])
+            await self._session.outbox.send_all([CloseJob(job.id) for job in new._billed if job is not old])
+
+
+def _without(items: list[JobItem], some: list[JobItem]) -> list[JobItem]:
+    left_out = set(some)
+    return [item for item in items if item not in left_out] if some else items

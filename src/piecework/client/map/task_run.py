@@ -79,18 +79,18 @@ class TaskRun(Run[AsyncTask]):
         del self._open[task]
         task._before_check = lambda: None
         self.checks.cost += cost_of(task._check.record, self._terms) if task._check else 0
-        record, bill = task.record, task._bill(self._terms)
+        record, cost = task.record, task._cost(self._terms)
         drew_too_few = record.state == "cancelled" and not record.called_off
         crowded = drew_too_few and (self._served > served_before or any(other.record.jobs for other in self._open))
         self._adapt(drew_too_few, crowded)
         self._served += bool(record.jobs)
         excused = item.inherited or (crowded and item.starts < _MOST_STARTS)
         if excused and not record.standing and self._can_post_again(item):
-            self._post_again(item, bill.cost)
+            self._post_again(item, cost.work)
         else:
             self.checks.checked += task._is_confirmed
             self._hold_results((item, job) for job in task.jobs)
-            self._finished([item], Cost(bill.cost, bill.rent))
+            self._finished([item], cost)
             if isinstance(task._answer, TaskFailed) and not excused and self._streak.is_too_long_with(item.number):
                 self._give_up(task._answer)
         self._progressed()
