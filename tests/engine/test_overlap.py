@@ -16,6 +16,11 @@ from tests.engine.rig import Rig, until
 MANY = [i.CreateJob("q", "kind", 1)] * 1000
 
 
+@pytest.fixture(autouse=True)
+def _many_jobs_make_a_large_entry(monkeypatch):
+    monkeypatch.setattr("piecework.store.store._QUICKLY_WRITTEN_BYTES", 8192)
+
+
 @pytest.fixture
 def database(postgres):
     return postgres.new_market()

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
+from math import inf
 from typing import Final
 
 from piecework.engine.commit import Commit
@@ -43,18 +44,18 @@ class Crank:
         """When to call `take` next, on the market's clock."""
         if self._changed_tasks:
             return 0
-        outage_ms = self._market.totals.outage_ms
-        times = [heap[0][0] + outage_ms + 1 for heap in (self._jobs, self._windows) if heap]
-        if self._unscheduled:
-            times.append(self._unscheduled[0][0])
-        return min(times, default=float("inf"))
+        next_due_ms = self._earliest_due_ms() + self._market.totals.outage_ms + 1
+        return min(next_due_ms, self._unscheduled[0][0] if self._unscheduled else inf)
+
+    def _earliest_due_ms(self) -> float:
+        return min(self._jobs[0][0] if self._jobs else inf, self._windows[0][0] if self._windows else inf)
 
     def take(self) -> tuple[list[Instruction], int | None]:
         """Up to one transaction of what is due, and how long ago the oldest of it fell due."""
         market = self._market
         self._schedule_jobs()
         running_ms = market.due_in(0)
-        earliest = [heap[0][0] for heap in (self._jobs, self._windows) if heap and heap[0][0] < running_ms]
+        lag_ms = running_ms - self._earliest_due_ms()
         due: dict[Instruction, None] = {}
         while self._windows and self._windows[0][0] < running_ms:
             id = heappop(self._windows)[1]
@@ -74,7 +75,7 @@ class Crank:
             job = market.jobs.get(heappop(self._jobs)[1])
             if job is not None and (instruction := due_for_job(job, running_ms)):
                 due[instruction] = None
-        return list(due), running_ms - min(earliest) if due and earliest else None
+        return list(due), int(lag_ms) if due and lag_ms > 0 else None
 
     def _schedule_jobs(self) -> None:
         market = self._market

@@ -6,10 +6,11 @@ what is on disk, with no lock, and what arrives during a commit makes up the nex
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
+
+from msgspec import Struct
 
 from piecework import rules
 from piecework.engine.clock import Clock
@@ -43,6 +44,7 @@ _ENTRY_MESSAGE_BYTES: Final = MIB
 # The pause between slices of the checkpoint. Reading a request takes several passes of the event loop, and without a
 # pause it would wait for a slice in each.
 _SLICE_GAP_S: Final = 0.002
+_TIMER_PRECISION_S: Final = 0.001
 
 Observer = Callable[[Commit], None]
 Answers = list[tuple[Request, Decision | Refused]]
@@ -83,8 +85,10 @@ class Engine:
         # Why no transaction is taken any more, once the market's vault has frozen.
         self.ended: str | None = None
         self._restarted = True
-        self._wake_up: asyncio.Handle | None = None
-        self._step_is_next = self._slice_put_off = False
+        self._next_step: asyncio.Handle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+        self._slice_put_off = False
 
     def start(self, observers: Sequence[Observer], founding: Founding | None) -> None:
         """Begin to serve. `founding` is given if the market is new."""
@@ -103,27 +107,27 @@ class Engine:
         if self.stopped.done():
             return
         self.stopped.set_result(cause)
-        if self._wake_up is not None:
-            self._wake_up.cancel()
+        for wake_up in (self._next_step, self._timer):
+            if wake_up is not None:
+                wake_up.cancel()
         for request in list(self._requests.values()):
             self.waiting.remove(request)
             self._answer(request, Unavailable("the market's writer stopped before it could answer."))
         self.writer.feed.close()
 
-    @contextmanager
-    def serving(self) -> Iterator[int]:
-        """Wrap all use of memory or the database outside a step in this. Gives the time, or raises `Unavailable`."""
+    def require_serving(self) -> int:
+        """Returns the time, or raises `Unavailable`."""
         now_ms = self.clock.now_ms()
-        if not self.stopped.done() and now_ms >= self._heartbeat.next_ms + SECOND:
+        if now_ms >= self._heartbeat.next_ms + SECOND:
             # This node has stalled, and another may have taken over. If so, the step's heartbeat fails and stops it.
             self._step()
         if self.stopped.done():
             raise Unavailable("the market's writer has stopped, and is starting again.")
-        try:
-            yield now_ms
-        except StoreError as error:
-            self.stop(error)
-            raise Unavailable("the market's database failed, and its writer is starting again.") from error
+        return now_ms
+
+    def serving(self) -> "_Serving":
+        """Wrap all use of memory or the database outside a step in this. Gives the time, or raises `Unavailable`."""
+        return _Serving(self)
 
     def party(self, address: str | None) -> str:
         """Whose fair share of the server a request counts against: a member's own, or that of all strangers."""
@@ -136,7 +140,7 @@ class Engine:
         await request.check_attachments()
         with self.serving() as now_ms:
             # Any member can send again what is in the log, so that must not use up its signer's room in the backlog.
-            expired = message.expires_ms < self.clock.now_ms()
+            expired = message.expires_ms < now_ms
             if decision := self.writer.committed.find(request.id, may_have_expired=expired):
                 return request, decision
             request = self._admit(request, now_ms)
@@ -182,18 +186,28 @@ class Engine:
         return self._heartbeat.alive_ms
 
     def _step_soon(self) -> None:
-        if not self._step_is_next:
-            if self._wake_up is not None:
-                self._wake_up.cancel()
-            self._wake_up = self._loop.call_soon(self._step)
-            self._step_is_next = True
+        if self._next_step is None:
+            self._next_step = self._loop.call_soon(self._step)
+
+    def _step_within(self, delay_s: float) -> None:
+        """A timer that is set for earlier stays, since one needless step costs less than a new timer in every step."""
+        at = self._loop.time() + delay_s
+        if self._timer is not None:
+            if self._timer_at <= at + _TIMER_PRECISION_S:
+                return
+            self._timer.cancel()
+        self._timer, self._timer_at = self._loop.call_later(delay_s, self._on_timer), at
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._step()
 
     def _step(self) -> None:
         if self.stopped.done():
             return
-        if self._wake_up is not None:
-            self._wake_up.cancel()
-        self._step_is_next = False
+        if self._next_step is not None:
+            self._next_step.cancel()
+            self._next_step = None
         try:
             self._do_upkeep(has_answers=self._commit_what_has_arrived())
         except Exception as error:
@@ -343,4 +357,18 @@ class Engine:
         if self.backlog or delay_s <= 0:
             self._step_soon()
         else:
-            self._wake_up = self._loop.call_later(delay_s, self._step)
+            self._step_within(delay_s)
+
+
+class _Serving(Struct):
+    """Every request passes through this, and `contextmanager` would take several times as long."""
+
+    engine: Engine
+
+    def __enter__(self) -> int:
+        return self.engine.require_serving()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, StoreError):
+            self.engine.stop(error)
+            raise Unavailable("the market's database failed, and its writer is starting again.") from error

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from functools import cache
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Final, NamedTuple
@@ -26,17 +26,17 @@ _BIDS: Final = frozenset(("bid", "bid_withdrawn", "bidding_opened"))
 _ROUND_ENDS: Final = frozenset(("bidding_closed", "cancelled", "created"))
 
 
-class _Index(NamedTuple):
+class _Index:
     """A way to group an entry's changes: of jobs or of tasks, which of them count, and by which of their fields."""
 
-    tasks: bool
-    about: str | None
-    fields: tuple[str, ...]
+    def __init__(self, tasks: bool, about: str | None, fields: tuple[str, ...]) -> None:
+        self.tasks, self.about = tasks, about
+        # Gives the group of a record, or the group that a query asks for, since their fields have the same names.
+        self.key: Callable[[Any], Hashable] = attrgetter(*fields) if fields else lambda _: None
 
-    @property
-    def key(self) -> Callable[[Any], Hashable]:
-        """Gives the group of a record, or the group that a query asks for, since their fields have the same names."""
-        return attrgetter(*self.fields) if self.fields else lambda _: None
+
+# Indexes are compared by identity, so each is made only once.
+_index = cache(_Index)
 
 
 class Page(NamedTuple):
@@ -47,10 +47,15 @@ class Page(NamedTuple):
     gone_tasks: list[int]
 
 
-def _indexes(query: GetChanges) -> Iterator[_Index]:
-    for tasks, filters in ((False, ("creator", "queue", "worker")), (True, ("creator", "queue"))):
-        if query.only != ("jobs" if tasks else "tasks"):
-            yield _Index(tasks, query.about, tuple(name for name in filters if getattr(query, name) is not None))
+def _groups(query: GetChanges) -> list[tuple[_Index, Hashable]]:
+    """Where the changes that a query asks for are found."""
+    fields = ("creator",) * (query.creator is not None) + ("queue",) * (query.queue is not None)
+    indexes = []
+    if query.only != "tasks":
+        indexes.append(_index(False, query.about, fields + ("worker",) * (query.worker is not None)))
+    if query.only != "jobs":
+        indexes.append(_index(True, query.about, fields))
+    return [(index, index.key(query)) for index in indexes]
 
 
 def _changed_ids(events: list[Event], about: str | None, *, tasks: bool) -> dict[int, None]:
@@ -127,27 +132,24 @@ class Feed:
         """Wait for a change that matches. Returns the position up to which there was none."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[int] = loop.create_future()
-        with ExitStack() as waiting:
-            for index in _indexes(query):
-                states = frozenset(query.task_states if index.tasks else query.states)
-                waiting.enter_context(self._listed(waiter, index, index.key(query), states))
-            waiting.callback(loop.call_later(timeout_s, lambda: _wake([waiter], self._position)).cancel)
-            return await waiter
-
-    @contextmanager
-    def _listed(
-        self, waiter: asyncio.Future[int], index: _Index, group: Hashable, states: frozenset[str]
-    ) -> Iterator[None]:
-        by_states = self._waiters.setdefault(index, {}).setdefault(group, {})
-        by_states.setdefault(states, set()).add(waiter)
+        places = [
+            (self._waiters.setdefault(index, {}), group, frozenset(query.task_states if index.tasks else query.states))
+            for index, group in _groups(query)
+        ]
+        for by_group, group, states in places:
+            by_group.setdefault(group, {}).setdefault(states, set()).add(waiter)
+        timer = loop.call_later(timeout_s, lambda: _wake([waiter], self._position))
         try:
-            yield
+            return await waiter
         finally:
-            by_states[states].remove(waiter)
-            if not by_states[states]:
-                del by_states[states]
-            if not by_states:
-                del self._waiters[index][group]
+            timer.cancel()
+            for by_group, group, states in places:
+                by_states = by_group[group]
+                by_states[states].remove(waiter)
+                if not by_states[states]:
+                    del by_states[states]
+                if not by_states:
+                    del by_group[group]
 
     def page(self, query: GetChanges, after: int) -> Page:
         behind = self._position - after
@@ -155,6 +157,8 @@ class Feed:
             through, job_ids, task_ids = self._recent_ids(query, behind)
         else:
             through, job_ids, task_ids = self._old_ids(query, after)
+        if not (job_ids or task_ids):
+            return Page(through, [], [], [], [])
         jobs = [] if query.only == "tasks" else self._loader.jobs(job_ids)
         tasks = [] if query.only == "jobs" else self._loader.tasks(task_ids)
         gone_jobs = [] if query.only == "tasks" else _gone(job_ids, jobs)
@@ -174,12 +178,13 @@ class Feed:
         return Page(through, jobs, tasks, gone_jobs, gone_tasks)
 
     def _recent_ids(self, query: GetChanges, behind: int) -> tuple[int, dict[int, None], dict[int, None]]:
-        groups, through = [(index, index.key(query)) for index in _indexes(query)], self._position
+        groups, through = _groups(query), self._position
         jobs: dict[int, None] = {}
         tasks: dict[int, None] = {}
         for entry in reversed(list(islice(reversed(self._recent), behind))):
             for index, group in groups:
-                (tasks if index.tasks else jobs).update(dict.fromkeys(entry.grouped(index).get(group, ())))
+                if ids := entry.grouped(index).get(group):
+                    (tasks if index.tasks else jobs).update(dict.fromkeys(ids))
             if len(jobs) + len(tasks) >= _PAGE_RECORDS:
                 through = entry.position
                 break

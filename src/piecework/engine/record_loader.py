@@ -18,6 +18,8 @@ from piecework.store.packed_table import PackedTable
 from piecework.store.store import Attached, Store
 
 T = TypeVar("T")
+# The ids of jobs, of tasks and of tasks to be closed, and the idempotency keys of jobs and of tasks.
+_Needs = tuple[list[int], list[int], list[int], list[str], list[str]]
 
 _CACHE_BYTES: Final = 32 * MIB
 _CACHE_OVERHEAD_BYTES: Final = 150
@@ -51,7 +53,8 @@ class RecordLoader:
         return _stored(self._store.tasks, ids, self._market.tasks, self._unwritten.tasks, self._market.totals.last_task)
 
     def _stored_keys(self, keys: Iterable[str]) -> dict[str, int]:
-        return self._store.find_keys([key for key in keys if key not in self._market.keys])
+        wanted = list(filterfalse(self._market.keys.__contains__, keys))
+        return self._store.find_keys(wanted) if wanted else {}
 
     @contextmanager
     def preload(self, requests: list[Request]) -> Iterator[None]:
@@ -60,7 +63,10 @@ class RecordLoader:
         Afterwards, those that the commit did not change leave memory again.
         """
         market = self._market
-        job_ids, task_ids, closing, job_keys, task_keys = _needs(requests)
+        job_ids, task_ids, closing, job_keys, task_keys = needs = _needs(requests)
+        if not any(needs):
+            yield
+            return
         keys = self._stored_keys([*job_keys, *task_keys])
         market.keys.update(keys)
         tasks = self._stored_tasks([*task_ids, *filter(None, map(market.keys.get, task_keys))])
@@ -124,9 +130,9 @@ def _stored(
     return table.read(wanted) if wanted else {}
 
 
-def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], list[str], list[str]]:
-    """The ids of jobs, of tasks and of tasks to be closed, and the idempotency keys of jobs and of tasks."""
-    jobs, tasks, closing, job_keys, task_keys = list[int](), list[int](), list[int](), list[str](), list[str]()
+def _needs(requests: list[Request]) -> _Needs:
+    needs: _Needs = ([], [], [], [], [])
+    jobs, tasks, closing, job_keys, task_keys = needs
     for request in requests:
         signer = request.message.signer
         for declared, group in request.groups:
@@ -138,4 +144,4 @@ def _needs(requests: list[Request]) -> tuple[list[int], list[int], list[int], li
             elif issubclass(declared, OnTask):
                 tasks += [order.task for order in group]
                 closing += [order.task for order in group if declared is CloseTask]
-    return jobs, tasks, closing, job_keys, task_keys
+    return needs

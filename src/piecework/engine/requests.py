@@ -82,9 +82,11 @@ class Request:
         """The ids of the jobs, or of the tasks, that the instructions made or acted on."""
         # A transaction that was committed before has not been opened.
         orders = self.orders or read_instructions(self.envelope.message, self.message)
-        pairs = zip(orders, outcomes, strict=True)
-        ids = (getattr(outcome, noun) or getattr(order, noun, None) for order, outcome in pairs if not outcome.code)
-        return list(dict.fromkeys(filter(None, ids)))
+        ids = {}
+        for order, outcome in zip(orders, outcomes, strict=True):
+            if not outcome.code and (id := getattr(outcome, noun) or getattr(order, noun, None)):
+                ids[id] = True
+        return list(ids)
 
     @property
     def waiting_claim(self) -> ClaimJob | None:

@@ -81,8 +81,8 @@ class Service:
             )
 
     def _stamp(self, reply: R) -> R:
-        with self.engine.serving() as now_ms:
-            reply.position, reply.now_ms, reply.outage_ms = self._writer.position, now_ms, self._market.totals.outage_ms
+        now_ms = self.engine.require_serving()
+        reply.position, reply.now_ms, reply.outage_ms = self._writer.position, now_ms, self._market.totals.outage_ms
         return reply
 
     def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:

@@ -18,7 +18,8 @@ class TransactionIndex:
 
     def note(self, transactions: list[CommittedTransaction]) -> None:
         self._order += transactions
-        self._positions.update((seen.id, seen.position) for seen in transactions)
+        for seen in transactions:
+            self._positions[seen.id] = seen.position
 
     def forget(self, now_ms: int, first_unwritten: int | None) -> None:
         order = self._order

@@ -7,7 +7,6 @@ that has restarted give the same.
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush, heapreplace
 from itertools import groupby
-from operator import attrgetter
 from typing import TYPE_CHECKING, Final
 
 from piecework.protocol.delta import worker_key
@@ -21,10 +20,6 @@ if TYPE_CHECKING:
 _ID_MASK: Final = MAX_INTEGER
 _REWARD_SHIFT: Final = 72
 _SWEEP_SLACK: Final = 10_000
-
-_place_of = attrgetter(
-    "queue", "kind", "creator", "reward", "priority", "workers", "exclude", "newcomer_limit", "failed_by"
-)
 
 # A queue, a named worker or None for anyone, and a kind or None for any.
 ScopeKey = tuple[str, str | None, str | None]
@@ -44,6 +39,11 @@ class Lane(Ranked):
         self.ranks: list[int] = []
         # One in the scope of its kind, and one in that of any kind.
         self.owners: list[_Owner] = []
+
+
+def _place_of(j: Job) -> object:
+    # Spelled out, since `attrgetter` takes over twice as long.
+    return j.queue, j.kind, j.creator, j.reward, j.priority, j.workers, j.exclude, j.newcomer_limit, j.failed_by
 
 
 def _best_rank(lane: Lane) -> int:

@@ -70,7 +70,8 @@ class InBulk(Generic[Order]):
         self._effect = effect
 
     def apply(self, market: Market, signer: str, orders: Iterable[Order], outcomes: list[Outcome]) -> None:
-        accept, accepted = self._accept, dict[int, Job]()
+        accept = self._accept
+        accepted: dict[int, Job] = {}
         for order in orders:
             if order.job in accepted:
                 self._effect(market, accepted.values())

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
-from operator import attrgetter
 from typing import Final
 
 from msgspec.structs import replace
@@ -23,7 +22,9 @@ AT_WORK_MS: Final = 10 * SECOND
 _REMEMBERED_CLAIMS: Final = 8
 REMEMBERED_KINDS: Final = 32
 
-_creator_and_kind = attrgetter("creator", "kind")
+
+def _creator_and_kind(job: Job) -> tuple[str, str]:
+    return job.creator, job.kind
 
 
 def set_block(market: Market, creator: str, order: SetBlock) -> None:

@@ -5,7 +5,6 @@ A `lot` is a list of jobs with one queue, creator, worker and state, whose total
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
-from operator import attrgetter
 
 from piecework.protocol.costs import share, slash_for
 from piecework.protocol.delta import worker_key
@@ -15,7 +14,9 @@ from piecework.protocol.records import Job, Queue, Worker
 from piecework.rules.market import Market
 from piecework.rules.workers import room
 
-_parties = attrgetter("queue", "creator", "worker")
+
+def _parties(job: Job) -> tuple[str, str, str | None]:
+    return job.queue, job.creator, job.worker
 
 
 def _tally(total: int, amount: int) -> int:

@@ -1,8 +1,6 @@
 """Bounds on what one key, and all keys together, can make the server hold."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from msgspec import Struct
 
 from piecework.protocol.errors import Refused
 
@@ -17,20 +15,33 @@ class Allowance:
         self._per_party = per_party
         self._in_all = in_all
         self._complaint = complaint
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
         self._total = 0
 
-    @contextmanager
-    def holding(self, party: str, amount: int) -> Iterator[None]:
-        held = self._held[party]
+    def holding(self, party: str, amount: int) -> "_Hold":
+        """For a `with` block, at whose end the amount is released."""
+        held = self._held.get(party, 0)
         if held and (held + amount > self._per_party or self._total + amount > self._in_all):
             raise Refused("busy", f"{self._complaint}. Send it again in a moment.")
-        self._held[party] += amount
+        self._held[party] = held + amount
         self._total += amount
-        try:
-            yield
-        finally:
-            self._total -= amount
-            self._held[party] -= amount
-            if not self._held[party]:
-                del self._held[party]
+        return _Hold(self, party, amount)
+
+    def release(self, party: str, amount: int) -> None:
+        self._total -= amount
+        if held := self._held.pop(party) - amount:
+            self._held[party] = held
+
+
+class _Hold(Struct):
+    """Every request has one or two, and `contextmanager` would take several times as long."""
+
+    allowance: Allowance
+    party: str
+    amount: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.allowance.release(self.party, self.amount)

@@ -1,7 +1,6 @@
 """The API's routes: one for transactions, and one for each declared query."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -77,21 +76,22 @@ class Api:
             await service.wait_for_turn(reader)
             envelope = wire.decode_envelope(request, body)
             del body
-            with _ending_on_hang_up(request, envelope.wait_ms):
-                return await service.submit(envelope, reader)
+            _end_on_hang_up(request, envelope.wait_ms)
+            return await service.submit(envelope, reader)
 
 
 async def _read(declared: type[Query[Any]], request: web.Request, service: Service, reader: str | None) -> Reply:
     await service.wait_for_turn(reader)
     query = wire.read_query(request, declared)
-    with _ending_on_hang_up(request, query.wait_ms if isinstance(query, GetChanges) else 0):
-        reply: Reply = await service.read(query, reader)
+    _end_on_hang_up(request, query.wait_ms if isinstance(query, GetChanges) else 0)
+    reply: Reply = await service.read(query, reader)
     return reply
 
 
-def _ending_on_hang_up(request: web.Request, wait_ms: int) -> AbstractContextManager[None]:
+def _end_on_hang_up(request: web.Request, wait_ms: int) -> None:
     """A request that waits ends with its connection, since the claim of a dead worker must not take a job."""
-    return Connection.of(request).cancelling_on_hang_up() if wait_ms else nullcontext()
+    if wait_ms:
+        Connection.of(request).cancel_on_hang_up()
 
 
 def _too_large(size: int) -> Refused:

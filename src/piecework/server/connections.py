@@ -1,8 +1,6 @@
 """Limits that aiohttp has no settings for: how long a client may stall, and how much it may send ahead."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Final, cast
 
 from aiohttp import StreamReader, web
@@ -30,6 +28,8 @@ class Connection(asyncio.Protocol):
         # What has arrived since the end of the latest request that reached a handler.
         self._bytes_ahead = 0
         self._requests_since_read = 0
+        # Since when a request's head has been awaited. One timer checks on it, since one for each request is slow.
+        self._head_since: float | None = None
         self._head_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._waiting: asyncio.Task[Any] | None = None
@@ -42,9 +42,8 @@ class Connection(asyncio.Protocol):
 
     def begin(self, request: web.BaseRequest) -> None:
         """The head of `request` is complete. Raises if it breaks a limit."""
-        _cancel(self._head_timer)
         may_be_long = self._bytes_ahead > MOST_HEAD_BYTES
-        self._handling, self._body, self._head_timer, self._bytes_ahead = True, request.content, None, 0
+        self._handling, self._body, self._head_since, self._bytes_ahead = True, request.content, None, 0
         self._requests_since_read += 1
         if self._requests_since_read > 1 + MOST_PIPELINED:
             self.close()
@@ -53,23 +52,18 @@ class Connection(asyncio.Protocol):
             raise web.HTTPBadRequest(text="A request's line and headers have at most 128 KiB.")
 
     def end(self) -> None:
-        self._handling = False
+        self._handling, self._waiting = False, None
 
     def close(self) -> None:
         self._transport.close()
 
-    @contextmanager
-    def cancelling_on_hang_up(self) -> Iterator[None]:
+    def cancel_on_hang_up(self) -> None:
         """Only for long waits. Any other handler runs to its end, and counts against its key until then."""
         self._waiting = asyncio.current_task()
-        try:
-            yield
-        finally:
-            self._waiting = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._head_timer = self._drop_later()
+        self._await_head()
         self._http.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
@@ -79,15 +73,15 @@ class Connection(asyncio.Protocol):
                 self._transport.abort()
                 return
             self._bytes_ahead += len(data)
-            if not self._handling and self._head_timer is None:
-                self._head_timer = self._drop_later()
+            if not self._handling and self._head_since is None:
+                self._await_head()
         self._http.data_received(data)
 
     def eof_received(self) -> bool | None:
         return self._http.eof_received()
 
     def pause_writing(self) -> None:
-        self._write_timer = self._drop_later()
+        self._write_timer = self._loop.call_later(STALL_S, self._transport.abort)
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
@@ -99,8 +93,19 @@ class Connection(asyncio.Protocol):
             _cancel(pending)
         self._http.connection_lost(exc)
 
-    def _drop_later(self) -> asyncio.TimerHandle:
-        return self._loop.call_later(STALL_S, self._transport.abort)
+    def _await_head(self) -> None:
+        self._head_since = self._loop.time()
+        if self._head_timer is None:
+            self._check_head()
+
+    def _check_head(self) -> None:
+        self._head_timer = None
+        if self._head_since is None:
+            return
+        if (left_s := self._head_since + STALL_S - self._loop.time()) > 0:
+            self._head_timer = self._loop.call_later(left_s, self._check_head)
+        else:
+            self._transport.abort()
 
 
 def _head_bytes(request: web.BaseRequest) -> int:

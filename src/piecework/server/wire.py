@@ -5,7 +5,6 @@ import hmac
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, Final, get_origin, get_type_hints
-from urllib.parse import parse_qsl
 
 import msgspec
 from aiohttp import HttpVersion11, hdrs, web
@@ -67,9 +66,12 @@ def is_secret(given: str | None, secret: str) -> bool:
 
 
 def read_query(request: web.Request, declared: type[Query[Any]]) -> Query[Any]:
-    repeatable, params = _repeatable(declared), dict[str, Any]()
+    repeatable = _repeatable(declared)
+    params: dict[str, Any] = {}
     try:
-        for name, value in parse_qsl(request.rel_url.raw_query_string, True, max_num_fields=2 * MAX_PAGE):
+        if request.rel_url.raw_query_string.count("&") >= 2 * MAX_PAGE:
+            raise ValueError("Max number of fields exceeded")
+        for name, value in request.query.items():
             if name in repeatable:
                 params.setdefault(name, []).append(value)
             elif params.setdefault(name, value) is not value:
@@ -90,7 +92,8 @@ def send_continue(request: web.Request) -> None:
 
 
 async def read_body(request: web.Request, most_bytes: int) -> bytes:
-    content, parts, size = request.content, list[bytes](), 0
+    content, size = request.content, 0
+    parts: list[bytes] = []
     clock = asyncio.get_running_loop().time
     started = clock()
     while not content.at_eof():
@@ -135,7 +138,7 @@ async def send_in_pieces(request: web.Request, body: bytes, headers: Mapping[str
     response.content_length = len(body)
     await response.prepare(request)
     for start in range(0, len(body), PIECE_BYTES):
-        await response.write(body[start : start + PIECE_BYTES])
+        await response.write(memoryview(body)[start : start + PIECE_BYTES])
     return response
 
 

@@ -32,7 +32,7 @@ RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
 }
 
 # A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
-_QUICKLY_WRITTEN_BYTES: Final = 8192
+_QUICKLY_WRITTEN_BYTES: Final = 64 * 1024
 
 
 class Beat(NamedTuple):
