@@ -80,8 +80,8 @@ class Checkpointer:
             ids = list(filter(self.jobs.__contains__, changed.jobs))
             self.jobs.difference_update(ids)
             delta.jobs.update(zip(ids, map(market.jobs.get, ids), strict=True))
-            delta.tasks |= _take_last_changed(changed.tasks, self.tasks, position)
-            delta.keys |= _take_last_changed(changed.keys, self.keys, position)
+            _take_last_changed(changed.tasks, self.tasks, position, into=delta.tasks)
+            _take_last_changed(changed.keys, self.keys, position, into=delta.keys)
             delta.freed_keys += changed.freed_keys
             transactions += commit.transactions
             for subject in _subjects(commit):
@@ -110,11 +110,11 @@ class Checkpointer:
             del market.keys[key]
 
 
-def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: int) -> dict[K, V]:
-    taken = {key: value for key, value in changes.items() if latest[key] == position}
-    for key in taken:
-        del latest[key]
-    return taken
+def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: int, *, into: dict[K, V]) -> None:
+    for key, value in changes.items():
+        if latest[key] == position:
+            into[key] = value
+            del latest[key]
 
 
 def _subjects(commit: Commit) -> list[str]:

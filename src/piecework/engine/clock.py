@@ -12,7 +12,8 @@ class Clock:
 
     def now_ms(self) -> int:
         steady_ms = time.monotonic_ns() // 1_000_000
-        self._lead_ms = max(self._lead_ms, time.time_ns() // 1_000_000 - steady_ms)
+        if (lead_ms := time.time_ns() // 1_000_000 - steady_ms) > self._lead_ms:
+            self._lead_ms = lead_ms
         return steady_ms + self._lead_ms
 
     def catch_up(self, time_ms: int) -> None:

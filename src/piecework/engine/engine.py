@@ -137,7 +137,8 @@ class Engine:
         """The transaction and its outcomes, once they are on disk. `sender` is whose token came with it."""
         message = open_message(envelope.message, envelope.signature, self.market.genesis.id)
         request = Request(envelope, message, self.party(message.signer))
-        await request.check_attachments()
+        if envelope.attachments:
+            await request.check_attachments()
         with self.serving() as now_ms:
             # Any member can send again what is in the log, so that must not use up its signer's room in the backlog.
             expired = message.expires_ms < now_ms

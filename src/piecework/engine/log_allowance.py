@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 from math import ceil
-from operator import attrgetter, countOf
+from operator import attrgetter
 from typing import Any, Final
 
 from piecework.engine.requests import STRANGERS, Request
@@ -42,8 +42,7 @@ TRANSACTION_BYTES: Final = 320
 _EVENT_BYTES: Final = 12
 _QUIET_MS: Final = 10 * MINUTE
 
-_code, _existing, _jobs = attrgetter("code"), attrgetter("existing"), attrgetter("jobs")
-_job, _task, _creator = attrgetter("job"), attrgetter("task"), attrgetter("creator")
+_job, _task = attrgetter("job"), attrgetter("task")
 
 
 @dataclass(slots=True)
@@ -65,7 +64,8 @@ class Budget:
 
     def left(self, now_ms: int) -> float:
         """Call this before `spend`, since it also credits the time that has passed."""
-        self.earn(max(0, now_ms - self._at_ms) * self.per_s / SECOND)
+        if now_ms > self._at_ms:
+            self.earn((now_ms - self._at_ms) * self.per_s / SECOND)
         self._at_ms = now_ms
         return self.most - self._spent + max(0, self.loan - self._borrowed)
 
@@ -173,20 +173,22 @@ class LogAllowance:
     def _note_settled(self, party: str, declared: type, orders: list[Any]) -> int:
         """Credit any results. Returns the change in the number of jobs and tasks that `party` may borrow against."""
         id_of = _job if issubclass(declared, i.OnJob) else _task
-        ids = sorted(map(id_of, orders))
+        ids = sorted([order.job for order in orders] if id_of is _job else [order.task for order in orders])
         if declared is i.SubmitResult:
             self._budgets[party].earn(len(ids) * BYTES_PER_RESULT)
-            for creator, jobs in groupby(filter(None, map(self._market.jobs.get, ids)), _creator):
-                self._budgets[creator].earn(len(list(jobs)) * BYTES_PER_RESULT)
+            for creator, results in groupby(
+                [job.creator for job in map(self._market.jobs.get, ids) if job is not None]
+            ):
+                self._budgets[creator].earn(len(list(results)) * BYTES_PER_RESULT)
         old = bisect_right(ids, self._last_old[id_of])
         closed = len(ids) - old if declared is i.CloseJob or declared is i.CloseTask else 0
         return old - closed
 
     def _count_posted(self, id_of: "attrgetter[Any]", answers: list[Outcome]) -> int:
         """How many jobs, or tasks, are new, or are old ones that their creator names for the first time."""
-        count = countOf(map(_code, answers), None)
+        count = [answer.code for answer in answers].count(None)
         last_old, bits = self._last_old[id_of], self._posted_again[id_of]
-        for id in map(id_of, filter(_existing, answers)):
+        for id in [id_of(answer) for answer in answers if answer.existing]:
             block, bit = id >> 10, 1 << (id & 1023)
             if id > last_old or bits[block] & bit:
                 count -= 1
@@ -209,7 +211,7 @@ def _accepted(orders: list[Any], answers: list[Outcome]) -> list[Any]:
 
 def _stored_size(request: Request, outcomes: list[Outcome], budget: Budget) -> int:
     """An estimate, since the log compresses whole entries. Attachments are left out: they go when their job does."""
-    claimed = sum(map(len, filter(None, map(_jobs, outcomes))))
+    claimed = sum([len(outcome.jobs) for outcome in outcomes if outcome.jobs])
     message, answers = request.envelope.message, encode(outcomes)
     # Compressing takes time, and a charge that is too high does no harm while most of the allowance is there.
     if budget.owed + len(message) + len(answers) > budget.most // 4:

@@ -102,7 +102,7 @@ class RecordLoader:
     def attachments(self, role: Role, ids: list[int], room: int) -> dict[int, bytes]:
         """The attachments of as many `ids` as fit in `room` bytes, and of the one that fills it."""
         cache = self._cache[role]
-        missing = list(filterfalse(cache.__contains__, ids))
+        missing = [id for id in ids if id not in cache]
         stored = self._store.attachments[role].read_some(missing, room) if missing else {}
         found = {}
         for id in ids:
@@ -116,7 +116,7 @@ class RecordLoader:
 
 def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Iterable[int]], dict[int, T]]) -> list[T]:
     try:
-        return list(map(live.__getitem__, ids))
+        return [live[id] for id in ids]
     except KeyError:
         stored = load(ids)
         return [record for id in ids if (record := live.get(id) or stored.get(id)) is not None]
@@ -126,7 +126,7 @@ def _stored(
     table: PackedTable[T], ids: Iterable[int], live: Mapping[int, T], unwritten: Collection[int], last: int
 ) -> dict[int, T]:
     # A record that awaits the checkpoint and is not in memory has been deleted, though the tables still have it.
-    wanted = [id for id in filterfalse(live.__contains__, ids) if id not in unwritten and id <= last]
+    wanted = [id for id in ids if id not in live and id not in unwritten and id <= last]
     return table.read(wanted) if wanted else {}
 
 

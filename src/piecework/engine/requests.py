@@ -78,15 +78,20 @@ class Request:
         self.size = max(self.size, to_store)
         return by_hash
 
-    def subjects(self, noun: str, outcomes: list[Outcome]) -> list[int]:
-        """The ids of the jobs, or of the tasks, that the instructions made or acted on."""
+    def subjects(self, outcomes: list[Outcome]) -> tuple[dict[int, None], dict[int, None]]:
+        """The ids of the jobs, and of the tasks, that the instructions made or acted on."""
         # A transaction that was committed before has not been opened.
         orders = self.orders or read_instructions(self.envelope.message, self.message)
-        ids = {}
+        jobs: dict[int, None] = {}
+        tasks: dict[int, None] = {}
         for order, outcome in zip(orders, outcomes, strict=True):
-            if not outcome.code and (id := getattr(outcome, noun) or getattr(order, noun, None)):
-                ids[id] = True
-        return list(ids)
+            if outcome.code:
+                continue
+            if job := outcome.job or getattr(order, "job", None):
+                jobs[job] = None
+            if task := outcome.task or getattr(order, "task", None):
+                tasks[task] = None
+        return jobs, tasks
 
     @property
     def waiting_claim(self) -> ClaimJob | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from piecework.engine import slow_reads
@@ -41,9 +41,9 @@ class Service:
     def authenticate(self, token: str | None) -> str | None:
         return None if token is None else token_holder(token, self._market.genesis.id, self.engine.clock.now_ms())
 
-    async def wait_for_turn(self, reader: str | None) -> None:
+    def wait_for_turn(self, reader: str | None) -> Awaitable[None]:
         """Await this before work for `reader` that does not yield."""
-        await self._scheduler.wait_for_turn(self.engine.party(reader))
+        return self._scheduler.wait_for_turn(self.engine.party(reader))
 
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
         request, (outcomes, position) = await self.engine.submit(envelope, reader)
@@ -59,8 +59,9 @@ class Service:
                     receipt.jobs = self._loader.jobs(claimed)
                     self._attach(receipt, reader, ("payloads",))
                 if envelope.records:
-                    receipt.jobs += self._loader.jobs(request.subjects("job", outcomes))
-                    receipt.tasks = self._loader.tasks(request.subjects("task", outcomes))
+                    jobs, tasks = request.subjects(outcomes)
+                    receipt.jobs += self._loader.jobs(jobs)
+                    receipt.tasks = self._loader.tasks(tasks) if tasks else []
         return self._stamp(receipt)
 
     async def read(self, query: q.Query[R], reader: str | None) -> R:
@@ -86,7 +87,7 @@ class Service:
         return reply
 
     def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:
-        if reader is not None and roles:
+        if reader is not None and roles and (records.jobs or records.tasks):
             Viewer(self._market, self._loader, reader).attach(records, roles)
 
     async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:

@@ -61,7 +61,7 @@ class WaitingClaims:
     def to_try(self, market: Market) -> Iterator[Request]:
         """The claims that may now find a job. Apply each before asking for the next."""
         lanes, admitted = market.take_openings()
-        if not self._waiting:
+        if not self._waiting or not (lanes or admitted):
             return
         # Accounts that have failed one of these jobs come last, since a claim takes all that it can.
         failed = {address for lane in lanes for address in lane.failed_by}

@@ -1,7 +1,8 @@
 """Building one log entry, and committing it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -77,8 +78,9 @@ class Writer:
         genesis = market.genesis if position == 1 else None
         body = encode(Entry(position, market.now_ms, rules.VERSION, self._hash, logged, genesis, snapshot))
         entry = StoredEntry(position, market.now_ms, entry_hash(body), body, encode(effects.events))
+        find: Callable[[Any], bytes | None] = attachments.get
         attached: Attached = {
-            role: {id: attachments.get(hash) if hash else None for id, hash in hashes.items()}
+            role: dict(zip(hashes, map(find, hashes.values()), strict=True))
             for role, hashes in effects.attachments.items()
         }
         pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions_of(effects.transitioned))

@@ -217,7 +217,8 @@ class Book:
         front = front_of([*scopes], self._place_in_line)
         # The owners that have been looked at, by their next job. One joins when it could be ahead of the first.
         line: list[tuple[tuple[int, int, int], Job, Iterator[Job]]] = []
-        seen, turn = set[str](), claimant.queue.claims
+        seen: set[str] = set()
+        turn = claimant.queue.claims
         while True:
             while front and (not line or front[0][0] <= line[0][0]):
                 if front[0][0] > (-claimant.claim.min_reward, MAX_INTEGER):
@@ -257,10 +258,10 @@ class Book:
 
     def _by_rank(self, owners: list[Ranking[Lane]], claimant: "Claimant", now_ms: int) -> Iterator[Job]:
         front: Front[Lane] = front_of(owners, _best_rank)
-        least = claimant.claim.min_reward
+        least, taken = claimant.claim.min_reward, claimant.limited_taken
         while front:
             lane = step(front)
-            ranks, runner_up, is_open = lane.ranks, front[0][0] if front else MAX_INTEGER, False
+            ranks, runner_up, room = lane.ranks, front[0][0] if front else MAX_INTEGER, 0
             while (job := self.best_in(lane, now_ms)) is not None:
                 if ranks[0] > runner_up:
                     heappush(front, (ranks[0], lane, [], 0))
@@ -270,10 +271,11 @@ class Book:
                 if job.exclude and claimant.address in job.exclude and claimant.address not in lane.excluded:
                     # The worker registered after this job was offered, so offer it again, in another lane.
                     heappush(self._delayed, (now_ms, job.id))
-                elif is_open or (is_open := claimant.may_take(job)):
+                elif room or (room := claimant.room_for(job) if claimant.may_take(job) else 0):
                     yield job
                     if job.newcomer_limit:
-                        is_open = claimant.use_room(job)
+                        room -= 1
+                        taken[job.creator] = taken.get(job.creator, 0) + 1
                 else:
                     break
                 heappop(ranks)

@@ -245,7 +245,8 @@ class Market:
         self.totals.last_job += len(jobs)
         queue.jobs["open"] += len(jobs)
         if jobs and jobs[0].task:
-            self._count_in_task(jobs[0], "open", len(jobs))
+            counts = self._task_counts(jobs[0])
+            counts["open"] = counts.get("open", 0) + len(jobs)
 
     def move_job(self, queue: Queue, job: Job, state: JobState, due_ms: int = 0) -> None:
         self._move(queue, [job], state)
@@ -273,13 +274,14 @@ class Market:
             job.due_ms = 0
             changed[job.id] = job
             if job.task:
-                self._count_in_task(job, before, -1)
-                self._count_in_task(job, state, 1)
+                counts = self._task_counts(job)
+                counts[before] -= 1
+                counts[state] = counts.get(state, 0) + 1
 
     def remove_job(self, queue: Queue, job: Job) -> None:
         queue.jobs[job.state] -= 1
         if job.task:
-            self._count_in_task(job, job.state, -1)
+            self._task_counts(job)[job.state] -= 1
         del self.jobs[job.id]
         self.changed.jobs[job.id] = self._rewritten[job.id] = None
         self._effects.removed.append(job)
@@ -290,9 +292,9 @@ class Market:
         self.changed.tasks[task.id] = None
         self._effects.removed.append(task)
 
-    def _count_in_task(self, job: Job, state: JobState, step: int) -> None:
+    def _task_counts(self, job: Job) -> dict[JobState, int]:
         task = self.changed.tasks[job.task] = self.tasks[job.task]
-        task.counts[state] = task.counts.get(state, 0) + step
+        return task.counts
 
     def move_task(self, queue: Queue, task: Task, state: TaskState, by: str, due_ms: int = 0) -> None:
         queue.tasks[task.state] -= 1

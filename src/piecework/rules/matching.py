@@ -11,7 +11,7 @@ from piecework.protocol.delta import relation_key
 from piecework.protocol.errors import Code, Refused
 from piecework.protocol.instructions import ClaimJob, SetBlock
 from piecework.protocol.keys import public_key, short
-from piecework.protocol.limits import MAX_BLOCKED, SECOND
+from piecework.protocol.limits import MAX_BLOCKED, MAX_INTEGER, SECOND
 from piecework.protocol.records import Job, PastClaim, Queue, Task
 from piecework.rules.guards import name_of, require_member
 from piecework.rules.market import Market
@@ -101,8 +101,8 @@ class Claimant:
     def __init__(self, market: Market, queue: Queue, address: str, claim: ClaimJob) -> None:
         self._market, self.queue, self.address, self.claim = market, queue, address, claim
         self.kinds = None if claim.kinds is None else set(claim.kinds)
-        # For each creator, how much of a job's `newcomer_limit` is used up. Each completed job gives one back.
-        self._used: dict[str, int] = {}
+        # For each creator, how many jobs with a `newcomer_limit` the book has given to this claim.
+        self.limited_taken: dict[str, int] = {}
 
     def may_take(self, job: Job) -> bool:
         return is_welcome(self._market, job, self.address) and self._obstacle(job) is None
@@ -115,25 +115,20 @@ class Claimant:
     def _obstacle(self, job: Job) -> tuple[Code, str] | None:
         if not wants(self.claim, job.creator, job.kind, job.reward):
             return "not_allowed", "is one that this claim avoids."
-        if not self._has_room_for(job):
+        if self.room_for(job) <= 0:
             return "at_capacity", "limits how many results can await its creator. Wait until one is approved."
         if self.address in job.failed_by and self.queue.terms.others_first and any(self._others_at_work(job)):
             return "too_early", "has failed with this account, and another that is at work comes first."
         return None
 
-    def _has_room_for(self, job: Job) -> bool:
+    def room_for(self, job: Job) -> int:
+        """How many more jobs like this one its `newcomer_limit` allows."""
         if job.newcomer_limit is None or job.creator == self.address:
-            return True
-        if job.creator not in self._used:
-            relation = self._market.relations.get(relation_key(job.creator, self.address))
-            self._used[job.creator] = relation.undecided - relation.completed if relation else 0
-        return self._used[job.creator] < job.newcomer_limit
-
-    def use_room(self, job: Job) -> bool:
-        """Count a job with a `newcomer_limit` that this claim has taken. Returns whether another like it fits."""
-        if job.creator != self.address:
-            self._used[job.creator] += 1
-        return self._has_room_for(job)
+            return MAX_INTEGER
+        relation = self._market.relations.get(relation_key(job.creator, self.address))
+        # Each completed job gives one back.
+        used = relation.undecided - relation.completed if relation else 0
+        return job.newcomer_limit - used - self.limited_taken.get(job.creator, 0)
 
     def _others_at_work(self, job: Job) -> Iterator[str]:
         """The accounts that have not failed `job`, and that are taking jobs with claims that would take it."""
@@ -145,7 +140,7 @@ class Claimant:
                 and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward)
                 and may_work(self.queue, market.workers[key])
                 and is_welcome(market, job, other.address)
-                and Claimant(market, self.queue, other.address, self.claim)._has_room_for(job)
+                and Claimant(market, self.queue, other.address, self.claim).room_for(job) > 0
             ):
                 yield other.address
 

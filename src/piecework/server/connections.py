@@ -36,9 +36,9 @@ class Connection(asyncio.Protocol):
 
     @staticmethod
     def of(request: web.BaseRequest) -> "Connection":
-        if request.transport is None or request.transport.is_closing():
+        if (transport := request.transport) is None or transport.is_closing():
             raise ConnectionResetError
-        return cast(Connection, request.transport.get_protocol())
+        return cast(Connection, transport.get_protocol())
 
     def begin(self, request: web.BaseRequest) -> None:
         """The head of `request` is complete. Raises if it breaks a limit."""

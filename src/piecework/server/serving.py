@@ -66,7 +66,8 @@ def listen(
 def application(routes: Iterable[web.RouteDef]) -> web.Application:
     app = web.Application(middlewares=[_handle])
     for route in routes:
-        for path in {route.path, route.path.rstrip("/") + "/"}:
+        # They are tried in this order.
+        for path in dict.fromkeys((route.path, route.path.rstrip("/") + "/")):
             app.add_routes([web.route(route.method, path, route.handler, **route.kwargs)])
     app.on_response_prepare.append(_hide_versions)
     return app

@@ -128,23 +128,27 @@ class PackedTable(Generic[T]):
 
     def save(self, write: Write, changes: Mapping[int, T | None], maybe_stored: Collection[int]) -> None:
         """Store the items, and delete those given as None. Only ids in `maybe_stored` can have an older version."""
-        old_rows = self._covering(maybe_stored, "packed.id, packed.last_id")
-        write.delete(self._table, [first for first, _ in old_rows])
-        # Only rows that are partly kept are read: a thousand large attachments would not fit in memory.
-        partly_kept = [first for first, last in old_rows if not all(id in changes for id in range(first, last + 1))]
-        rows = [
-            _row(start, row[3:-1], members)
-            for row in self._database.find(self._table, partly_kept)
-            for start, members in _stretches(
-                {id: raw for id, raw in enumerate(_split(decompress(row[-1])), row[0]) if id not in changes}
-            )
-        ]
+        rows = self._delete_old(write, changes, maybe_stored) if maybe_stored else []
         present = changes if all(changes.values()) else {id: item for id, item in changes.items() if item is not None}
         for start, stretch in _stretches(present):
             for labels, members in self._divide(stretch):
                 rows.append(_row(start, labels, members))
                 start += len(members)
         write.insert(self._table, rows)
+
+    def _delete_old(self, write: Write, changes: Collection[int], maybe_stored: Collection[int]) -> list[Row]:
+        """Delete the rows that have changed items, and return new rows for the rest of their items."""
+        old_rows = self._covering(maybe_stored, "packed.id, packed.last_id")
+        write.delete(self._table, [first for first, _ in old_rows])
+        # Only rows that are partly kept are read: a thousand large attachments would not fit in memory.
+        partly_kept = [first for first, last in old_rows if not all(id in changes for id in range(first, last + 1))]
+        return [
+            _row(start, row[3:-1], members)
+            for row in self._database.find(self._table, partly_kept)
+            for start, members in _stretches(
+                {id: raw for id, raw in enumerate(_split(decompress(row[-1])), row[0]) if id not in changes}
+            )
+        ]
 
     def _divide(self, stretch: list[Any]) -> list[tuple[Labels, list[Any]]]:
         if self._labels is not None:

@@ -68,9 +68,9 @@ def _insert_all(shape: tuple[tuple[Table, int], ...]) -> str:
 
 
 def _statements(write: Write) -> list[tuple[str, Sequence[Any]]]:
-    if write.inserts and not write.statements and all(len(rows) <= _FEW_ROWS for _, rows in write.inserts):
-        sql = _insert_all(tuple((table, len(rows)) for table, rows in write.inserts))
-        return [(sql, [value for _, rows in write.inserts for row in rows for value in row])]
+    shape = tuple([(table, len(rows)) for table, rows in write.inserts])
+    if shape and not write.statements and max([row_count for _, row_count in shape]) <= _FEW_ROWS:
+        return [(_insert_all(shape), [value for _, rows in write.inserts for row in rows for value in row])]
     return list(write.each_statement())
 
 

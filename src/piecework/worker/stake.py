@@ -126,6 +126,8 @@ class Stake:
             self._wait_until = 0.0
 
     def _say_stake_binds(self, active: int) -> None:
+        if "binds" in self._said:
+            return
         show = self._session.token.show
         self._say_once(
             "binds",
