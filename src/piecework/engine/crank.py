@@ -1,7 +1,6 @@
 """Knowing what has fallen due, without looking at every job."""
 
 from collections import deque
-from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Final
@@ -30,14 +29,14 @@ class Crank:
         self._jobs = [(job.due_ms, job.id) for job in market.jobs.values() if job.due_ms]
         heapify(self._jobs)
         self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK
-        self._unscheduled: deque[tuple[int, Iterable[Job | None]]] = deque()
+        self._unscheduled: deque[tuple[int, list[Job]]] = deque()
         self._windows: list[tuple[int, int]] = []
         self._changed_tasks = dict.fromkeys(market.tasks)
         self._window_of: dict[int, int] = {}
 
     def note(self, commit: Commit) -> None:
-        if commit.delta.jobs:
-            self._unscheduled.append((commit.time_ms + _SCHEDULE_DELAY_MS, commit.delta.jobs.values()))
+        if timed := [job for job in commit.delta.jobs.values() if job is not None and job.due_ms]:
+            self._unscheduled.append((commit.time_ms + _SCHEDULE_DELAY_MS, timed))
         self._changed_tasks.update(dict.fromkeys(commit.delta.tasks))
 
     def next_ms(self) -> float:
@@ -80,9 +79,9 @@ class Crank:
     def _schedule_jobs(self) -> None:
         market = self._market
         while self._unscheduled and self._unscheduled[0][0] <= market.now_ms:
-            for job in self._unscheduled.popleft()[1]:
-                if job is not None and job.due_ms:
-                    heappush(self._jobs, (job.due_ms, job.id))
+            for changed in self._unscheduled.popleft()[1]:
+                if changed.due_ms:
+                    heappush(self._jobs, (changed.due_ms, changed.id))
         if len(self._jobs) > self._sweep_at:
             self._jobs = sorted({at for at in self._jobs if (job := market.jobs.get(at[1])) and job.due_ms == at[0]})
             self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK

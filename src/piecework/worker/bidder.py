@@ -41,7 +41,7 @@ class _Auction:
 
     def would_seat(self, address: str) -> bool:
         task = self.task
-        if address in task.delivered or any(bid.worker == address for bid in task.bids):
+        if address in task.delivered or address in [bid.worker for bid in task.bids]:
             return False
         if address in task.exclude or (task.workers is not None and address not in task.workers):
             return False
@@ -94,9 +94,9 @@ class Bidder:
             following = GetChanges(after, queue=queue, about="bids", wait_ms=connection.longest_wait_ms)
             changes = await connection.read(following)
             after = changes.through
-            self._see(changes.tasks, changes.position)
             for id in changes.gone_tasks:
                 self._end(id)
+            self._see(changes.tasks, changes.position)
 
     def _see(self, tasks: Iterable[Task], position: int) -> None:
         for task in tasks:
@@ -121,10 +121,9 @@ class Bidder:
             return
         auction = self._auctions.get(task)
         if auction is None or (
-            auction.position >= self._seats[job].position and all(bid.job != job for bid in auction.task.bids)
+            auction.position >= self._seats[job].position and job not in [bid.job for bid in auction.task.bids]
         ):
             self._doubtful.add(job)
-            self._held.changed()
 
     def _seat(self, job: int, seat: _Seat) -> None:
         if (earlier := self._seat_in.get(seat.task)) is not None:
@@ -169,8 +168,8 @@ class Bidder:
                 if len(chosen) >= room:
                     break
                 passed.append(id)
-                is_open = auction.task.due_ms >= running_ms and not self._avoided.covers(auction.task)
-                if is_open and auction.would_seat(address) and not self._has_bid(auction):
+                would_seat = auction.task.due_ms >= running_ms and auction.would_seat(address)
+                if would_seat and not self._has_bid(auction) and not self._avoided.covers(auction.task):
                     chosen.append(auction)
             for id in passed:
                 del candidates[id]
