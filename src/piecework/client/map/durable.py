@@ -5,6 +5,7 @@ from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
+from piecework.client.background import Background
 from piecework.client.errors import OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
@@ -193,13 +194,23 @@ class DurableRun:
         return self._intake
 
     async def _store_all(self, intake: Intake[Any], store: Store) -> None:
-        """While one batch is synced and closed, the run goes on and gathers the next."""
+        """While one batch is closed, the next is synced, and the run gathers a third."""
+        background, closing = Background(intake.run.abort), None
         try:
             async with intake:
-                async for done in intake:
-                    self._distrust_new_liars()
-                    if done:
-                        await self._store(done, store, intake)
+                try:
+                    async for done in intake:
+                        self._distrust_new_liars()
+                        if done:
+                            jobs = [job.record for work in done for job in work._billed]
+                            self._count(jobs)
+                            final = await store(done)
+                            if closing:
+                                await closing
+                            closing = background.start(self._close(done, jobs, final, intake))
+                finally:
+                    if closing:
+                        await closing
         except Exception:
             # The output may be what has failed.
             with suppress(PieceworkError, OSError):
@@ -207,10 +218,7 @@ class DurableRun:
             raise
         self._distrust_new_liars()
 
-    async def _store(self, done: list[Finished], store: Store, intake: Intake[Any]) -> None:
-        jobs = [job.record for work in done for job in work._billed]
-        self._count(jobs)
-        final = await store(done)
+    async def _close(self, done: list[Finished], jobs: list[Job], final: set[int], intake: Intake[Any]) -> None:
         undecided = [work for work in done if work.id not in final]
         self._undecided.update(self._order.ids_in_market(undecided))
         ids = self._order.ids_in_market([work for work in done if work.id in final])
