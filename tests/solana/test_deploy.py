@@ -7,7 +7,7 @@ from solders.system_program import transfer
 from spl.token.constants import TOKEN_2022_PROGRAM_ID
 
 from piecework.solana import program as loader
-from piecework.solana.accounts import Addresses, Terms, pubkey, vault_address
+from piecework.solana.accounts import Addresses, Terms, pubkey
 from piecework.solana.chain import MAINNET_GENESIS
 from piecework.solana.errors import TransactionFailed, UnsafeVault, VaultError, VaultRefused
 from piecework.solana.instructions import account
@@ -16,6 +16,10 @@ from piecework.solana.vault import Vault
 from tests.solana.bare_vault import ALICE, BOB, PAYER, WITNESSES
 from tests.solana.svm import SOL, pub
 from tests.solana.vaults import install_program, new_vault
+
+
+def vault_address(program, terms):
+    return str(Addresses(program, terms).vault)
 
 
 def terms_for(mint):

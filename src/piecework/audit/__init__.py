@@ -1,6 +1,5 @@
 """Checking a market while trusting nothing that it says."""
 
-from piecework.audit.auditor import Auditor
-from piecework.audit.failure import AuditFailure
+from piecework.audit.auditor import AuditFailure, Auditor
 
 __all__ = ["AuditFailure", "Auditor"]

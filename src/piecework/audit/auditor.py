@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from piecework import rules
 from piecework.audit.conservation import Holdings, vault_complaint
-from piecework.audit.failure import AuditFailure
 from piecework.local.atomic import write_file
 from piecework.protocol.delta import Delta, job_key, task_key
 from piecework.protocol.errors import PieceworkError, Refused
@@ -21,6 +20,15 @@ from piecework.protocol.transactions import MALFORMED, Message, open_message, re
 from piecework.rules.market import Market
 from piecework.store.encoding import decompress, encode, encode_compressed
 from piecework.store.log import decode_entry
+
+
+class AuditFailure(PieceworkError):
+    """The first thing found wrong, and the entry at which it is."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(f"the audit failed at entry {position}: {reason}")
+        self.position = position
+        self.reason = reason
 
 
 class _State(Struct):

@@ -5,9 +5,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from piecework.audit.auditor import Auditor
+from piecework.audit.auditor import AuditFailure, Auditor
 from piecework.audit.conservation import vault_complaint
-from piecework.audit.failure import AuditFailure
 from piecework.protocol.attachments import Role, digest
 from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task

@@ -5,9 +5,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from piecework.audit.auditor import Auditor
+from piecework.audit.auditor import AuditFailure, Auditor
 from piecework.audit.comparison import compare_served, compare_stored
-from piecework.audit.failure import AuditFailure
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.queries import GetLedger, GetLog, Query

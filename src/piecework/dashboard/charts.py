@@ -36,7 +36,7 @@ class Chart:
     points: list[Point]
     # The labels of the vertical axis, from the top down.
     ticks: list[str]
-    is_level: bool
+    is_level: bool = False
 
     @property
     def width(self) -> float:
@@ -105,7 +105,6 @@ def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
             f"{sum(payments):,} job{'s' * (sum(payments) != 1)}",
             f"paid in the last {span}",
             *_plot(series, payments, "{:,}".format, labels=[f"{jobs:,} paid" for jobs in payments]),
-            is_level=False,
         ),
         Chart(
             "waiting",
@@ -113,7 +112,6 @@ def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
             _wait(sum(waited) // sum(claims)) if any(claims) else "No claims",
             "on average, until a claim",
             *_plot(series, waits, show_duration, labels=wait_labels, round_up=_round_up_ms),
-            is_level=False,
         ),
         Chart(
             "paid",
@@ -121,7 +119,6 @@ def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
             tokens(sum(paid)),
             f"and {tokens(sum(slashed))} slashed",
             *_plot(series, paid, bare, labels=money_labels, extras=slashed),
-            is_level=False,
         ),
         Chart(
             "held",

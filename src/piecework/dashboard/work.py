@@ -61,34 +61,30 @@ async def tasks(request: PageRequest) -> Context:
     return await _listing(request, ListTasks, TaskState, "queue", "kind", "creator")
 
 
-async def _timeline(request: PageRequest, noun: str) -> tuple[int, list[tuple[int, Event]]]:
-    """The id in the path, and its events. They outlive a job or a task that was closed."""
+async def _timeline(request: PageRequest, noun: str) -> tuple[int, Context]:
+    """The id in the path, and what a page shows of its events. They outlive a job or a task that was closed."""
     query = checked(GetHistory, {noun: request.params["id"]})
     id, events = getattr(query, noun), list[tuple[int, Event]]()
     async for history in pages(request.read, query):
         events += [(moment.time_ms, event) for moment in history.moments for event in moment.events]
     if not events:
         raise Refused("not_found", f"there is no {noun} {id}.")
-    return id, events
-
-
-def _shown(events: list[tuple[int, Event]]) -> Context:
-    return {"events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
+    return id, {"id": id, "events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
 
 
 async def job(request: PageRequest) -> Context:
-    id, events = await _timeline(request, "job")
+    id, timeline = await _timeline(request, "job")
     for job, evidence_items in await gather(request.read, (id,)):
         (queue,) = (await request.read(ListQueues(job.queue))).queues
-        return {"id": id, "job": job, "terms": queue.terms, "evidence_items": evidence_items, **_shown(events)}
-    return {"id": id, "job": None, **_shown(events)}
+        return {"job": job, "terms": queue.terms, "evidence_items": evidence_items, **timeline}
+    return {"job": None, **timeline}
 
 
 async def task(request: PageRequest) -> Context:
-    id, events = await _timeline(request, "task")
+    id, timeline = await _timeline(request, "task")
     found = await request.read(ListTasks(ids=(id,), include=("task_payloads",)))
     if not found.tasks:
-        return {"id": id, "task": None, **_shown(events)}
+        return {"task": None, **timeline}
     task = found.tasks[0]
     seats = await request.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
     payload = found.task_payloads.get(id)
@@ -101,14 +97,13 @@ async def task(request: PageRequest) -> Context:
         page = await request.read(ListJobs(ids=(job.id,), include=("results",)))
         results.append((job, EvidenceItem("Result", "results", job.result_hash or b"", page.results.get(job.id))))
     return {
-        "id": id,
         "task": task,
         "seats": sorted(seats.jobs, key=lambda job: (job.reward, job.id)),
         "payload": task.payload_hash and EvidenceItem("Payload", "task_payloads", task.payload_hash, payload),
         "uncompared": sum(job.result_hash is not None for job in seats.jobs) - len(results),
         "own_job": own_job,
         "results": _compare(results),
-        **_shown(events),
+        **timeline,
     }
 
 

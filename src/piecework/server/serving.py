@@ -27,10 +27,6 @@ _MALFORMED_HTTP: Final = (HttpProcessingError, web.RequestPayloadError)
 _STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM)
 
 
-class ListenError(PieceworkError):
-    """The server cannot, or must not, listen there."""
-
-
 @dataclass(frozen=True)
 class Listener:
     socket: socket.socket
@@ -51,13 +47,13 @@ def listen(
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or tls_cert or behind_proxy):
-            raise ListenError(
+            raise PieceworkError(
                 f"{host} is not a loopback address, and payloads would cross the network in the clear. "
                 "Give --tls-cert and --tls-key, or --behind-proxy if something in front does the TLS."
             )
         bound = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
-        raise ListenError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+        raise PieceworkError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
     shown = socket.getfqdn() if ipaddress.ip_address(address[0]).is_unspecified else host
     url = f"{'https' if tls_cert else 'http'}://{f'[{shown}]' if ':' in shown else shown}:{bound.getsockname()[1]}"
     return Listener(bound, url, tls_cert, tls_key)
@@ -123,7 +119,7 @@ def _tls_context(listener: Listener) -> ssl.SSLContext | None:
     try:
         context.load_cert_chain(listener.tls_cert, listener.tls_key)
     except OSError as error:
-        raise ListenError(f"cannot use the TLS certificate {listener.tls_cert} and its key: {error}") from None
+        raise PieceworkError(f"cannot use the TLS certificate {listener.tls_cert} and its key: {error}") from None
     return context
 
 

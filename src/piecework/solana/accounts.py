@@ -153,7 +153,3 @@ class Addresses:
 
     def _derive(self, *seeds: bytes) -> Pubkey:
         return Pubkey.find_program_address(seeds, self.program)[0]
-
-
-def vault_address(program: str, terms: Terms) -> str:
-    return str(Addresses(program, terms).vault)

@@ -96,9 +96,6 @@ class Chain:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
         await self._rpc.close()
 
     async def genesis(self) -> str:

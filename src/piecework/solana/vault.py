@@ -37,6 +37,7 @@ from piecework.solana.program import deploy_program, verify_program
 from piecework.solana.tree import Proof, Root
 
 _MOST_DECIMALS: Final = 18
+_Payment = Callable[[Addresses, Pubkey, Pubkey, Proof], Instruction]
 
 
 class Proposal(Struct, frozen=True):
@@ -108,7 +109,7 @@ class Vault:
 
     async def token_balance(self, owner: str, *, final: bool = True) -> int:
         """What `owner` holds outside the vault, in its associated token account."""
-        tokens = _as_tokens(*await self.chain.accounts(self._token_account(owner, None), final=final))
+        tokens = _as_tokens(*await self.chain.accounts(self._token_account(owner), final=final))
         return tokens.amount if tokens else 0
 
     async def verify(self) -> None:
@@ -135,7 +136,7 @@ class Vault:
         before = (await self.receipt(holder.address, final=False)).deposited
         if after not in (None, before):
             raise VaultRefused(Reason.STALE_DEPOSIT)
-        source_key = self._token_account(holder.address, source)
+        source_key = pubkey(source) if source else self._token_account(holder.address)
         tokens = _as_tokens(*await self.chain.accounts(source_key, final=False))
         if (held := tokens.amount if tokens else 0) < amount:
             raise Refused(
@@ -172,16 +173,13 @@ class Vault:
         """Drop `root`, which must be the pending one."""
         await self.chain.send([instructions.veto(self._at, Pubkey(witness.public), root)], witness)
 
-    async def withdraw(self, payer: Key, proof: Proof, *, destination: str | None = None) -> int:
+    async def withdraw(self, payer: Key, proof: Proof) -> int:
         """Pay `proof.owner` what it has withdrawn in the market and not yet had. Returns that amount, or 0."""
         _require_in_effect(proof, await self.state(final=False))
         owed = (await self.receipt(proof.owner, final=False)).withdrawable(proof.balance)
-        instruction = instructions.withdraw(
-            self._at, Pubkey(payer.public), self._token_account(proof.owner, destination), proof
-        )
-        return await self._collect(instruction, owed, payer, proof.owner, destination)
+        return await self._collect(instructions.withdraw, owed, payer, proof)
 
-    async def escape(self, holder: Key, proof: Proof, *, destination: str | None = None) -> int:
+    async def escape(self, holder: Key, proof: Proof) -> int:
         """Take all that the frozen vault owes `holder`. Returns that amount, or 0."""
         state = await self.state(final=False)
         if not state.frozen:
@@ -190,24 +188,18 @@ class Vault:
             raise VaultRefused(Reason.BAD_PROOF)
         _require_in_effect(proof, state)
         owed = (await self.receipt(proof.owner, final=False)).escapable(proof.balance)
-        instruction = instructions.escape(
-            self._at, Pubkey(holder.public), self._token_account(proof.owner, destination), proof
-        )
-        return await self._collect(instruction, owed, holder, proof.owner, destination)
+        return await self._collect(instructions.escape, owed, holder, proof)
 
-    async def _collect(
-        self, instruction: Instruction, owed: int, payer: Key, owner: str, destination: str | None
-    ) -> int:
+    async def _collect(self, payment: _Payment, owed: int, payer: Key, proof: Proof) -> int:
         if not owed:
             return 0
-        if destination is None and not _as_tokens(
-            *await self.chain.accounts(self._token_account(owner, None), final=False)
-        ):
+        signer, destination = Pubkey(payer.public), self._token_account(proof.owner)
+        if not _as_tokens(*await self.chain.accounts(destination, final=False)):
             # A deep proof leaves no room for this in the same transaction.
-            opening = create_idempotent_associated_token_account(Pubkey(payer.public), pubkey(owner), self._at.mint)
+            opening = create_idempotent_associated_token_account(signer, pubkey(proof.owner), self._at.mint)
             await self.chain.send([opening], payer, final=False)
         try:
-            await self.chain.send([instruction], payer)
+            await self.chain.send([payment(self._at, signer, destination, proof)], payer)
         except VaultRefused as refusal:
             if refusal.reason != Reason.NOTHING_OWED:
                 raise
@@ -228,8 +220,8 @@ class Vault:
         instruction = instructions.propose(self._at, map(pubkey, dict.fromkeys(proposal.witnesses)), proposal.root)
         return Message.new_with_blockhash([instruction], pubkey(proposal.payer), Blockhash(proposal.blockhash))
 
-    def _token_account(self, owner: str, chosen: str | None) -> Pubkey:
-        return pubkey(chosen) if chosen else get_associated_token_address(pubkey(owner), self._at.mint)
+    def _token_account(self, owner: str) -> Pubkey:
+        return get_associated_token_address(pubkey(owner), self._at.mint)
 
     @property
     def _receipt_prefix(self) -> bytes:

@@ -19,13 +19,9 @@ Progress = Callable[[int], None]
 _WRITE_BYTES: Final = 8 * MIB
 
 
-class TransferError(PieceworkError):
-    """The copy would overwrite something."""
-
-
 def backup(location: str, file: Path, on_progress: Progress = lambda _: None) -> int:
     """Copy the market as it is at one moment, while it serves. Returns the position of that moment."""
-    taken = TransferError(f"{file} exists, and a backup overwrites nothing. Name a new file.")
+    taken = PieceworkError(f"{file} exists, and a backup overwrites nothing. Name a new file.")
     if os.path.lexists(file):
         raise taken
     with closing(Store.open(location)) as source, tempfile.TemporaryDirectory(".part", dir=file.parent) as folder:
@@ -46,11 +42,11 @@ def restore(file: Path, location: str, on_progress: Progress = lambda _: None) -
     """Load a backup into a database that has no market. Returns the position that it stands at."""
     with closing(Store.open(str(file))) as source, closing(connect(location, create=True)) as target:
         if not target.try_lease():
-            raise TransferError(f"a server is running on {target.name}. Restore into a new database.")
+            raise PieceworkError(f"a server is running on {target.name}. Restore into a new database.")
         if target.has_schema():
             unfinished = target.query("SELECT format FROM market") == [(schema.UNFINISHED,)]
             if not unfinished and target.query("SELECT position FROM log LIMIT 1"):
-                raise TransferError(f"{target.name} holds a market, and a restore overwrites none. Name a new one.")
+                raise PieceworkError(f"{target.name} holds a market, and a restore overwrites none. Name a new one.")
         return _copy(source, target, on_progress)
 
 
@@ -68,7 +64,7 @@ def _copy(source: Store, target: Database, on_progress: Progress) -> int:
     with source.database.read_transaction():
         last = source.log.last()
         if last is None:
-            raise TransferError(f"there is no market in {source.database.name}.")
+            raise PieceworkError(f"there is no market in {source.database.name}.")
         for table in tables:
             for rows in source.database.pages(table):
                 write.insert(table, rows)
