@@ -40,7 +40,7 @@ $(BIN)/python:
 # Dependency groups need pip 25.1.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) 'pip>=25.1'
-	$(PIP) --editable '.[postgres,solana]' --group dev
+	$(PIP) --editable '.[buckets,mcp,parquet,postgres,solana]' --group dev
 	@touch $@
 
 # Each dependency at its lower bound. uv keeps the other pins of its output file wherever those bounds allow.
