@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 from piecework.protocol import replies
 from piecework.protocol.attachments import Role
 from piecework.protocol.fields import Address, Amount, IdempotencyKey, Name
-from piecework.protocol.limits import MAX_PAGE, MAX_WAIT_MS
+from piecework.protocol.http import MAX_HOLDERS
+from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, MAX_NAME_CHARS, MAX_PAGE, MAX_WAIT_MS
 from piecework.protocol.records import JobState, TaskState
 
 R = TypeVar("R", bound=replies.Reply)
@@ -18,11 +19,15 @@ Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ids = Annotated[tuple[Number, ...], Meta(max_length=MAX_PAGE)]
 Keys = Annotated[tuple[IdempotencyKey, ...], Meta(max_length=100)]
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
+Holder = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 Party = Annotated[str, Meta(pattern=r"^[0-9A-Za-z]{32,44}$(?!\n)")]
 
 
 class Query(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True, frozen=True):
     path: ClassVar[str]
+    # A "POST" query travels as a body, like an envelope.
+    method: ClassVar[Literal["GET", "POST"]] = "GET"
     # Whether it tells nothing of other keys, so that a key that is not yet a member may ask.
     open_to_all: ClassVar[bool] = False
 
@@ -147,7 +152,7 @@ class GetChanges(Query[replies.Changes], frozen=True):
     states: tuple[JobState, ...] = ()
     task_states: tuple[TaskState, ...] = ()
     include: tuple[Role, ...] = ()
-    wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+    wait_ms: Wait = 0
     about: Literal["answers", "bids"] | None = None
 
 
@@ -178,6 +183,75 @@ class GetLog(Query[replies.LogPage], frozen=True):
 
     after: Number = 0
     limit: Limit = MAX_PAGE
+
+
+class JobNews(Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
+    """A running job's progress and log. `first_line` numbers the first of `lines`, from 0 in each attempt.
+
+    So sending it twice adds nothing. The progress stays as it was if both `fraction` and `note` are left out.
+    """
+
+    job: Number
+    fraction: Annotated[float, Meta(ge=0, le=1)] | None = None
+    note: str = ""
+    first_line: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    lines: tuple[str, ...] = ()
+
+
+class SendHeartbeat(Query[replies.HeartbeatReply], frozen=True):
+    """A worker says that it is alive, what it takes, and which jobs it has started.
+
+    `holders` are the names in its claims and bids, its own first. `started` has the jobs that are running, or are
+    finished and not yet delivered. With `leaving` it is listed as offline at once.
+    """
+
+    path = "/v1/heartbeat"
+    method = "POST"
+
+    queue: Name
+    holders: Annotated[tuple[Holder, ...], Meta(min_length=1, max_length=MAX_HOLDERS)]
+    kinds: Annotated[tuple[Name, ...], Meta(max_length=10 * MAX_KINDS)] | None = None
+    min_reward: Amount = 0
+    offers: dict[str, str | float] | None = None
+    slots: Annotated[int, Meta(ge=0, le=MAX_ACTIVE)] = 1
+    started: Annotated[tuple[Number, ...], Meta(max_length=MAX_ACTIVE)] = ()
+    news: Annotated[list[JobNews], Meta(max_length=MAX_ACTIVE)] = []
+    leaving: bool = False
+
+
+class ListPresence(Query[replies.Presence], frozen=True):
+    """The worker processes that were heard lately, by queue, address and holder."""
+
+    path = "/v1/presence"
+
+    queue: Name | None = None
+    address: Party | None = None
+
+
+class GetNews(Query[replies.News], frozen=True):
+    """A job's progress, and its log from line `after` on, for those who may see its result.
+
+    If there is no such line yet and the job has not ended, it waits `wait_ms` for a line, new progress or the end.
+    """
+
+    path = "/v1/news"
+
+    job: Number
+    after: Number = 0
+    wait_ms: Wait = 0
+
+
+class ExplainWait(Query[replies.Waiting], frozen=True):
+    """Why one `job` or `task` has not started."""
+
+    path = "/v1/why"
+
+    job: Number | None = None
+    task: Number | None = None
+
+    def __post_init__(self) -> None:
+        if (self.job is None) == (self.task is None):
+            raise ValueError("give one of job and task")
 
 
 def _routes(base: type[Query[Any]]) -> list[type[Query[Any]]]:

@@ -119,6 +119,62 @@ class Takers(Reply, kw_only=True):
     workers: list[Address] = []
 
 
+class HeartbeatReply(Reply, kw_only=True):
+    """`stop` has those of `started` that the holders no longer hold. `cancelled` is the part that was cancelled."""
+
+    stop: list[int] = []
+    cancelled: list[int] = []
+
+
+class Seen(Struct, kw_only=True):
+    """One worker process. `kinds` is None for any kind, and `slots` is None if it sends no heartbeats."""
+
+    address: Address
+    queue: str
+    holder: str | None
+    kinds: tuple[str, ...] | None
+    offers: dict[str, str | float] | None
+    min_reward: Amount
+    slots: int | None
+    running: int
+    last_seen_ms: int
+    online: bool
+
+
+class Presence(Reply, kw_only=True):
+    """Who has been heard since `since_ms`, when this writer started."""
+
+    workers: list[Seen]
+    since_ms: int = 0
+
+
+class News(Reply, kw_only=True):
+    """What a job's handler has reported. Lines were dropped if `first_line` is above the `after` that was asked for.
+
+    `next_line` is the next `after`. `ended` says that the job is neither open nor claimed and that no line is left.
+    """
+
+    fraction: float | None = None
+    note: str = ""
+    lines: list[str] = []
+    first_line: int = 0
+    next_line: int = 0
+    attempt: int = 1
+    ended: bool = False
+
+
+WaitReason = Literal[
+    "not_waiting", "paused", "not_before", "no_worker", "no_machine", "low_reward", "kept_from", "busy", "starting"
+]
+
+
+class Waiting(Reply, kw_only=True):
+    """Why a job or task has not started. `message` is for people, and names the way out."""
+
+    reason: WaitReason
+    message: str
+
+
 class History(Reply, kw_only=True):
     """Events, oldest first. `next` is the `after` of the following page."""
 
