@@ -69,6 +69,8 @@ class Plan:
     setups: list[Callable[[], Any]] = field(default_factory=list)
     # The creators that the user does not want to serve.
     avoid: tuple[str, ...] = ()
+    # What this machine has, for jobs with needs.
+    offers: dict[str, str | int | float] = field(default_factory=lambda: {"piecework": 2})
     # Whether async handlers run in handlers' processes too, as they do for an arbiter.
     is_all_in_processes: bool = False
 
