@@ -39,11 +39,13 @@ NOTES = {
     "`job_rent` and no cap for `slash_cap_bps` or `lapse_cap_bps`. "
     "The arbiters are distinct, and the threshold is over half of them.",
     "create_job": "`timeout_ms` is at least the queue's `min_timeout_ms`. `review_ms` is at most the queue's, which "
-    "null stands for. `not_before` is a time. Null `workers` means anyone.",
+    "null stands for. `not_before` is a time. Null `workers` means anyone. "
+    "`heartbeat_ms` is 0 for none, or at least the queue's `min_timeout_ms`, to which the default is raised.",
     "claim_job": "Give `job` or `queue`. `kinds` (null for any), `min_reward` and `limit` go with `queue`. "
     "`avoid` has creators, and `avoid_kinds` pairs of a creator and a kind.",
     "submit_result": "A null `attempt` matches any.",
     "fail_job": "A null `attempt` matches any.",
+    "release_job": "A null `attempt` or `holder` matches any.",
     "create_task": "`min_results` is at most `seats`.",
     "open_bidding": "Null keeps the task's last `price` or `seats`.",
 }
@@ -111,6 +113,9 @@ def _type(name: str, field: dict) -> str:
         case {"type": "array", "items": item}:
             count = f"{field.get('minItems', 0)} to {field['maxItems']:,} " if "maxItems" in field else ""
             return f"list of {count}({_type(name, item)})"
+        case {"type": "object", "additionalProperties": {"anyOf": _}}:
+            count = f"up to {field['maxProperties']} " if "maxProperties" in field else ""
+            return f"map from {count}names to text or numbers"
         case {"type": "object"}:
             return "map from state to count"
         case {"minLength": 32, "maxLength": 44}:

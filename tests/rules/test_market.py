@@ -88,6 +88,7 @@ def test_a_queue_has_these_terms_by_default(t):
         "fair_share": True,
         "lapse_cap_bps": 100_000,
         "others_first": True,
+        "cancel_pay_bps": 5000,
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from piecework.protocol.limits import MAX_OWN_RELEASES
 from piecework.protocol.records import Job, Task, Terms
 
 
@@ -19,6 +20,16 @@ def share(amount: int, bps: int) -> int:
 
 def dispute_bond(reward: int, terms: Terms) -> int:
     return share(reward, terms.dispute_bond_bps)
+
+
+def cancel_pay(job: Job, terms: Terms) -> int:
+    """What cancelling a claimed job pays its worker."""
+    return share(job.reward, terms.cancel_pay_bps)
+
+
+def releases_left(work: Job | Task, worker: str) -> int:
+    """How often an account can still release this work before that counts as giving it back."""
+    return MAX_OWN_RELEASES - work.released_by.count(worker)
 
 
 def lapse_pay(job: Job, terms: Terms, stake: int, paid_before: int) -> int:
@@ -52,6 +63,9 @@ def cost_of(job: Job, terms: Terms) -> int:
     """What a job has taken from its creator's wallet, without its rent. A dispute that is still open counts as lost."""
     if job.state not in ("expired", "cancelled"):
         return job.reward + job.bond
+    if job.state == "cancelled":
+        # It still has its worker if it was running. A task's job is cancelled only while it is a bid.
+        return cancel_pay(job, terms) if job.worker and not job.task else 0
     if job.contested and sum(not vote.worker_wins for vote in job.votes) < terms.arbiter_threshold:
         # The arbiters did not rule. The job does not say whether the cap kept the worker's part below a half.
         return job.reward - job.reward // 2

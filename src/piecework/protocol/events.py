@@ -47,7 +47,8 @@ _CREDITS: Final = frozenset(get_args(Credit))
 class Event(Struct, array_like=True, gc=False):
     """One thing that happened. `wallet` is the address's balance after a debit or a credit.
 
-    `detail` is the other party of a transfer, the memo of a burn, the queue of a stake or a task's new state.
+    `detail` is the other party of a transfer, the memo of a burn, the queue of a stake or a task's new state. It is
+    "unstarted" for a job that was released, and "silent" for one whose heartbeats stopped.
     """
 
     what: Debit | Credit | Note

@@ -3,11 +3,12 @@
 No integer states an upper bound of 2^64 - 1, because MessagePack cannot carry a larger one.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Final
 
 from msgspec import Meta
 
-from piecework.protocol.limits import MAX_ACTIVE, MAX_DURATION_MS, MAX_KEY_CHARS, MAX_NAME_CHARS
+from piecework.protocol.limits import MAX_ACTIVE, MAX_DURATION_MS, MAX_KEY_CHARS, MAX_NAME_CHARS, MAX_NEEDS, MAX_OFFERS
 
 AS_DECIMAL: Final = Meta(extra={"json": "decimal"}, extra_json_schema={"format": "amount"})
 AS_HEX: Final = Meta(extra={"json": "hex"}, extra_json_schema={"format": "hash"})
@@ -25,3 +26,21 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"^\w[\w.:/-]*$(?!
 # A name that is only looked up needs no pattern: a malformed one is simply not found.
 QueueName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
 IdempotencyKey = Annotated[str, Meta(min_length=1, max_length=MAX_KEY_CHARS)]
+
+# Something about a machine. Numbers stay within what every language's JSON reads exactly, which also keeps out NaN.
+Trait = (
+    Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+    | Annotated[int, Meta(ge=-(2**53), le=2**53)]
+    | Annotated[float, Meta(ge=-(2**53), le=2**53)]
+)
+Needs = Annotated[dict[Name, Trait], Meta(max_length=MAX_NEEDS)]
+Offers = Annotated[dict[Name, Trait], Meta(max_length=MAX_OFFERS)]
+
+
+def meets(offers: Mapping[str, str | float] | None, needs: Mapping[str, str | float] | None) -> bool:
+    """Whether a machine has all that a job needs: the same text, or a number that is at least as large."""
+    for name, need in needs.items() if needs else ():
+        offer = offers.get(name) if offers else None
+        if offer is None or (offer != need if isinstance(need, str) or isinstance(offer, str) else offer < need):
+            return False
+    return True

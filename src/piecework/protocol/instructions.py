@@ -14,6 +14,8 @@ from piecework.protocol.fields import (
     Hash,
     IdempotencyKey,
     Name,
+    Needs,
+    Offers,
     Payment,
     QueueName,
     Slots,
@@ -21,6 +23,7 @@ from piecework.protocol.fields import (
 from piecework.protocol.keys import public_key
 from piecework.protocol.limits import (
     DAY,
+    DEFAULT_HEARTBEAT_MS,
     MAX_ACTIVE,
     MAX_AVOIDED,
     MAX_CLAIM,
@@ -146,6 +149,7 @@ class CreateQueue(Instruction, frozen=True):
     fair_share: bool = True
     lapse_cap_bps: Count | None = 100_000
     others_first: bool = True
+    cancel_pay_bps: BasisPoints = 5000
 
     def __post_init__(self) -> None:
         if len({public_key(arbiter) for arbiter in self.arbiters}) != len(self.arbiters):
@@ -224,6 +228,8 @@ class CreateJob(OnQueue, frozen=True):
     workers: Named | None = None
     exclude: Excluded = ()
     newcomer_limit: Annotated[int, Meta(ge=1, le=MAX_ACTIVE)] | None = None
+    heartbeat_ms: Duration = DEFAULT_HEARTBEAT_MS
+    needs: Needs | None = None
 
 
 class SetBlock(Instruction, frozen=True):
@@ -234,11 +240,16 @@ class SetBlock(Instruction, frozen=True):
 
 
 class CancelJob(OnJob, frozen=True):
-    """The creator takes back an open job's reward."""
+    """The creator takes back an open job's reward. With `running`, it also ends a claim, and pays a share for it."""
+
+    running: bool = False
 
 
 class ClaimJob(Instruction, frozen=True):
-    """A worker takes one `job`, or the best that fit in a `queue`. `holder` says which of its processes did."""
+    """A worker takes one `job`, or the best that fit in a `queue`. `holder` says which of its processes did.
+
+    With `heartbeats`, that process promises to send them while it holds the job.
+    """
 
     job: Count | None = None
     queue: QueueName | None = None
@@ -248,6 +259,8 @@ class ClaimJob(Instruction, frozen=True):
     holder: Name | None = None
     avoid: Annotated[tuple[Address, ...], Meta(max_length=MAX_AVOIDED)] = ()
     avoid_kinds: Annotated[tuple[tuple[Address, Name], ...], Meta(max_length=MAX_AVOIDED)] = ()
+    heartbeats: bool = False
+    offers: Offers | None = None
 
     def __post_init__(self) -> None:
         if (self.job is None) == (self.queue is None):
@@ -278,6 +291,17 @@ class FailJob(OnJob, frozen=True):
 
     attempt: Count | None = None
     reason_hash: Hash | None = None
+
+
+class ReleaseJob(OnJob, frozen=True):
+    """The worker, or the node for a worker that sends heartbeats, returns a job that was never started."""
+
+    attempt: Count | None = None
+    holder: Name | None = None
+
+
+class ReclaimSilent(OnJob, frozen=True):
+    """The node slashes a worker whose promised heartbeats have stopped, as for a missed deadline."""
 
 
 class ReclaimExpired(OnJob, frozen=True):
@@ -328,6 +352,8 @@ class CreateTask(OnQueue, frozen=True):
     payload_hash: Hash | None = None
     workers: Named | None = None
     exclude: Excluded = ()
+    heartbeat_ms: Duration = DEFAULT_HEARTBEAT_MS
+    needs: Needs | None = None
 
     def __post_init__(self) -> None:
         if self.min_results > self.seats:
@@ -342,10 +368,12 @@ class OpenBidding(OnTask, frozen=True):
 
 
 class PlaceBid(OnTask, frozen=True):
-    """A worker takes a seat, or lowers its own bid. `holder` says which of its processes did."""
+    """A worker takes a seat, or lowers its own bid. `holder`, `heartbeats` and `offers` are as in a claim."""
 
     price: Payment
     holder: Name | None = None
+    heartbeats: bool = False
+    offers: Offers | None = None
 
 
 class WithdrawBid(OnTask, frozen=True):

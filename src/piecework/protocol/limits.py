@@ -17,6 +17,14 @@ MAX_KINDS: Final = 100
 MAX_NAMED: Final = 32
 MAX_AVOIDED: Final = 100
 MAX_BLOCKED: Final = 1000
+MAX_NEEDS: Final = 16
+MAX_OFFERS: Final = 32
+# How often one account, and all accounts together, may release one job without using a retry.
+MAX_OWN_RELEASES: Final = 5
+MAX_RELEASES: Final = 100
+# For how long after its claim a job is released for nothing, in a queue that charges for giving back.
+FREE_RELEASE_MS: Final = MINUTE
+DEFAULT_HEARTBEAT_MS: Final = 2 * MINUTE
 MAX_SEATS: Final = 3
 MAX_ROUNDS: Final = 100
 # In a market on a chain, so that the proof of a balance fits a transaction there.

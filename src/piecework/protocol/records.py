@@ -84,6 +84,7 @@ class Terms(Struct, array_like=True, frozen=True):
     fair_share: bool = False
     lapse_cap_bps: int | None = None
     others_first: bool = False
+    cancel_pay_bps: int = 10_000
 
 
 class Queue(Struct, array_like=True, gc=False):
@@ -183,7 +184,9 @@ class Vote(Struct, array_like=True, frozen=True, gc=False):
 class Job(Struct, array_like=True, gc=False):
     """A piece of paid work. `due_ms` ends its claim, review or arbitration, and is 0 in the other states.
 
-    `failed_by` has the accounts that gave it back or missed its deadline, each once.
+    `failed_by` has the accounts that gave it back or missed its deadline, each once, and `released_by` an account for
+    each time that it was released. `heartbeats` says that its present holder promised them, and `extended_ms` is what
+    the creator has added to such a holder's deadline.
     """
 
     id: int
@@ -217,10 +220,20 @@ class Job(Struct, array_like=True, gc=False):
     exclude: tuple[Address, ...] = ()
     newcomer_limit: int | None = None
     failed_by: tuple[Address, ...] = ()
+    heartbeat_ms: int = 0
+    heartbeats: bool = False
+    extended_ms: int = 0
+    needs: dict[str, str | int | float] | None = None
+    released_by: tuple[Address, ...] = ()
 
     @property
     def attempt(self) -> int:
         return self.retry_count + 1
+
+    @property
+    def claimed_ms(self) -> int:
+        """When a claimed job was claimed, on the clock of `due_ms`."""
+        return self.due_ms - self.timeout_ms - self.extended_ms
 
 
 class Bid(Struct, array_like=True, frozen=True, gc=False):
@@ -260,6 +273,9 @@ class Task(Struct, array_like=True, gc=False):
     called_off: bool = False
     workers: tuple[Address, ...] | None = None
     exclude: tuple[Address, ...] = ()
+    heartbeat_ms: int = 0
+    needs: dict[str, str | int | float] | None = None
+    released_by: tuple[Address, ...] = ()
 
     def count(self, *states: JobState) -> int:
         total = 0

@@ -58,6 +58,7 @@ def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], obj
         "slash": f"{_percent(terms.slash_rate_bps)} of the stake{cap}, for a missed deadline or a lost dispute",
         "crank reward": f"{_percent(terms.crank_reward_bps)} of a slash",
         "giving back": f"costs {_percent(terms.fail_slash_bps)} of the slash" if terms.fail_slash_bps else "free",
+        "cancelling": f"a running job pays its worker {_percent(terms.cancel_pay_bps)} of the reward",
         "dispute bond": f"{_percent(terms.dispute_bond_bps)} of the reward",
         "fee": f"{_percent(terms.fee_bps)} of each payment",
         "rent": token.show(terms.job_rent),

@@ -24,7 +24,7 @@ from piecework.rules.guards import (
     wrong_state,
 )
 from piecework.rules.market import Market
-from piecework.rules.matching import require_welcome
+from piecework.rules.matching import require_match
 from piecework.rules.settlement import bind, start, unbind, worker_of
 from piecework.rules.workers import registered_worker, require_access, require_room
 
@@ -62,7 +62,7 @@ def place_bid(market: Market, signer: str, order: PlaceBid) -> Outcome:
     require_in_time(market, task, "bidding window")
     worker = registered_worker(market, queue, signer)
     require_access(queue, worker)
-    require_welcome(market, task, signer)
+    require_match(market, task, signer, order.offers)
     if signer in task.delivered:
         raise Refused("already_delivered", f"{short(signer)} has submitted a result for task {task.id} already.")
 
@@ -103,10 +103,12 @@ def _take_seat(market: Market, queue: Queue, task: Task, worker: Worker, order: 
         created_ms=market.now_ms,
         payload_hash=task.payload_hash,
         task=task.id,
+        heartbeat_ms=task.heartbeat_ms,
+        needs=task.needs,
     )
     market.add_jobs(queue, [job])
     task.jobs += (job.id,)
-    bind(queue, worker, [job], order.holder)
+    bind(queue, worker, [job], order)
     # While bidding lasts, the rent of a seat's job is counted with the other rents.
     queue.bidding -= queue.terms.job_rent
     return job

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Final
 
 from piecework.protocol.delta import worker_key
+from piecework.protocol.fields import Offers, meets
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Activity, Job, Queue, Worker
 from piecework.rules.ranking import Front, Ranked, Ranking, front_of, step
@@ -20,9 +21,12 @@ if TYPE_CHECKING:
 _ID_MASK: Final = MAX_INTEGER
 _REWARD_SHIFT: Final = 72
 _SWEEP_SLACK: Final = 10_000
+_REMEMBERED_MACHINES: Final = 256
 
-# A queue, a named worker or None for anyone, and a kind or None for any.
-ScopeKey = tuple[str, str | None, str | None]
+# Needs or offers in a form that can be a key.
+Traits = frozenset[tuple[str, str | float]]
+# A queue, a named worker or None for anyone, a kind or None for any, and a machine's offers or None for no needs.
+ScopeKey = tuple[str, str | None, str | None, Traits | None]
 
 
 class Lane(Ranked):
@@ -32,18 +36,31 @@ class Lane(Ranked):
     cancelled stays until it comes to the top.
     """
 
-    __slots__ = ("excluded", "failed_by", "key", "owners", "ranks")
+    __slots__ = ("excluded", "failed_by", "key", "lowest_id", "needs", "owners", "place", "ranks", "released_by")
 
-    def __init__(self, key: object, excluded: frozenset[str], failed_by: tuple[str, ...]) -> None:
-        self.key, self.excluded, self.failed_by = key, excluded, failed_by
+    def __init__(self, key: object, job: Job, named: str | None, owner: str, excluded: frozenset[str]) -> None:
+        self.key, self.excluded, self.failed_by, self.released_by = key, excluded, job.failed_by, job.released_by
+        self.place, self.needs, self.lowest_id = (job.queue, named, job.kind, owner), job.needs, MAX_INTEGER
         self.ranks: list[int] = []
-        # One in the scope of its kind, and one in that of any kind.
+        # One in the scope of its kind and one in that of any kind. With needs, such a pair for each machine that fits.
         self.owners: list[_Owner] = []
 
 
 def _place_of(j: Job) -> object:
     # Spelled out, since `attrgetter` takes over twice as long.
-    return j.queue, j.kind, j.creator, j.reward, j.priority, j.workers, j.exclude, j.newcomer_limit, j.failed_by
+    return (
+        j.queue,
+        j.kind,
+        j.creator,
+        j.reward,
+        j.priority,
+        j.workers,
+        j.exclude,
+        j.newcomer_limit,
+        j.failed_by,
+        j.released_by,
+        j.needs,
+    )
 
 
 def _best_rank(lane: Lane) -> int:
@@ -58,6 +75,13 @@ class _Owner(Ranking[Lane]):
     def __init__(self, scope: "_Scope", address: str) -> None:
         super().__init__()
         self.scope, self.address, self.lowest_id = scope, address, MAX_INTEGER
+
+    def note_lane(self, lane: Lane) -> None:
+        """Note a lane that is new here, or that has gained a better or an older job."""
+        self.lowest_id = min(lane.lowest_id, self.lowest_id)
+        self.note(lane.ranks[0], lane)
+        # Nothing is lower than this key, and the next claim makes it exact.
+        self.scope.note((), self)
 
 
 class _Scope(Ranking[_Owner]):
@@ -80,6 +104,10 @@ class Book:
         self._jobs, self._queues, self._workers, self._activity = jobs, queues, workers, activity
         self._lanes: dict[object, Lane] = {}
         self._scopes: dict[ScopeKey, _Scope] = {}
+        # The lanes with needs, and the offers of the machines that have claimed beside them, most recent last. Each
+        # machine has scopes of its own, so its claims never see the lanes that it does not fit.
+        self._with_needs: set[Lane] = set()
+        self._machines: dict[Traits, Offers] = {}
         self._delayed: list[tuple[int, int]] = []
         self._abandoned = 0
         # The lanes that gained a job since the engine last took this.
@@ -105,30 +133,61 @@ class Book:
         # Only workers count, or a batch that excluded a new address in each job would have a lane for each.
         excluded = frozenset([one for one in job.exclude if worker_key(job.queue, one) in self._workers])
         # Whether a worker that failed a job has to leave it to others depends on who else could take it.
-        retry = job.failed_by and (job.failed_by, job.reward, job.workers, job.exclude)
-        key = (job.queue, job.kind, job.creator, named, excluded, job.newcomer_limit, retry)
+        came_back = job.failed_by or job.released_by
+        retry = came_back and (job.failed_by, job.released_by, job.reward, job.workers, job.exclude)
+        needs = job.needs and frozenset(job.needs.items())
+        key = (job.queue, job.kind, job.creator, named, excluded, job.newcomer_limit, retry, needs)
         lane = self._lanes.get(key)
         if lane is None:
-            lane = self._lanes[key] = Lane(key, excluded, job.failed_by)
-            address = job.creator if self._queues[job.queue].terms.fair_share else ""
-            for scope_key in (job.queue, named, job.kind), (job.queue, named, None):
-                scope = self._scopes.get(scope_key) or self._scopes.setdefault(scope_key, _Scope(scope_key))
-                owner = scope.by_address.get(address) or scope.by_address.setdefault(address, _Owner(scope, address))
-                lane.owners.append(owner)
+            owner = job.creator if self._queues[job.queue].terms.fair_share else ""
+            lane = self._lanes[key] = Lane(key, job, named, owner, excluded)
+            if not needs:
+                self._show(lane, None)
+                return lane
+            self._with_needs.add(lane)
+            for machine, offers in self._machines.items():
+                if meets(offers, job.needs):
+                    self._show(lane, machine)
         return lane
 
+    def _show(self, lane: Lane, machine: Traits | None) -> None:
+        """Put a lane in the scopes of one machine, or in those that all have."""
+        queue, named, kind, address = lane.place
+        for key in (queue, named, kind, machine), (queue, named, None, machine):
+            scope = self._scopes.get(key) or self._scopes.setdefault(key, _Scope(key))
+            owner = scope.by_address.get(address) or scope.by_address.setdefault(address, _Owner(scope, address))
+            lane.owners.append(owner)
+            if lane.ranks:
+                owner.note_lane(lane)
+
+    def _machine(self, offers: Offers) -> Traits:
+        """The key of a machine's scopes, which its first claim fills."""
+        machine = frozenset(offers.items())
+        if self._machines.pop(machine, None) is None:
+            if len(self._machines) == _REMEMBERED_MACHINES:
+                self._forget_machine(next(iter(self._machines)))
+            for lane in self._with_needs:
+                if meets(offers, lane.needs):
+                    self._show(lane, machine)
+        self._machines[machine] = offers
+        return machine
+
+    def _forget_machine(self, machine: Traits) -> None:
+        del self._machines[machine]
+        for lane in self._with_needs:
+            for owner in [owner for owner in lane.owners if owner.scope.key[3] == machine]:
+                lane.owners.remove(owner)
+                self._leave(owner, lane)
+
     def _add(self, lane: Lane, ids: list[int], worth: int) -> None:
-        ranks, lowest_id = lane.ranks, min(ids)
+        ranks, lane.lowest_id = lane.ranks, min(lane.lowest_id, min(ids))
         best = ranks[0] if ranks else None
         for id in ids:
             heappush(ranks, id - worth)
         self.fresh.add(lane)
         for owner in lane.owners:
-            if ranks[0] != best or lowest_id < owner.lowest_id:
-                owner.lowest_id = min(lowest_id, owner.lowest_id)
-                owner.note(ranks[0], lane)
-                # Nothing is lower than this key, and the next claim makes it exact.
-                owner.scope.note((), owner)
+            if ranks[0] != best or lane.lowest_id < owner.lowest_id:
+                owner.note_lane(lane)
 
     def _drop(self, lane: Lane) -> None:
         """Forget a lane, and leave no reference cycle, since the audit runs without the garbage collector."""
@@ -136,20 +195,27 @@ class Book:
             return
         del self._lanes[lane.key]
         for owner in lane.owners:
-            scope = owner.scope
-            owner.items.remove(lane)
-            if not owner.items:
-                scope.items.remove(owner)
-                del scope.by_address[owner.address]
-            if not scope.items:
-                del self._scopes[scope.key]
-                scope.heap = None
+            self._leave(owner, lane)
         lane.owners.clear()
+        self._with_needs.discard(lane)
+        if not self._with_needs:
+            self._machines.clear()
+
+    def _leave(self, owner: _Owner, lane: Lane) -> None:
+        scope = owner.scope
+        owner.items.remove(lane)
+        if not owner.items:
+            scope.items.remove(owner)
+            del scope.by_address[owner.address]
+        if not scope.items:
+            del self._scopes[scope.key]
+            scope.heap = None
 
     def forget_turn(self, queue: str, kind: str) -> None:
         """Note that a creator's turn in this kind has left its activity, which moves it forward."""
-        if scope := self._scopes.get((queue, None, kind)):
-            scope.heap = None
+        for machine in (None, *self._machines):
+            if scope := self._scopes.get((queue, None, kind, machine)):
+                scope.heap = None
 
     def abandon(self) -> None:
         """Note that an offered job was taken or cancelled by its id, which leaves its rank. Many cause a rebuild."""
@@ -190,6 +256,7 @@ class Book:
                 and job.state == "open"
                 and job.not_before <= now_ms
                 and job.failed_by == lane.failed_by
+                and job.released_by == lane.released_by
             ):
                 return job
             heappop(ranks)
@@ -202,11 +269,14 @@ class Book:
         The highest reward comes first. At equal reward, the owner whose last turn was longest ago does.
         """
         self.release(now_ms)
+        offers = claimant.claim.offers
+        machines = (None, self._machine(offers)) if offers and self._with_needs else (None,)
         scopes = [
             scope
             for kind in ((None,) if claimant.kinds is None else claimant.kinds)
             for named in (None, claimant.address)
-            if (scope := self._scopes.get((claimant.queue.name, named, kind)))
+            for machine in machines
+            if (scope := self._scopes.get((claimant.queue.name, named, kind, machine)))
         ]
         if len(scopes) == 1 and len(scopes[0].items) == 1:
             return self._by_rank(list(scopes[0].items), claimant, now_ms)
@@ -245,7 +315,7 @@ class Book:
 
     def _place_in_line(self, owner: _Owner) -> tuple[int, int, int]:
         """No claim puts an owner's jobs in this scope further forward than this."""
-        queue, named, kind = owner.scope.key
+        queue, named, kind, _ = owner.scope.key
         best_reward = (_ID_MASK - owner.tidied(_best_rank)[0][0]) >> _REWARD_SHIFT
         last_turn = 0 if named else self._last_turn(queue, owner.address, None if kind is None else {kind})
         return -best_reward, last_turn, owner.lowest_id

@@ -2,7 +2,7 @@
 
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import short
-from piecework.protocol.limits import MAX_ACCOUNTS
+from piecework.protocol.limits import DEFAULT_HEARTBEAT_MS, MAX_ACCOUNTS
 from piecework.protocol.records import Account, Job, JobState, Queue, Task, TaskState
 from piecework.protocol.units import show_duration
 from piecework.rules.market import Market
@@ -62,6 +62,20 @@ def require_timeout(queue: Queue, timeout_ms: int) -> None:
         raise Refused(
             "invalid", f"a timeout in queue {queue.name} is at least {shortest}, not {show_duration(timeout_ms)}."
         )
+
+
+def checked_heartbeat(queue: Queue, heartbeat_ms: int) -> int:
+    """Silence is a missed deadline, so it has the same minimum. The default is raised to it, since nobody chose it."""
+    least = queue.terms.min_timeout_ms
+    if not 0 < heartbeat_ms < least:
+        return heartbeat_ms
+    if heartbeat_ms == DEFAULT_HEARTBEAT_MS:
+        return least
+    raise Refused(
+        "invalid",
+        f"a heartbeat in queue {queue.name} is at least {show_duration(least)}, not {show_duration(heartbeat_ms)}. "
+        "Give 0 for none.",
+    )
 
 
 def require_creator(subject: Job | Task, signer: str) -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from piecework.protocol.costs import cancel_pay
 from piecework.protocol.delta import job_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
@@ -14,6 +15,7 @@ from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
 from piecework.rules.bulk import ByQueue, InBulk
 from piecework.rules.guards import (
+    checked_heartbeat,
     require_creator,
     require_creator_until_due,
     require_in_time,
@@ -25,7 +27,7 @@ from piecework.rules.guards import (
 )
 from piecework.rules.market import Market
 from piecework.rules.matching import checked_addresses
-from piecework.rules.settlement import complete, lots
+from piecework.rules.settlement import complete, lots, pay, unbind, worker_of
 
 
 @contextmanager
@@ -40,7 +42,10 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
         if key and (existing := market.keys.get(key)):
             return _repeat(market.jobs[existing] if existing < first_id else posted[existing - first_id], order)
         require_unpaused(queue)
-        require_timeout(queue, order.timeout_ms)
+        heartbeat_ms = order.heartbeat_ms
+        if order.timeout_ms < terms.min_timeout_ms or heartbeat_ms < terms.min_timeout_ms:
+            require_timeout(queue, order.timeout_ms)
+            heartbeat_ms = checked_heartbeat(queue, heartbeat_ms)
         review_ms = terms.review_ms if order.review_ms is None else order.review_ms
         if review_ms > terms.review_ms:
             raise Refused("invalid", f"a review in queue {name} lasts at most {show_duration(terms.review_ms)}.")
@@ -65,6 +70,10 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
             order.payload_hash,
         )
         job.newcomer_limit = order.newcomer_limit
+        job.heartbeat_ms = heartbeat_ms
+        if order.needs:
+            # The jobs of a batch share one dictionary, which is larger than a job.
+            job.needs = posted[-1].needs if posted and posted[-1].needs == order.needs else order.needs
         if order.workers or order.exclude:
             job.workers = order.workers and checked_addresses(order.workers)
             job.exclude = checked_addresses(order.exclude)
@@ -100,13 +109,21 @@ def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
     job = market.job(order.job)
     require_standalone(job)
     require_creator(job, signer)
-    if job.state != "open":
-        raise wrong_state(job, "open")
+    if job.state == "claimed" and order.running:
+        require_in_time(market, job, "deadline")
+    elif job.state != "open":
+        raise wrong_state(job, "open", "claimed") if order.running else wrong_state(job, "open")
 
-    queue = market.queue(job.queue)
-    market.refund("cancelled", queue, job.creator, job.reward, job.id, 0)
+    queue, paid = market.queue(job.queue), 0
+    if job.state == "claimed":
+        worker = worker_of(market, queue, job)
+        unbind(worker, job)
+        if paid := cancel_pay(job, queue.terms):
+            pay(market, queue, worker, [job], [paid])
+    else:
+        market.book.abandon()
+    market.end_escrow("cancelled", queue, job.creator, job.reward - paid, job.id, 0)
     market.move_job(queue, job, "cancelled")
-    market.book.abandon()
 
 
 def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:
@@ -119,6 +136,8 @@ def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:
     if order.by_ms > room_ms:
         raise Refused("invalid", f"a deadline is at most 30 days away: add {show_duration(max(0, room_ms))} at most.")
 
+    if job.heartbeats:
+        job.extended_ms += order.by_ms
     market.move_job(market.queue(job.queue), job, "claimed", job.due_ms + order.by_ms)
     market.record(Event("extended", job.creator, job.id, task=job.task))
 
@@ -156,7 +175,7 @@ def close_job(market: Market, signer: str, order: CloseJob) -> None:
 
 def close(market: Market, queue: Queue, job: Job) -> None:
     """Return a finished job's rent, and delete it with what its worker and its dispute added."""
-    market.return_rent("closed", queue, job.creator, job.id, job.task)
+    market.end_escrow("closed", queue, job.creator, queue.terms.job_rent, job.id, job.task)
     market.remove_job(queue, job)
     if job.result_hash is not None:
         market.attachments["results"][job.id] = None

@@ -227,12 +227,12 @@ class Market:
         self.account(creator).escrowed -= amount
         self.release(what, queue, creator, amount, job, task)
 
-    def return_rent(self, what: Credit, queue: Queue, creator: str, job: int, task: int) -> None:
-        """Unlike a refund, this is recorded even when the rent is 0, since the event is what says that it closed."""
-        account, rent = self.account(creator), queue.terms.job_rent
-        account.escrowed -= rent
-        queue.vault -= rent
-        self.credit(what, account, rent, job, task)
+    def end_escrow(self, what: Credit, queue: Queue, creator: str, amount: int, job: int, task: int) -> None:
+        """A refund that is recorded even when it is 0, since its event is what says that the job or task ended."""
+        account = self.account(creator)
+        account.escrowed -= amount
+        queue.vault -= amount
+        self.credit(what, account, amount, job, task)
 
     # Jobs and tasks
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from piecework.protocol.delta import relation_key
 from piecework.protocol.errors import Code, Refused
+from piecework.protocol.fields import Needs, Offers, meets
 from piecework.protocol.instructions import ClaimJob, SetBlock
 from piecework.protocol.keys import public_key, short
 from piecework.protocol.limits import MAX_BLOCKED, MAX_INTEGER, SECOND
@@ -62,37 +63,42 @@ def is_welcome(market: Market, work: Job | Task, worker: str) -> bool:
     return is_named and worker not in work.exclude and not is_blocked(market, work.creator, worker)
 
 
-def require_welcome(market: Market, work: Job | Task, worker: str) -> None:
+def require_match(market: Market, work: Job | Task, worker: str, offers: Offers | None) -> None:
+    # Bidders take `not_allowed` to mean the whole queue, and would stop all work while such an auction lasts.
+    code: Code = "conflict_of_interest" if isinstance(work, Task) else "not_allowed"
     if not is_welcome(market, work, worker):
-        # Bidders take `not_allowed` to mean the whole queue, and would stop all work while such an auction lasts.
-        code: Code = "conflict_of_interest" if isinstance(work, Task) else "not_allowed"
         raise Refused(code, f"the creator of {name_of(work)} keeps it from {short(worker)}. Take other work.")
+    if not meets(offers, work.needs):
+        raise Refused(code, f"{name_of(work)} needs {work.needs}, which this machine does not offer. Take other work.")
 
 
-def wants(claim: ClaimJob, creator: str, kind: str, reward: int) -> bool:
+def wants(claim: ClaimJob, creator: str, kind: str, reward: int, needs: Needs | None = None) -> bool:
     """Whether a claim asks for such a job."""
     return (
-        _names(claim, kind)
+        _can_do(claim, kind, needs)
         and reward >= claim.min_reward
         and creator not in claim.avoid
         and (creator, kind) not in claim.avoid_kinds
     )
 
 
-def _names(claim: ClaimJob, kind: str) -> bool:
-    return claim.kinds is None or kind in claim.kinds
+def _can_do(claim: ClaimJob, kind: str, needs: Needs | None) -> bool:
+    return (claim.kinds is None or kind in claim.kinds) and (needs is None or meets(claim.offers, needs))
 
 
 def with_claim(past: list[PastClaim], latest: PastClaim, since_ms: int) -> list[PastClaim]:
-    """A worker's claims since a time, newest first, and only the latest for each list of kinds."""
-    kept = [one for one in past if one.time_ms >= since_ms and one.claim.kinds != latest.claim.kinds]
+    """A worker's claims since a time, newest first, and only the latest for each list of kinds and offers."""
+    same = latest.claim.kinds, latest.claim.offers
+    kept = [one for one in past if one.time_ms >= since_ms and (one.claim.kinds, one.claim.offers) != same]
     return [latest, *kept[: _REMEMBERED_CLAIMS - 1]]
 
 
-def wanted_lately(past: list[PastClaim], since_ms: int, creator: str, kind: str, reward: int) -> bool:
-    """Whether a worker's latest claim for this kind was made since a time, and asks for such a job."""
-    latest = next((one for one in past if _names(one.claim, kind)), None)
-    return latest is not None and latest.time_ms >= since_ms and wants(latest.claim, creator, kind, reward)
+def wanted_lately(
+    past: list[PastClaim], since_ms: int, creator: str, kind: str, reward: int, needs: Needs | None = None
+) -> bool:
+    """Whether a worker's latest claim for this kind and these needs was made since a time, and asks for such a job."""
+    latest = next((one for one in past if _can_do(one.claim, kind, needs)), None)
+    return latest is not None and latest.time_ms >= since_ms and wants(latest.claim, creator, kind, reward, needs)
 
 
 class Claimant:
@@ -108,17 +114,19 @@ class Claimant:
         return is_welcome(self._market, job, self.address) and self._obstacle(job) is None
 
     def require(self, job: Job) -> None:
-        require_welcome(self._market, job, self.address)
+        require_match(self._market, job, self.address, self.claim.offers)
         if obstacle := self._obstacle(job):
             raise Refused(obstacle[0], f"job {job.id} {obstacle[1]}")
 
     def _obstacle(self, job: Job) -> tuple[Code, str] | None:
-        if not wants(self.claim, job.creator, job.kind, job.reward):
+        if not wants(self.claim, job.creator, job.kind, job.reward, job.needs):
             return "not_allowed", "is one that this claim avoids."
         if self.room_for(job) <= 0:
             return "at_capacity", "limits how many results can await its creator. Wait until one is approved."
-        if self.address in job.failed_by and self.queue.terms.others_first and any(self._others_at_work(job)):
-            return "too_early", "has failed with this account, and another that is at work comes first."
+        # An account that failed the job gives way to one that only released it, and both to one that has not had it.
+        tried = job.failed_by if self.address in job.failed_by else job.failed_by + job.released_by
+        if self.address in tried and self.queue.terms.others_first and any(self._others_at_work(job, tried)):
+            return "too_early", "came back from this account, and another that is at work comes first."
         return None
 
     def room_for(self, job: Job) -> int:
@@ -130,14 +138,14 @@ class Claimant:
         used = relation.undecided - relation.completed if relation else 0
         return job.newcomer_limit - used - self.limited_taken.get(job.creator, 0)
 
-    def _others_at_work(self, job: Job) -> Iterator[str]:
-        """The accounts that have not failed `job`, and that are taking jobs with claims that would take it."""
+    def _others_at_work(self, job: Job, tried: tuple[str, ...]) -> Iterator[str]:
+        """The accounts, apart from `tried`, that are taking jobs with claims that would take `job`."""
         market, since_ms = self._market, self._market.due_in(-AT_WORK_MS)
         for key, other in market.activity.items():
             if (
                 other.queue == job.queue
-                and other.address not in job.failed_by
-                and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward)
+                and other.address not in tried
+                and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward, job.needs)
                 and may_work(self.queue, market.workers[key])
                 and is_welcome(market, job, other.address)
                 and Claimant(market, self.queue, other.address, self.claim).room_for(job) > 0

@@ -9,6 +9,7 @@ from itertools import groupby, islice
 from piecework.protocol.costs import share, slash_for
 from piecework.protocol.delta import worker_key
 from piecework.protocol.events import Event
+from piecework.protocol.instructions import ClaimJob, PlaceBid
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.rules.market import Market
@@ -38,14 +39,14 @@ def lots(market: Market, jobs: Iterable[Job]) -> Iterator[tuple[Queue, Worker, l
         yield queue, worker_of(market, queue, lot[0]), lot
 
 
-def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None) -> list[Job]:
+def bind(queue: Queue, worker: Worker, jobs: Iterable[Job], order: ClaimJob | PlaceBid) -> list[Job]:
     """Take jobs while the worker has room: fix each one's slash, and count it as active and unsettled."""
     slots, spare_stake = room(queue, worker)
-    address = worker.address
+    address, holder, heartbeats = worker.address, order.holder, order.heartbeats
     # Submitted jobs pile up without limit, and the sum of their slashes has to stay an integer that can be stored.
     storable = MAX_INTEGER - worker.unsettled_slash
     bound, slashes, reward, slash = [], 0, 0, 0
-    for job in islice(offers, slots):
+    for job in islice(jobs, slots):
         if job.reward != reward:
             reward = job.reward
             slash = slash_for(worker.stake, reward, queue.terms)
@@ -53,6 +54,7 @@ def bind(queue: Queue, worker: Worker, offers: Iterable[Job], holder: str | None
             slash = storable - slashes
         job.worker = address
         job.holder = holder
+        job.heartbeats = heartbeats
         job.slash = slash
         bound.append(job)
         slashes += slash
@@ -90,6 +92,8 @@ def settle(worker: Worker, lot: list[Job]) -> None:
 def unbind(worker: Worker, job: Job) -> None:
     deactivate(worker, [job])
     settle(worker, [job])
+    job.heartbeats = False
+    job.extended_ms = 0
 
 
 def _limited(lot: list[Job]) -> int:

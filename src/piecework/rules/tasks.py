@@ -14,7 +14,14 @@ from piecework.protocol.instructions import (
 )
 from piecework.protocol.records import CLOSABLE, LIVE, JobState, Task
 from piecework.protocol.transactions import Outcome
-from piecework.rules.guards import require_creator, require_party, require_timeout, require_unpaused, wrong_state
+from piecework.rules.guards import (
+    checked_heartbeat,
+    require_creator,
+    require_party,
+    require_timeout,
+    require_unpaused,
+    wrong_state,
+)
 from piecework.rules.jobs import approve, close
 from piecework.rules.market import Market
 from piecework.rules.matching import checked_addresses
@@ -28,6 +35,7 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         return _repeat(market.tasks[existing], order)
     require_unpaused(queue)
     require_timeout(queue, order.timeout_ms)
+    heartbeat_ms = checked_heartbeat(queue, order.heartbeat_ms)
     workers, exclude = order.workers and checked_addresses(order.workers), checked_addresses(order.exclude)
     market.require_funds(signer, queue.terms.job_rent, "a task's rent")
 
@@ -48,6 +56,8 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         counts={},
         workers=workers,
         exclude=exclude,
+        heartbeat_ms=heartbeat_ms,
+        needs=order.needs or None,
     )
     queue.tasks["created"] += 1
     market.escrow("task_created", queue, creator, queue.terms.job_rent, 0, id)
@@ -122,7 +132,7 @@ def close_task(market: Market, signer: str, order: CloseTask) -> None:
     queue = market.queue(task.queue)
     for id in task.jobs:
         close(market, queue, market.jobs[id])
-    market.return_rent("task_closed", queue, signer, 0, task.id)
+    market.end_escrow("task_closed", queue, signer, queue.terms.job_rent, 0, task.id)
     market.remove_task(queue, task)
     if task.payload_hash is not None:
         market.attachments["task_payloads"][task.id] = None

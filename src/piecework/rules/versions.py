@@ -6,7 +6,18 @@ from typing import Any, Final, TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, CreateTask, Instruction, SetBlock
+from piecework.protocol.instructions import (
+    CancelJob,
+    ClaimJob,
+    CreateJob,
+    CreateQueue,
+    CreateTask,
+    Instruction,
+    PlaceBid,
+    ReclaimSilent,
+    ReleaseJob,
+    SetBlock,
+)
 from piecework.protocol.records import Account, Job, Queue, Worker
 from piecework.protocol.transactions import Message, Outcome, fields_sent, read_instructions
 
@@ -16,14 +27,24 @@ EARLIER_VERSIONS: Final = (1,)
 
 # Version 1 refused an instruction that had any of these fields. Every instruction has an "op".
 _UNKNOWN_TO_1: Final[dict[type, set[str]]] = {
-    CreateQueue: {"fair_share", "lapse_cap_bps", "others_first"},
-    CreateJob: {"workers", "exclude", "newcomer_limit"},
-    CreateTask: {"workers", "exclude"},
-    ClaimJob: {"avoid", "avoid_kinds"},
-    SetBlock: {"op"},
+    CreateQueue: {"fair_share", "lapse_cap_bps", "others_first", "cancel_pay_bps"},
+    CreateJob: {"workers", "exclude", "newcomer_limit", "heartbeat_ms", "needs"},
+    CreateTask: {"workers", "exclude", "heartbeat_ms", "needs"},
+    ClaimJob: {"avoid", "avoid_kinds", "heartbeats", "offers"},
+    PlaceBid: {"heartbeats", "offers"},
+    CancelJob: {"running"},
+    **{added: {"op"} for added in (SetBlock, ReleaseJob, ReclaimSilent)},
 }
 _DEFAULTS_OF_1: Final[dict[type, dict[str, Any]]] = {
-    CreateQueue: {"dispute_bond_bps": 0, "fair_share": False, "lapse_cap_bps": None, "others_first": False}
+    CreateQueue: {
+        "dispute_bond_bps": 0,
+        "fair_share": False,
+        "lapse_cap_bps": None,
+        "others_first": False,
+        "cancel_pay_bps": 10_000,
+    },
+    CreateJob: {"heartbeat_ms": 0},
+    CreateTask: {"heartbeat_ms": 0},
 }
 # What the rules now note as they run a log of version 1, and its own release did not store. No outcome in a queue of
 # that version depends on these.
