@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from piecework.client.market import AsyncMarket, connect_async
     from piecework.client.task import AsyncTask
     from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+    from piecework.protocol.files import File
     from piecework.worker.context import current_job
     from piecework.worker.worker import Worker
 
@@ -36,6 +37,7 @@ __all__ = [
     "BudgetExceeded",
     "CheckFailed",
     "Disagreement",
+    "File",
     "HistoryRewritten",
     "Job",
     "JobFailed",
@@ -60,6 +62,7 @@ __all__ = [
 # Names load on first use, so that the command line and a worker's watchdog start quickly.
 _MODULES = (
     "protocol.errors",
+    "protocol.files",
     "client.errors",
     "client.map.items",
     "client.job",

@@ -6,6 +6,7 @@ import enum
 import uuid
 from collections import Counter, defaultdict
 from decimal import Decimal
+from pathlib import Path
 
 import msgspec
 import numpy
@@ -39,6 +40,7 @@ class Colour(enum.Enum):
     [
         ({"big": 10**40, "zero": -0.0, "none": None}, {"big": 10**40, "zero": -0.0, "none": None}),
         ((1, (2, 3)), [1, [2, 3]]),
+        ({"b": b"abc", "a": (Point(bytearray(1)), memoryview(b""))}, {"b": b"abc", "a": [{"x": b"\0"}, b""]}),
         ({"at": datetime.datetime(2030, 1, 31, 9, tzinfo=datetime.UTC)}, {"at": "2030-01-31T09:00:00Z"}),
         ([datetime.date(2030, 1, 31), Decimal("1.10")], ["2030-01-31", "1.10"]),
         (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
@@ -56,15 +58,16 @@ def test_what_arrives(sent, arrives, sort_keys):
 @pytest.mark.parametrize(
     ("sent", "message"),
     [
-        ({"b": b"abc"}, r"bytes at \['b'\] would arrive as text"),
-        ([Point(bytearray(1))], r"bytes at \[0\]\['x'\]"),
+        ([b"", Point({2})], r"set at \[1\]\['x'\]"),
         ({1: "a", "1": "b"}, "the key 1 would arrive as text"),
         (defaultdict(list, {datetime.date(2030, 1, 1): []}), "the key datetime.date"),
         ({"tags": {"red", "green"}}, r"set at \['tags'\] .* sorted"),
         (Record(frozenset()), r"set at \['x'\]"),
         ([float("nan")], "JSON has no nan"),
         ((numpy.float32("inf"),), "JSON has no inf"),
-        (numpy.arange(3), r"no ndarray. Send its \.tolist"),
+        (numpy.array([{}]), r"not '\|O'. Send its \.tolist"),
+        (numpy.ma.masked_array([1], [True]), "without its mask"),
+        ([Path("in.mp4")], r"piecework\.File"),
         ([numpy.datetime64(1, "ns")], "no datetime64"),
         ("\ud800", "surrogates"),
     ],
@@ -76,7 +79,7 @@ def test_what_would_arrive_changed_is_refused(sent, message):
 
 def test_a_refused_value_moves_no_money(plain):
     for call in (
-        lambda: plain.post({"b": b"abc"}, reward=1),
+        lambda: plain.post({"b": {b"abc"}}, reward=1),
         lambda: plain.auction({1: "a", "1": "b"}, price=1),
         lambda: list(plain.map([{"tags": {"red", "green", "blue"}}], reward=1, name="n")),
     ):

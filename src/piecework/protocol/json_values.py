@@ -2,11 +2,32 @@
 
 import dataclasses
 import math
+from array import array
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any
+from itertools import accumulate
+from typing import Any, Final
 
 import msgspec
+
+from piecework.protocol.arrays import RawArray, is_array, to_raw
+from piecework.protocol.files import File
+from piecework.protocol.limits import MAX_JSON_DEPTH
+
+BINARY: Final = (bytes, bytearray, memoryview)
+
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_SCAN_BYTES: Final = 32 * 1024
+
+
+class HasParts(TypeError):
+    """The value holds a file or an array, which travel beside its JSON."""
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"JSON may nest {MAX_JSON_DEPTH} deep at most. Flatten it, or send it as bytes")
 
 
 def _plain_scalar(value: Any) -> Any:
@@ -17,7 +38,10 @@ def _plain_scalar(value: Any) -> Any:
     if plain is not None:
         # This gives the value itself, whatever conversions the subclass defines.
         return plain(*plain.__getnewargs__(value))
-    raise TypeError(f"JSON has no {type(value).__name__}" + ". Send its .tolist()" * hasattr(value, "tolist"))
+    if isinstance(value, File | RawArray) or is_array(value):
+        raise HasParts(f"JSON has no {type(value).__name__}")
+    way_out = ". Send piecework.File(path) for its content, or str(path)" * hasattr(value, "__fspath__")
+    raise TypeError(f"JSON has no {type(value).__name__}{way_out}" + ". Send its .tolist()" * hasattr(value, "tolist"))
 
 
 encode = msgspec.json.Encoder(enc_hook=_plain_scalar).encode
@@ -25,11 +49,24 @@ encode_sorted = msgspec.json.Encoder(order="sorted").encode
 decode = msgspec.json.Decoder().decode
 
 
-def require_sendable(value: Any, path: str = "") -> None:
-    """Raise a `ValueError` that names the first part of `value` that the encoder would quietly change."""
+def to_plain(value: object, *, sort_keys: bool = False) -> Any:
+    """`value` in the types of JSON, with its bytes, files and arrays left in their places."""
+    return msgspec.to_builtins(
+        value,
+        builtin_types=(*BINARY, File, RawArray),
+        enc_hook=lambda other: to_raw(other) if is_array(other) else _plain_scalar(other),
+        order="sorted" if sort_keys else None,
+    )
+
+
+def require_sendable(value: Any, path: str = "") -> set[type]:
+    """Raise a `ValueError` that names the first thing in `value` that the encoder would quietly change.
+
+    Returns which of `bytes` and `File` it holds.
+    """
+    if isinstance(value, (*BINARY, File)):
+        return {File if isinstance(value, File) else bytes}
     where = f" at {path}" if path else ""
-    if isinstance(value, bytes | bytearray | memoryview):
-        raise ValueError(f"the bytes{where} would arrive as text. Send them as the whole value, or base64-encode them")
     if isinstance(value, set | frozenset):
         raise ValueError(f"the set{where} would arrive as a list in no fixed order. Send sorted(…) of it")
     if (isinstance(value, float) or getattr(value, "shape", None) == ()) and not math.isfinite(value):
@@ -38,12 +75,14 @@ def require_sendable(value: Any, path: str = "") -> None:
         for key in value:
             if not isinstance(key, str):
                 raise ValueError(f"the key {key!r}{where} would arrive as text. Make every key a str")
-    for name, part in _parts(value):
-        if type(part) not in (str, int, bool):
-            require_sendable(part, f"{path}[{name!r}]")
+    held: set[type] = set()
+    for name, member in _members(value):
+        if type(member) not in (str, int, bool):
+            held |= require_sendable(member, f"{path}[{name!r}]")
+    return held
 
 
-def _parts(value: Any) -> Iterable[tuple[object, Any]]:
+def _members(value: Any) -> Iterable[tuple[object, Any]]:
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, list | tuple):
@@ -56,3 +95,18 @@ def _parts(value: Any) -> Iterable[tuple[object, Any]]:
         attributes = [attribute.name for attribute in getattr(value, "__attrs_attrs__", ())]
         names = getattr(value, "__struct_fields__", attributes)
     return [(name, getattr(value, name, None)) for name in names]
+
+
+def require_shallow(json: bytes, most: int = MAX_JSON_DEPTH) -> None:
+    """Counts brackets without parsing, which would build millions of objects from a large document."""
+    if json.count(b"[") + json.count(b"{") <= most:
+        return
+    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKET_STEPS, _NOT_STRUCTURE)
+    depth = in_string = 0
+    for start in range(0, len(structure), _SCAN_BYTES):
+        parts = structure[start : start + _SCAN_BYTES].replace(b'""', b"").split(b'"')
+        steps = b"".join(parts[in_string::2])
+        if max(accumulate(array("b", steps), initial=depth)) > most:
+            raise TooDeep
+        depth += 2 * steps.count(1) - len(steps)
+        in_string = (in_string + len(parts) - 1) % 2
