@@ -101,7 +101,7 @@ def test_however_it_was_saved_the_rows_are_the_same(read, name, content, layout)
         ("a.json", '[1,\n{"a":\n oops}]', "line 3: this is not JSON"),
         ("a.json", "[1,\n2", "line 2: expected a comma or ], not the end"),
         ("a.json", "[1,\nInfinity]", "line 2: JSON has no Infinity"),
-        ("a.xlsx", b"PK\3\4", "Save a spreadsheet as CSV"),
+        ("a.ods", b"PK\3\4", "Save any other spreadsheet as .xlsx or CSV"),
     ],
     ids=lambda value: repr(value)[:40],
 )

@@ -70,6 +70,7 @@ def map_rows(
     header_line: Annotated[int | None, Parameter(group=_INPUT, validator=_POSITIVE)] = None,
     columns: Annotated[str | None, Parameter(group=_INPUT)] = None,
     no_quotes: Annotated[bool, Parameter(group=_INPUT)] = False,
+    sheet: Annotated[str | None, Parameter(group=_INPUT, metavar="NAME")] = None,
     client: Client = DEFAULT_CLIENT,
 ) -> int:
     """Pay for the work on each row of a file, or each file of a folder. Run it again to go on where it stopped.
@@ -79,9 +80,9 @@ def map_rows(
     kind
         The kind of work.
     file
-        JSON Lines, a JSON array, CSV, TSV, lines of text, a folder, or - for stdin.
+        JSON Lines, a JSON array, CSV, TSV or lines of text, each also as .gz; .xlsx; Parquet; a folder; or - for stdin.
     output
-        A JSON Lines file, or a folder if the input is one. Default: stdout.
+        A table if it ends in .csv or .tsv, and otherwise JSON Lines. A folder if the input is one. Default: stdout.
     budget
         The most that the output's rows may cost together, over all runs. Rent comes back, and does not count.
     window
@@ -116,6 +117,8 @@ def map_rows(
         Names with commas between, for a table with no header. With --header-line they replace the header's.
     no_quotes
         Take quotes in a table as ordinary characters.
+    sheet
+        The sheet that holds the rows, if a workbook has several.
     """
     if (reward is None) == (price is None):
         raise UsageError("give either --reward, for a job for each row, or --price, for an auction for each row.")
@@ -127,7 +130,7 @@ def map_rows(
         raise UsageError(f"--{stray.replace('_', '-')} goes with --{'price' if price is None else 'reward'}.")
     options = for_jobs | for_auctions | given(shared, budget=budget)
     if json and not dry_run:
-        raise UsageError("--json goes with --dry-run. The results are always JSON Lines.")
+        raise UsageError("--json goes with --dry-run. The output's name chooses its format.")
     layout = Layout(
         format=format,
         encoding=encoding,
@@ -135,6 +138,7 @@ def map_rows(
         header_line=header_line,
         columns=columns,
         no_quotes=no_quotes,
+        sheet=sheet,
     )
     output = None if output == STDIN else output
     if file.is_dir() and output is None and not dry_run:
@@ -239,6 +243,8 @@ def _print_report(run: "FileRun", token: Token) -> None:
         say(f"Paid results that no row needs now: {output.set_aside:,}. They are kept in {output.aside.path}")
     for path in output.rescued:
         say(f"The results that were paid for have been written again, to {path}")
+    for path in output.edited:
+        say(f"The table had been changed since it was written. That version is kept as {path}")
     if left:
         held, rent = sum(one.cost.work - one.spent for one in left), sum(one.cost.rent for one in left)
         say(

@@ -1,7 +1,6 @@
 """`piecework statement`."""
 
 import csv as csv_format
-import re
 import sys
 from itertools import islice
 from typing import Final
@@ -10,13 +9,12 @@ from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Member, Past
 from piecework.cli.output import Table, json_text, print_json_array, safe
 from piecework.client.statement import Movement, Statement
+from piecework.files.spreadsheet import as_cell
 from piecework.local.home import address_of
 from piecework.protocol.errors import UsageError
 from piecework.protocol.units import Token
 
 _TABLE_PAGE: Final = 5000
-# Where a spreadsheet would see a formula begin. Many split cells at semicolons, whatever the file's commas say.
-_FORMULA_START: Final = re.compile(r"""(^|;)(?=[\s"]*[=+\-@])""")
 
 
 def statement(
@@ -65,7 +63,7 @@ def _print_csv(period: Statement) -> None:
     writer.writerow(Movement._fields)
     # Only the detail can hold a user's text.
     writer.writerows(
-        row._replace(detail=_FORMULA_START.sub(r"\1'", safe(row.detail))) if row.detail else row
+        row._replace(detail=as_cell(safe(row.detail), may_be_number=False)) if row.detail else row
         for row in period.movements(exact_times=True)
     )
 

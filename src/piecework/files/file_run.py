@@ -20,6 +20,7 @@ from piecework.files.lines import Line, encode_json, fingerprint, inline, line_f
 from piecework.files.output import Output, Printed
 from piecework.files.row_index import RowIndex
 from piecework.files.run_note import RunNote, ensure_note, read_note
+from piecework.files.table_output import TABLE_SUFFIXES, TableOutput
 from piecework.local.home import private_folder
 from piecework.protocol.costs import cost_of
 from piecework.protocol.errors import Refused
@@ -77,6 +78,7 @@ class FileRun:
         output.begin()
         ensure_note(output.note_path, self._note)
         try:
+            await output.show()
             await self.engine.go(self._items, most, window)
         finally:
             output.rescue()
@@ -152,7 +154,11 @@ def _open_output(market: AsyncMarket, order: Order, source: Path, index: RowInde
         name = fingerprint(f"{origin} {order.queue} {market.address} {index.fingerprint()}".encode())
         return Printed(private_folder("maps") / f"{name}.jsonl", index, origin, target)
     path = Path(os.path.realpath(target))
-    return Folder(source, path, index, origin) if source.is_dir() else Output(path, index, origin)
+    if source.is_dir():
+        return Folder(source, path, index, origin)
+    if target.suffix.lower() in TABLE_SUFFIXES:
+        return TableOutput(path, index, origin, order.noun)
+    return Output(path, index, origin)
 
 
 def _has_every_result(line: Line, record: object) -> bool:

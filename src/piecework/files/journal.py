@@ -19,7 +19,7 @@ _LINE_START: Final = b'{"input":'
 
 
 class Journal:
-    """Nothing is made or changed on disk before `begin`."""
+    """Nothing is made or changed on disk before `begin` or `move_to`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,6 +36,11 @@ class Journal:
 
     def beside(self, purpose: str) -> Path:
         return self.path.with_name(f".{self.path.name}.{purpose}")
+
+    def move_to(self, path: Path) -> None:
+        self.require_intact()
+        self.path = self.path.replace(path)
+        sync_folder(path.parent)
 
     def scan(self, *, is_ours: bool) -> Iterator[tuple[int, int, Line]]:
         """Each line with its offset and size. `is_ours` vouches for a file that holds nothing but a torn line."""
@@ -138,6 +143,12 @@ class Journal:
 
     def _in_use(self) -> PieceworkError:
         return PieceworkError(f"another `piecework map` is writing {self.path}. Wait for it, or give another -o.")
+
+
+def holds_lines(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(len(_LINE_START)) == _LINE_START
+    return False
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

@@ -16,20 +16,26 @@ from piecework.protocol.errors import PieceworkError
 _BATCH: Final = 1000
 
 
+def dropped_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.dropped{output.suffix}")
+
+
 class Output:
     """A JSON Lines file. `origin` stands for the market, the kind and the way of checking that made its results."""
 
-    def __init__(self, path: Path, index: RowIndex, origin: str) -> None:
+    def __init__(self, path: Path, index: RowIndex, origin: str, aside: Path | None = None) -> None:
         self.index = index
         self.origin = origin
         self.journal = Journal(path)
-        self.aside = Journal(path.with_name(f"{path.stem}.dropped{path.suffix}"))
+        self.aside = Journal(aside or dropped_path(path))
         self.note_path = self.journal.beside("run")
         self.set_aside = 0
         # How many lines went to stdout before their worker was caught lying.
         self.printed_in_error = 0
         # Where lines were written back to, after their file had lost its name.
         self.rescued: list[Path] = []
+        # Where a table was moved to, since somebody had changed it.
+        self.edited: list[Path] = []
 
     def close(self) -> None:
         self.journal.close()
@@ -37,7 +43,7 @@ class Output:
 
     def load(self) -> None:
         """Match what earlier runs wrote to the rows. This changes nothing."""
-        self.index.take_lines(self._lines())
+        self.index.take_lines(self._lines([self.aside, self.journal]))
 
     def begin(self) -> None:
         self.journal.begin()
@@ -56,7 +62,7 @@ class Output:
         self._place(rows, *await asyncio.to_thread(self._store, [line for _, line in rows]))
 
     async def show(self) -> None:
-        """Print what has been recorded, if the output is stdout."""
+        """Pass on what has been recorded, if the user does not read the lines themselves."""
 
     def require_intact(self) -> None:
         self.journal.require_intact()
@@ -105,8 +111,8 @@ class Output:
     def payload(self, key: str, input: bytes) -> Any:
         return msgspec.json.decode(input)
 
-    def _lines(self) -> Iterator[tuple[str, Line, bool, bool, int, int]]:
-        for journal in (self.aside, self.journal):
+    def _lines(self, journals: list[Journal]) -> Iterator[tuple[str, Line, bool, bool, int, int]]:
+        for journal in journals:
             aside = journal is self.aside
             for offset, size, line in journal.scan(is_ours=self.note_path.exists()):
                 origin, _, key = line.key.partition(".")

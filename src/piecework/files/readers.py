@@ -1,12 +1,16 @@
 """Which reader a file needs."""
 
-from collections.abc import Iterator
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
 from piecework.files.json_rows import json_array, json_lines
+from piecework.files.parquet_rows import parquet_rows
 from piecework.files.table_rows import table_rows
-from piecework.files.text import STDIN, BadRow, Format, Layout, Row, Text, open_text
+from piecework.files.text import STDIN, BadRow, Format, Layout, Row, Text, is_compressed, open_text
 from piecework.protocol.errors import UsageError
 
 _FORMATS: Final[dict[str, Format]] = {
@@ -17,32 +21,59 @@ _FORMATS: Final[dict[str, Format]] = {
     ".tsv": "tsv",
     ".tab": "tsv",
     ".txt": "lines",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
+    ".parquet": "parquet",
+}
+_TEXT: Final = ("jsonl", "json", "csv", "tsv", "lines")
+_FORMATS_OF_OPTION: Final = {
+    "encoding": _TEXT,
+    "delimiter": ("csv", "tsv"),
+    "no_quotes": ("csv", "tsv"),
+    "header_line": ("csv", "tsv", "xlsx"),
+    "columns": ("csv", "tsv", "xlsx"),
+    "sheet": ("xlsx",),
 }
 
 
-def _format(path: Path, layout: Layout) -> Format | None:
-    return layout.format or ("jsonl" if path == STDIN else _FORMATS.get(path.suffix.lower()))
+def format_of(path: Path, layout: Layout) -> Format | None:
+    name = Path(path.stem) if is_compressed(path) else path
+    return layout.format or ("jsonl" if path == STDIN else _FORMATS.get(name.suffix.lower()))
 
 
 def is_table(path: Path, layout: Layout) -> bool:
-    return _format(path, layout) in ("csv", "tsv") and (path == STDIN or not path.is_dir())
+    return format_of(path, layout) in ("csv", "tsv", "xlsx", "parquet") and (path == STDIN or not path.is_dir())
 
 
-def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
+def read_rows(path: Path, layout: Layout, on_delimiter: Callable[[str], None] = lambda _: None) -> Iterator[Row]:
     """The rows of a file or of stdin. Raises `BadRow` at the first that is wrong or could be read in two ways."""
-    format = _format(path, layout)
+    format = format_of(path, layout)
     if format is None:
         path.stat()
         raise UsageError(
-            f"the name of {path} does not tell its format. Give --format jsonl, json, csv, tsv or lines. "
-            "Save a spreadsheet as CSV first."
+            f"the name of {path} does not tell its format. Give --format jsonl, json, csv, tsv, lines, xlsx or "
+            "parquet. Save any other spreadsheet as .xlsx or CSV first."
         )
-    if format not in ("csv", "tsv") and layout != Layout(format=layout.format, encoding=layout.encoding):
-        raise UsageError(f"--delimiter, --header-line, --columns and --no-quotes are for csv and tsv, not {format}.")
+    for option, formats in _FORMATS_OF_OPTION.items():
+        if format not in formats and getattr(layout, option) != getattr(Layout(), option):
+            raise UsageError(f"--{option.replace('_', '-')} is for {', '.join(formats)}, not for {format}.")
+    if format in _TEXT:
+        return _text_rows(path, layout, format, on_delimiter)
+    if not stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode if path == STDIN else path.stat().st_mode):
+        raise UsageError(f"{format} cannot be read from a pipe. Save it to a file, and give the file's name.")
+    if format == "parquet":
+        return parquet_rows(path)
+    # Only those who read a workbook wait for its library to load.
+    from piecework.files.workbook_rows import workbook_rows
+
+    return workbook_rows(path, layout)
+
+
+def _text_rows(path: Path, layout: Layout, format: Format, on_delimiter: Callable[[str], None]) -> Iterator[Row]:
     with open_text(path, layout.encoding, keep_line_ends=format in ("csv", "tsv")) as text:
         match format:
             case "csv" | "tsv":
-                yield from table_rows(text, layout, "," if format == "csv" else "\t")
+                yield from table_rows(text, layout, "," if format == "csv" else "\t", on_delimiter)
             case "json":
                 yield from json_array(text)
             case "jsonl":

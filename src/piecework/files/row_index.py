@@ -46,6 +46,8 @@ class RowIndex:
         self._db = sqlite3.connect("")
         self._db.executescript(_TABLES)
         self.rows = 0
+        # For an output that is a CSV file. An input with semicolons shows that the user's spreadsheet expects them.
+        self.delimiter = ","
 
     def close(self) -> None:
         self._db.close()
@@ -180,6 +182,12 @@ class RowIndex:
         """The rows after this one that have a line in the output: number, whether done, offset and size."""
         return self._db.execute(
             "SELECT n, done, offset, size FROM places WHERE n > ? AND NOT aside ORDER BY n", (after,)
+        )
+
+    def rows_and_places(self) -> Iterator[tuple[bytes, int | None, int]]:
+        """Each row's input, and its line's offset and size if it has one in the output."""
+        return self._db.execute(
+            "SELECT input, offset, size FROM rows LEFT JOIN places ON places.n = rows.n AND NOT aside ORDER BY rows.n"
         )
 
 

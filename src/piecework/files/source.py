@@ -9,13 +9,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from piecework.files.folder import folder_rows
+from piecework.files.journal import holds_lines
 from piecework.files.lines import encode_json, row_key
-from piecework.files.readers import is_table, read_rows
+from piecework.files.readers import format_of, read_rows
 from piecework.files.row_index import RowIndex
 from piecework.files.text import STDIN, BadRow, Layout
 from piecework.protocol.errors import PieceworkError, Refused, UsageError
 
 _LINE_END = re.compile("\r\n?")
+_NOT_WRITTEN = (".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".gz")
 
 
 def require_output_fits(source: Path, layout: Layout, output: Path | None) -> None:
@@ -30,6 +32,10 @@ def require_output_fits(source: Path, layout: Layout, output: Path | None) -> No
             raise UsageError(f"results in {output} would mix with the input in {source}. Give a folder beside it.")
     elif not output.parent.is_dir():
         raise UsageError(f"there is no folder {output.parent}. Make it, or give another -o.")
+    elif output.suffix.lower() in _NOT_WRITTEN and not holds_lines(output):
+        raise UsageError(
+            f"`piecework map` writes no {output.suffix} files. Give -o a name that ends in .csv or .jsonl."
+        )
     elif output.exists():
         if not output.is_file():
             raise UsageError(f"{output} is not a file. Give a file with -o, or leave -o out for stdout.")
@@ -43,22 +49,26 @@ def checked_rows(source: Path, layout: Layout) -> Iterator[RowIndex]:
     name = "stdin" if source == STDIN else source
     try:
         with closing(RowIndex()) as index:
-            index.take_rows(folder_rows(source) if source.is_dir() else _file_rows(source, layout))
+            index.take_rows(folder_rows(source) if source.is_dir() else _file_rows(source, layout, index))
             if not index.rows:
                 what = "files" if source.is_dir() else "rows"
                 raise PieceworkError(f"{name} has no {what}. Nothing was posted or changed.")
             yield index
     except BadRow as error:
-        raise PieceworkError(f"{name}, {error}\nNothing was posted.") from None
+        place = "row" if format_of(source, layout) in ("xlsx", "parquet") else "line"
+        raise PieceworkError(f"{name}, {place} {error.line}: {error.problem}\nNothing was posted.") from None
     except sqlite3.OperationalError as error:
         raise PieceworkError(
             f"cannot keep a temporary copy of the input: {error}. Make room, or set TMPDIR to a larger disk."
         ) from None
 
 
-def _file_rows(path: Path, layout: Layout) -> Iterator[tuple[str, bytes]]:
-    has_cells = is_table(path, layout)
-    for line, payload in read_rows(path, layout):
+def _file_rows(path: Path, layout: Layout, index: RowIndex) -> Iterator[tuple[str, bytes]]:
+    def note_delimiter(delimiter: str) -> None:
+        index.delimiter = ";" if delimiter == ";" else ","
+
+    has_cells = format_of(path, layout) in ("csv", "tsv", "xlsx")
+    for line, payload in read_rows(path, layout, note_delimiter):
         try:
             input = encode_json(payload)
             if has_cells and b"\\r" in input:

@@ -1,9 +1,9 @@
-"""CSV and TSV: a row is an object, and its cells stay text."""
+"""CSV and TSV, and the header of any table: a row is an object, and its cells stay text."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Final
@@ -12,7 +12,7 @@ from piecework.files.text import LONGEST_ROW, BadRow, Layout, Row, Text
 from piecework.protocol.errors import UsageError
 
 _DELIMITERS: Final = ",;\t|"
-_SAMPLE_LINES: Final = 50
+SAMPLE_LINES: Final = 50
 _EXCEL_DELIMITER: Final = re.compile(r'"?sep=(.)"?[\r\n]+')
 _NUMBER_OR_DATE: Final = re.compile(r"[-+]?\d[\d.,:/-]*")
 _LIKE_A_TITLE: Final = re.compile(r"^[#`]|: |\S+ \S+ \S+ \S+")
@@ -24,21 +24,31 @@ _IF_TITLE: Final = "If a title stands above the header, give the header's line w
 Record = tuple[int, list[str]]
 
 
-def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row]:
+def table_rows(text: Text, layout: Layout, usual_delimiter: str, on_delimiter: Callable[[str], None]) -> Iterator[Row]:
     lines = iter(text)
     start = layout.header_line or 1
-    sample = list(islice(lines, start - 1, start - 1 + _SAMPLE_LINES))
+    sample = list(islice(lines, start - 1, start - 1 + SAMPLE_LINES))
     delimiter = _given_delimiter(layout)
     if sample and (declared := _EXCEL_DELIMITER.fullmatch(sample[0])):
         delimiter, sample[0] = delimiter or declared[1], "\n"
     table = _Table(layout, start)
     delimiter = delimiter or table.find_delimiter(sample, usual_delimiter)
-    has_header = layout.columns is None or layout.header_line is not None
-    spaced = has_header and "\t" not in (delimiter, usual_delimiter) and table.is_spaced(sample, delimiter)
+    on_delimiter(delimiter)
+    spaced = _has_header(layout) and "\t" not in (delimiter, usual_delimiter) and table.is_spaced(sample, delimiter)
     records = table.records(chain(sample, lines), delimiter, spaced=spaced)
+    return named_rows(records, layout, table.records(sample, delimiter, strict=False))
+
+
+def _has_header(layout: Layout) -> bool:
+    return layout.columns is None or layout.header_line is not None
+
+
+def named_rows(records: Iterator[Record], layout: Layout, sample: Iterable[Record]) -> Iterator[Row]:
+    """`records` begin at the header, if there is one. `sample` has the first of them again."""
+    start = layout.header_line or 1
     if layout.header_line is None and layout.columns is None:
         records = _unless_total(records)
-    if has_header:
+    if _has_header(layout):
         front = list(islice(records, 2))
         if not front:
             if layout.header_line is not None:
@@ -46,7 +56,7 @@ def table_rows(text: Text, layout: Layout, usual_delimiter: str) -> Iterator[Row
             return
         if layout.header_line is None:
             _require_plain_header(*front)
-            _require_no_title(list(table.records(sample, delimiter, strict=False)))
+            _require_no_title(list(sample))
         (start, header), records = front[0], chain(front[1:], records)
     else:
         header = []
@@ -173,7 +183,7 @@ def _unless_total(records: Iterator[Record]) -> Iterator[Record]:
 def _unless_second_header(records: Iterator[Record], header_line: int) -> Iterator[Record]:
     """Units stand where the first row should, and so does the real header when a title was taken for it."""
     front = []
-    for record in islice(records, _SAMPLE_LINES):
+    for record in islice(records, SAMPLE_LINES):
         front.append(record)
         yield record
     if front and (label := _label([[cell.strip() for cell in cells] for _, cells in front])):

@@ -1,19 +1,21 @@
 """A user's input as lines of text, and the error that names one of them."""
 
 import codecs
+import gzip
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import TextIOWrapper
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, Final, Literal, TextIO
 
 from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
 
-Format = Literal["jsonl", "json", "csv", "tsv", "lines"]
+Format = Literal["jsonl", "json", "csv", "tsv", "lines", "xlsx", "parquet"]
 # The line on which a row starts, and its payload.
 Row = tuple[int, Any]
 
@@ -32,6 +34,7 @@ _END_OF_FILE: Final = re.compile(f"(?<!{END_OF_FILE_MARK}){END_OF_FILE_MARK}++\\
 class BadRow(PieceworkError):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
+        self.line, self.problem = line, problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,7 @@ class Layout:
     header_line: int | None = None
     columns: str | None = None
     no_quotes: bool = False
+    sheet: str | None = None
 
 
 class Text:
@@ -80,6 +84,19 @@ class Text:
         return text
 
 
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BufferedReader]:
+    with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as file:
+        try:
+            yield BufferedReader(gzip.GzipFile(fileobj=file)) if is_compressed(path) else file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise PieceworkError(f"{path} is not a whole gzip file ({error}). Fetch or compress it again.") from None
+
+
 @contextmanager
 def open_text(path: Path, encoding: str, *, keep_line_ends: bool) -> Iterator[Text]:
     """Without `keep_line_ends`, every line ends in a newline."""
@@ -88,9 +105,8 @@ def open_text(path: Path, encoding: str, *, keep_line_ends: bool) -> Iterator[Te
     except LookupError:
         raise UsageError(f"there is no text encoding {encoding!r}. Common ones: utf-8, utf-16, cp1252.") from None
     newline = "" if keep_line_ends else None
-    file = sys.stdin.fileno() if path == STDIN else path
     with (
-        open(file, "rb", closefd=path != STDIN) as raw,
+        open_bytes(path) as raw,
         TextIOWrapper(raw, encoding=encoding, errors="surrogateescape", newline=newline) as stream,
     ):
         if raw.peek().startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):

@@ -1,0 +1,36 @@
+"""Parquet: a row is an object, and its values keep their types."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from piecework.files.text import Row, open_bytes
+from piecework.protocol.errors import PieceworkError
+
+# A row may hold a whole document, so few are in memory at once.
+_BATCH_ROWS: Final = 256
+_READ_BYTES: Final = 1 << 20
+# pandas stores a filtered table's old row numbers so. With them, a row that only moved would be paid for again.
+_PANDAS_INDEX: Final = re.compile(r"__index_level_\d+__")
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    try:
+        from pyarrow import ArrowException, parquet, types
+    except ImportError:
+        raise PieceworkError("Parquet needs its reader. Install Piecework with the extra [parquet].") from None
+    with open_bytes(path) as file:
+        try:
+            table = parquet.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
+            fields = table.schema_arrow
+            if repeated := [name for name, count in Counter(fields.names).items() if count > 1]:
+                raise PieceworkError(f"{path} has several columns named {repeated[0]!r}. Rename them.")
+            names = [
+                one.name for one in fields if not (_PANDAS_INDEX.fullmatch(one.name) and types.is_integer(one.type))
+            ]
+            batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.select(names).to_pylist()), 1)
+        except (ArrowException, ValueError, OverflowError, OSError) as error:
+            raise PieceworkError(f"{path} cannot be read as Parquet: {error}\nNothing was posted.") from None
