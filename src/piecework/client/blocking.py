@@ -8,9 +8,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Location
+from piecework.client.handle import Handle
 from piecework.client.job import AsyncJob
 from piecework.client.map.intake import Intake
 from piecework.client.market import AsyncMarket
+from piecework.client.news import Progress
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
 from piecework.client.task import AsyncTask, Bid
 from piecework.local.exits import unclosed
@@ -38,6 +40,11 @@ class _Front(Generic[A]):
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+    def _each(self, stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self._thread.run(stream.asend(None))
 
 
 def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
@@ -76,7 +83,8 @@ class _Handle(_Front[H]):
         inner = self._inner
         final = TERMINAL if isinstance(inner, AsyncJob) else ("completed",)
         if not (inner._is_detached or self._thread.is_closed or inner.record.state in final):
-            self._thread.run(inner.refresh())
+            # A job's own `refresh` would also ask for its progress.
+            self._thread.run(Handle.refresh(inner) if isinstance(inner, AsyncJob) else inner.refresh())
         return inner
 
     def result(self, timeout: Seconds | None = None) -> Any:
@@ -85,6 +93,7 @@ class _Handle(_Front[H]):
         return inner._outcome() if inner._is_ready else self._thread.run(inner.result(timeout))
 
     history = _blocking(AsyncJob.history)
+    why = _blocking(AsyncJob.why)
 
 
 class Job(_Handle[AsyncJob]):
@@ -111,6 +120,18 @@ class Job(_Handle[AsyncJob]):
     def checked(self) -> bool:
         """Whether this very result has passed its run's check, or matched another account's."""
         return self._inner.checked
+
+    @property
+    def progress(self) -> Progress | None:
+        """What its handler last reported, while it runs."""
+        inner = self._inner
+        if inner._is_detached or self._thread.is_closed or inner.state in TERMINAL:
+            return None
+        return self._thread.run(inner.refresh()).progress
+
+    def logs(self, *, follow: bool = False) -> Generator[str, None, None]:
+        """The lines that the handler has sent. With `follow`, also those to come, until the job has an answer."""
+        return self._each(self._inner.logs(follow=follow))
 
     approve = _blocking(AsyncJob.approve)
     dispute = _blocking(AsyncJob.dispute)
@@ -265,11 +286,7 @@ class Market(_Front[AsyncMarket]):
         """Every page of a list of jobs, tasks or workers, or of a history."""
         return self._each(self._inner.pages(query))
 
-    def _each(self, stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
-        with suppress(StopAsyncIteration):
-            while True:
-                yield self._thread.run(stream.asend(None))
-
+    online = _blocking(AsyncMarket.online)
     block = _blocking(AsyncMarket.block)
     unblock = _blocking(AsyncMarket.unblock)
     balance = _blocking(AsyncMarket.balance)

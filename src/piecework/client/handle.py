@@ -11,11 +11,11 @@ from piecework.client.session import Session
 from piecework.client.tracker import Tracked
 from piecework.protocol.attachments import Role, unpack
 from piecework.protocol.costs import Cost, total_cost
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.events import Moment
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.paging import pages
-from piecework.protocol.queries import GetHistory
+from piecework.protocol.queries import ExplainWait, GetHistory
 from piecework.protocol.records import Job, Task, Terms
 from piecework.protocol.replies import Receipt, Records
 from piecework.protocol.units import Seconds, show_duration, to_ms
@@ -83,6 +83,20 @@ class Handle(Tracked, Generic[RecordT]):
         subject: dict[str, Any] = {self.noun: self.id}
         listed = pages(self._session.connection.read, GetHistory(**subject))
         return [moment async for page in listed for moment in page.moments]
+
+    async def why(self) -> str | None:
+        """Why no worker has started on it, and what would help. None if it is not waiting for one."""
+        subject: dict[str, Any] = {self.noun: self.id}
+        waiting = await self._session.connection.read(ExplainWait(**subject))
+        return None if waiting.reason == "not_waiting" else waiting.message
+
+    async def _explained(self, timeout: ResultTimeout, deadline: Deadline | None) -> ResultTimeout:
+        """A caller that only looks, with a timeout of 0, may do so often, and is spared the further request."""
+        if deadline and deadline.length_ms > 0 and self.record.state in ("open", "accepting_bids"):
+            with suppress(TimeoutError, PieceworkError):
+                async with asyncio.timeout(_LAST_READ_S):
+                    return ResultTimeout(f"{timeout}\n{why}") if (why := await self.why()) else timeout
+        return timeout
 
     @property
     @abstractmethod
@@ -157,7 +171,7 @@ class Handle(Tracked, Generic[RecordT]):
             self._require_unclosed()
             raise ResultTimeout(
                 f"{self.noun} {self.id} has no result after {show_duration(max(0, deadline.length_ms))}. It is still "
-                f"in the market: wait again, or cancel it. Is a worker running for the kind {self.kind!r}?"
+                f"in the market: wait again, or cancel it."
             )
 
     async def _watch(self, condition: Callable[[], bool]) -> None:

@@ -1,11 +1,12 @@
 """A handle on a job."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from decimal import Decimal
-from typing import Any, Final
+from typing import Any, Final, Self
 
-from piecework.client.errors import CheckFailed, JobFailed
+from piecework.client.errors import CheckFailed, JobFailed, ResultTimeout
 from piecework.client.handle import UNREAD, Handle, deadline_in
+from piecework.client.news import Progress, log_lines, progress_in
 from piecework.client.session import Session
 from piecework.protocol.attachments import HEADER_BYTES, digest, pack_reason, unpack
 from piecework.protocol.errors import Refused
@@ -18,6 +19,7 @@ from piecework.protocol.instructions import (
     Instruction,
 )
 from piecework.protocol.limits import MAX_INSTRUCTIONS
+from piecework.protocol.queries import GetNews
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
@@ -34,6 +36,8 @@ class AsyncJob(Handle[Job]):
 
     # Why a worker last gave the job back.
     error: str | None = None
+    # What the handler that runs it had last reported, when `refresh` was last called.
+    progress: Progress | None = None
     _result: bytes | None = None
     # The hash that `_result` has been checked against.
     _verified: bytes | None = None
@@ -60,10 +64,25 @@ class AsyncJob(Handle[Job]):
         """Whether this very result has passed its run's check, or matched another account's."""
         return self._passed is True
 
+    async def refresh(self) -> Self:
+        """Read the current state and progress."""
+        await super().refresh()
+        is_running = self.state == "claimed" and not self.closed
+        self.progress = progress_in(await self._session.connection.read(GetNews(self.id))) if is_running else None
+        return self
+
+    def logs(self, *, follow: bool = False) -> AsyncGenerator[str, None]:
+        """The lines that the handler has sent. With `follow`, also those to come, until the job has an answer."""
+        return log_lines(self._session.connection, self.id, follow=follow)
+
     async def result(self, timeout: Seconds | None = None) -> Any:
         """Wait for the result and check it against its hash. This only reads: it approves nothing."""
         if not self._is_ready:
-            await self._until(lambda: self.record.state not in UNANSWERED, deadline_in(timeout))
+            deadline = deadline_in(timeout)
+            try:
+                await self._until(lambda: self.record.state not in UNANSWERED, deadline)
+            except ResultTimeout as error:
+                raise await self._explained(error, deadline) from None
             await self._load("errors" if self.record.state in FAILED else "results", lambda: self._is_ready)
         return self._outcome()
 
@@ -76,9 +95,9 @@ class AsyncJob(Handle[Job]):
         attachment = None if reason is None else pack_reason(reason)
         await self._do(DisputeResult(self.id, digest(attachment) if attachment else None), attachment)
 
-    async def cancel(self) -> None:
-        """Take back the reward of a job that no worker holds."""
-        await self._do(CancelJob(self.id))
+    async def cancel(self, *, running: bool = False) -> None:
+        """Take back the reward of an open job. With `running`, also stop a worker, who is paid the queue's share."""
+        await self._do(CancelJob(self.id, running))
 
     async def extend(self, by: Seconds) -> None:
         """Give the worker more time."""

@@ -24,9 +24,9 @@ from piecework.local.home import KeySource, address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
 from piecework.protocol.paging import Page, pages
-from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListTasks, Query
+from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListPresence, ListTasks, Query
 from piecework.protocol.records import Genesis
-from piecework.protocol.replies import Changes, Reply
+from piecework.protocol.replies import Changes, Reply, Seen
 from piecework.protocol.transactions import Outcome, build
 from piecework.protocol.units import Seconds, Token, Tokens, to_ms
 
@@ -155,6 +155,10 @@ class AsyncMarket:
         task = AsyncTask(self.session, page.tasks[0], page.position, same=same)
         task._update(page.tasks[0], page)
         return await task.refresh()
+
+    async def online(self, queue: str | None = None) -> list[Seen]:
+        """The worker processes that are connected now, with their kinds and offers."""
+        return [seen for seen in (await self.read(ListPresence(queue))).workers if seen.online]
 
     async def block(self, worker: str) -> None:
         """Keep an address, or a local key's name, from all of this account's jobs and auctions from now on."""

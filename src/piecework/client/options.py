@@ -1,6 +1,6 @@
 """The options of a job, a task and a run. The SDK's checks, the command line's flags and the docs follow from these."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple, TypedDict, TypeVar, cast, get_type_hints
@@ -24,6 +24,8 @@ Check = Callable[[Any, Any], object]
 When = datetime | Seconds
 # Addresses, or the names of local keys.
 Accounts = Collection[str]
+# What a machine has to offer, by name: the same text, or at least this number.
+Needs = Mapping[str, str | float]
 
 DEFAULT_QUEUE: Final = "default"
 
@@ -41,6 +43,12 @@ class Options(TypedDict, total=False):
     timeout: Annotated[Seconds, Option("How long a worker has, once the work is its own.", "timeout_ms")]
     workers: Annotated[Accounts, Option("Only these may do the work: addresses or local keys' names.", default="any")]
     exclude: Annotated[Accounts, Option("These may not do the work.", default="none")]
+    heartbeat: Annotated[
+        Seconds, Option("How long a worker may be silent before it loses the work. 0 is no limit.", "heartbeat_ms")
+    ]
+    needs: Annotated[
+        Needs, Option("What the machine has to offer: this text, or at least this number.", default="none")
+    ]
 
 
 class JobOptions(Options, total=False):
@@ -111,6 +119,10 @@ def creation(session: "Session", instruction: type[Create], options: Any, **fiel
 def _in_market_units(session: "Session", name: str, type: Any, value: Any) -> Any:
     if type == Accounts:
         return addresses_of(value, name)
+    if type == Needs:
+        if not isinstance(value, Mapping):
+            raise TypeError(f'{name} takes a dict, such as {{"gpu": "a100", "vram_gb": 40}}.')
+        return dict(value) or None
     if type == When:
         return to_ms(value.timestamp()) if isinstance(value, datetime) else session.connection.now_ms() + to_ms(value)
     return to_ms(value) if type == Seconds else value

@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from piecework.client.agreement import Comparison, Same, equal, find_agreement
 from piecework.client.checkers import Checkers
-from piecework.client.errors import NoAgreement, TaskFailed
+from piecework.client.errors import NoAgreement, ResultTimeout, TaskFailed
 from piecework.client.handle import UNREAD, Deadline, Handle, deadline_in
 from piecework.client.job import FAILED, AsyncJob, send_verdicts
 from piecework.client.session import Session
@@ -114,7 +112,11 @@ class AsyncTask(Handle[Task]):
         Without agreement this raises `NoAgreement`, and approves and disputes nothing.
         """
         if not self._is_ready:
-            await self._settle(deadline_in(timeout))
+            deadline = deadline_in(timeout)
+            try:
+                await self._settle(deadline)
+            except ResultTimeout as error:
+                raise await self._explained(error, deadline) from None
         return self._outcome()
 
     async def close_bidding(self) -> None:
@@ -240,8 +242,9 @@ class AsyncTask(Handle[Task]):
     async def _ask_an_outsider(self, deadline: Deadline | None) -> dict[int, Any]:
         """The result of an account that had no seat, by its job's id, if one is there to give it."""
         task, session = self.record, self._session
-        like_a_seat = CreateJob(task.queue, task.kind, task.price, task.timeout_ms, workers=task.workers)
-        checkers = self._checkers = self._checkers or Checkers(session, replace(like_a_seat, exclude=task.exclude))
+        shared = {name: getattr(task, name) for name in ("workers", "exclude", "heartbeat_ms", "needs")}
+        like_a_seat = CreateJob(task.queue, task.kind, task.price, task.timeout_ms, **shared)
+        checkers = self._checkers = self._checkers or Checkers(session, like_a_seat)
         # The key lets another process, or a later one, find the job and not pay for a second.
         key = f"check of task {task.id}.{task.round}"
         page = await session.connection.read(ListJobs(keys=(key,), queue=task.queue, creator=session.address))
@@ -327,6 +330,6 @@ async def create_task(
 
 def _is_spent(task: Task, order: CreateTask) -> bool:
     """Whether a task has nothing to show, and another round could not give it the terms that are asked for now."""
-    fixed = ("timeout_ms", "bidding_ms", "min_results", "workers", "exclude")
+    fixed = ("timeout_ms", "bidding_ms", "min_results", "workers", "exclude", "needs")
     outdated = task.round == MAX_ROUNDS or any(getattr(task, name) != getattr(order, name) for name in fixed)
     return outdated and task.at_rest and not task.standing
