@@ -23,6 +23,7 @@ def check_books(snapshot):
     for job in jobs:
         assert bool(job["due_ms"]) == (job["state"] in ("claimed", "submitted", "disputed"))
         assert job["retry_count"] <= job["max_retries"]
+        assert not job["heartbeats"] or job["state"] == "claimed" or _is_bid(job)
         assert bool(job["retry_count"]) <= len(set(job["failed_by"])) == len(job["failed_by"]) <= job["retry_count"] + 1
         assert not job["task"] or job["task"] in snapshot["tasks"]
 

@@ -10,7 +10,9 @@ EVERYONE = ("operator", "node", "stranger", *ARBITERS, *TRADERS)
 
 _NEXT_FOR_JOB = {
     "open": ["claim_job"] * 4 + ["cancel_job"],
-    "claimed": ["submit_result"] * 5 + ["fail_job", "reclaim_expired", "reclaim_expired", "extend_deadline"],
+    "claimed": ["submit_result"] * 5
+    + ["fail_job", "reclaim_expired", "reclaim_expired", "extend_deadline"]
+    + ["release_job", "reclaim_silent", "cancel_job"],
     "submitted": ["approve_result", "dispute_result"],
     "disputed": ["resolve_dispute"] * 3 + ["expire_dispute"],
 }
@@ -56,11 +58,17 @@ class Player:
     def _amount(self):
         return self._pick([1, 3, 50, 101, 333, 999, 0, 2**64 - 1] if self._now_and_then() else [3, 50, 101, 333])
 
+    def _machine(self):
+        return {"heartbeats": self._pick([True, True, False]), "offers": self._pick([None, {"gb": 8}, {"gb": 80}])}
+
     def _on_job(self, job):
         op = self._pick(_ON_JOB if self._now_and_then() else _NEXT_FOR_JOB.get(job["state"], ["close_job"]))
         worker, attempt = self._names.get(job["worker"], "pat"), self._pick([None, 2, *[job["retry_count"] + 1] * 6])
         signer, fields = {
-            "claim_job": (self._pick(TRADERS), {}),
+            "claim_job": (self._pick(TRADERS), self._machine()),
+            "cancel_job": (None, {"running": not self._now_and_then()}),
+            "release_job": (self._pick([worker, "node"]), {"attempt": attempt}),
+            "reclaim_silent": ("node", {}),
             "submit_result": (worker, {"hash": HASH, "attempt": attempt}),
             "fail_job": (worker, {"attempt": attempt, "reason_hash": self._pick([None, HASH])}),
             "extend_deadline": (None, {"by_ms": 500}),
@@ -73,9 +81,13 @@ class Player:
         op = self._pick(_ON_TASK if self._now_and_then() else _NEXT_FOR_TASK[task["state"]])
         signer, fields = {
             "open_bidding": (None, {"price": self._pick([None, 40]), "seats": self._pick([None, None, 1, 2, 3])}),
-            "place_bid": (self._pick(TRADERS), {"price": self._random.randint(1, min(task["price"], 999) + 5)}),
+            "place_bid": (
+                self._pick([*TRADERS, *map(self._names.get, task["delivered"] * 3)]),
+                {"price": self._random.randint(1, min(task["price"], 999) + 5)},
+            ),
             "withdraw_bid": (self._pick([self._names[bid.worker] for bid in task["bids"]] or TRADERS), {}),
         }.get(op, (None, {}))
+        fields |= self._machine() if op == "place_bid" else {}
         return signer or self._names[task["creator"]], op, {"task": task["id"], **fields}
 
     def _creation(self, now, *, with_task):
@@ -83,6 +95,7 @@ class Player:
         shared = {"queue": pick(QUEUES), "kind": pick("ab"), "timeout_ms": pick([1000, 3000])}
         shared |= {"idempotency_key": pick([None, "x"]), "payload_hash": pick([None, HASH])}
         shared |= {"workers": self._some_traders(3) or None, "exclude": self._some_traders(1)}
+        shared |= {"heartbeat_ms": pick([0, 1000, 1000]), "needs": pick([None, None, None, {"gb": 40}])}
         if with_task and pick([True, False]):
             task = {
                 "price": self._amount(),
@@ -101,7 +114,7 @@ class Player:
     def _housekeeping(self):
         pick, trader, queue, amount = self._pick, self._pick(TRADERS), {"queue": self._pick(QUEUES)}, self._amount()
         someone, mostly = self._addresses[pick([*TRADERS, *ARBITERS])], pick([True, True, True, False])
-        claim = {"limit": 3, "kinds": pick([None, ["a"]]), "avoid": self._some_traders(1)}
+        claim = {"limit": 3, "kinds": pick([None, ["a"]]), "avoid": self._some_traders(1)} | self._machine()
         claim["avoid_kinds"] = [[address, "a"] for address in self._some_traders(2)]
         return pick(
             [

@@ -12,13 +12,18 @@ from piecework.protocol import instructions as i
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
 from piecework.protocol.units import Token
-from piecework.rules import matching
+from piecework.rules import book, matching
 from piecework.rules.market import Market
 from piecework.testing import Sandbox
 
 OPERATOR, NODE, *PEOPLE = (Sandbox.key(name).address for name in ("operator", "node", *"abcdefg"))
 CREATORS, WORKERS = PEOPLE[:3], PEOPLE[3:]
 HASH = bytes(32)
+NEEDS = [None, {"gb": 8}, {"gb": 40}]
+
+
+def fits(claim, needs):
+    return needs is None or (claim.offers or {"gb": 0})["gb"] >= needs["gb"]
 
 
 def send(market, signer, *orders):
@@ -51,12 +56,21 @@ class Model:
     @staticmethod
     def asks(claim, job):
         avoided = job.creator in claim.avoid or (job.creator, job.kind) in claim.avoid_kinds
-        return job.kind in (claim.kinds or "xyz") and job.reward >= claim.min_reward and not avoided
+        return (
+            job.kind in (claim.kinds or "xyz")
+            and job.reward >= claim.min_reward
+            and not avoided
+            and fits(claim, job.needs)
+        )
 
-    def has_rival(self, job):
-        return any(
-            kind == job.kind and other not in job.failed_by and self.welcome(job, other) and self.asks(claim, job)
-            for (other, kind), (time_ms, claim) in self.at_work.items()
+    def has_rival(self, job, worker):
+        tried = job.failed_by if worker in job.failed_by else job.failed_by + job.released_by
+        return worker in tried and any(
+            (kind, needs) == (job.kind, NEEDS.index(job.needs))
+            and other not in tried
+            and self.welcome(job, other)
+            and self.asks(claim, job)
+            for (other, kind, needs), (time_ms, claim) in self.at_work.items()
             if time_ms >= self.market.now_ms - 10_000 and self.used(other)[job.creator] < (job.newcomer_limit or 10**6)
         )
 
@@ -79,7 +93,7 @@ class Model:
             for job in sorted(jobs, key=lambda job: (job.reward, job.priority, -job.id))
             if job.state == "open" and job.not_before <= self.market.now_ms and self.asks(claim, job)
             if self.welcome(job, worker)
-            if not (self.terms.others_first and worker in job.failed_by and self.has_rival(job))
+            if not (self.terms.others_first and self.has_rival(job, worker))
         ]
         while len(taken) < claim.limit:
             best = {job.creator: job for job in fitting if used[job.creator] < (job.newcomer_limit or 10**6)}
@@ -93,13 +107,19 @@ class Model:
             for key in sorted((key for key in self.turns if key[0] == creator), key=self.turns.get)[:-2]:
                 del self.turns[key]
         if taken:
-            self.at_work |= {(worker, kind): (self.market.now_ms, claim) for kind in claim.kinds or "xyz"}
+            self.at_work |= {
+                (worker, kind, at): (self.market.now_ms, claim)
+                for kind in claim.kinds or "xyz"
+                for at, needs in enumerate(NEEDS)
+                if fits(claim, needs)
+            }
         return taken
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
     monkeypatch.setattr(matching, "REMEMBERED_KINDS", 2)
+    monkeypatch.setattr(book, "_REMEMBERED_MACHINES", 2)
     rng, registered = random.Random(seed), WORKERS[:2]
     pick, market = rng.choice, new_market(registered, fair_share=seed % 3 > 0, others_first=seed % 4 > 0)
     model, taken = Model(market), 0
@@ -115,11 +135,12 @@ def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
             send(market, registered[-1], i.RegisterWorker("q", 0, 10_000))
         elif roll < 0.2 or not live:
             options = {"priority": pick([0, 0, 9]), "not_before": pick([0, 0, market.now_ms + 500])}
-            options |= {"workers": some(WORKERS, 3) or None, "exclude": some(WORKERS, 2)}
+            options |= {"workers": some(WORKERS, 3) or None, "exclude": some(WORKERS, 2), "needs": pick([None, *NEEDS])}
             order = i.CreateJob("q", pick("xyz"), pick([1, 2, 2]), 10**8, newcomer_limit=pick([None, 1, 3]), **options)
             send(market, creator, *[order] * pick([1, 1, 4]))
         elif roll < 0.4:
             avoid = {"avoid": some(CREATORS, 1), "avoid_kinds": tuple((one, "x") for one in some(CREATORS, 2))}
+            avoid["offers"] = pick([None, {"gb": 8}, {"gb": 40}, {"gb": 80.5}])
             claim = i.ClaimJob(None, "q", pick([None, ("x",), ("y", "z", "y")]), pick([0, 0, 2]), pick([1, 5]), **avoid)
             expected = model.claim(worker, claim)
             assert send(market, worker, claim).jobs == expected
@@ -134,7 +155,7 @@ def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
         elif (job := pick(live)).state == "open":
             rules.apply(market, *pick([(worker, [i.ClaimJob(job.id)]), (creator, [i.CancelJob(job.id)])]))
         elif job.state == "claimed":
-            send(market, job.worker, pick([i.FailJob(job.id), i.SubmitResult(job.id, HASH)]))
+            send(market, job.worker, pick([i.FailJob(job.id), i.ReleaseJob(job.id), i.SubmitResult(job.id, HASH)]))
         else:
             send(market, job.creator, i.ApproveResult(job.id))
     assert taken > 100
@@ -163,6 +184,7 @@ KEPT_FROM_ME = {
     "blocked": lambda n: {},
     "avoided": lambda n: {},
     "newcomer": lambda n: {"newcomer_limit": 1},
+    "needs": lambda n: {"needs": {"gb": 100 + n}},
     "cheap": lambda n: {"reward": 1, "kind": f"kind{n}"},
 }
 
@@ -179,7 +201,9 @@ def test_a_claim_costs_the_same_however_many_jobs_it_may_not_take(reason, fair_s
         fields = [{"queue": "q", "kind": "k", "reward": 9 + n} | KEPT_FROM_ME[reason](n) for n in range(jobs)]
         send(market, flooder, *(i.CreateJob(**each) for each in fields))
         mine = send(market, other, i.CreateJob("q", "k", 5)).job
-        claim = i.ClaimJob(None, "q", kinds, 2, 10, avoid=(flooder,) if reason == "avoided" else ())
+        claim = i.ClaimJob(None, "q", kinds, 2, 10, avoid=(flooder,) if reason == "avoided" else (), offers={"gb": 8})
+        # A machine's first claim sorts the waiting jobs by whether they fit it.
+        send(market, OTHER, i.ClaimJob(None, "q", ("none",), offers={"gb": 8}))
         lines = lines_run(lambda: send(market, ME, claim))
         assert [job.id for job in market.jobs.values() if job.state == "claimed"] == [mine]
         return lines

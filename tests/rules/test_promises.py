@@ -29,6 +29,7 @@ TERMS = st.fixed_dictionaries(
         **dict.fromkeys(("fair_share", "others_first"), st.sampled_from([True, False])),
         "retry_backoff_ms": st.sampled_from([300, 0]),
         **dict.fromkeys(("slash_rate_bps", "crank_reward_bps", "fail_slash_bps", "dispute_bond_bps", "fee_bps"), RATES),
+        "cancel_pay_bps": RATES,
     }
 )
 
@@ -83,6 +84,7 @@ class Play(RuleBasedStateMachine):
                 work = after["tasks"].get(job["task"], job)
                 assert signer in (work["workers"] or [signer]) and signer not in work["exclude"]
                 assert (job["creator"], signer) not in self.blocks and job["creator"] not in fields.get("avoid", ())
+                assert not work["needs"] or fields["offers"]["gb"] >= work["needs"]["gb"]
         assert after["supply"] - before["supply"] == {"mint": 1, "burn": -1}.get(op, 0) * fields.get("amount", 0)
         for address, wallet in before["wallets"].items():
             assert address == signer or after["wallets"][address] >= wallet, "only its owner takes from a wallet"
@@ -93,7 +95,8 @@ class Play(RuleBasedStateMachine):
             if worker["active"] > was["active"]:
                 assert worker["address"] == signer and worker["active"] <= worker["max_active"]
             if worker["stake"] < was["stake"] and worker["address"] != signer:
-                assert op in ("reclaim_expired", "resolve_dispute")
+                assert op in ("reclaim_expired", "resolve_dispute") or before["jobs"][fields["job"]]["heartbeats"]
+                assert op in ("reclaim_expired", "resolve_dispute", "reclaim_silent", "release_job")
                 assert was["stake"] - worker["stake"] <= before["jobs"][fields["job"]]["slash"]
 
     def teardown(self):
