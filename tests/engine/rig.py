@@ -4,9 +4,10 @@ import asyncio
 
 from piecework.audit import Auditor
 from piecework.engine.clock import StillClock
-from piecework.engine.engine import OUTAGE_MS, Settings
+from piecework.engine.engine import Settings
 from piecework.engine.founding import Founding
 from piecework.engine.node import Node
+from piecework.engine.outages import OUTAGE_MS
 from piecework.protocol.attachments import digest, pack
 from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, Mint, RegisterWorker, SubmitResult
 from piecework.protocol.queries import GetLog, ListJobs, ListTasks

@@ -3,7 +3,7 @@
 import pytest
 
 from piecework.engine import clock
-from piecework.engine.engine import COMEBACK_MS, OUTAGE_MS
+from piecework.engine.outages import COMEBACK_MS, OUTAGE_MS
 from piecework.protocol import instructions as i
 from piecework.protocol.queries import GetBalance
 from tests.engine.rig import ARBITRATION_MS, REVIEW_MS, TIMEOUT_MS, key

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing
 
 import pytest
 
-from piecework.engine import engine, heartbeat
+from piecework.engine import engine, lease_renewal
 from piecework.engine.clock import Clock
 from piecework.engine.node import MarketHeld
 from piecework.local.home import KeyFileError
@@ -68,7 +68,7 @@ async def test_a_load_that_outlasts_the_lease_keeps_it(start, postgres, monkeypa
         return recover(*arguments)
 
     monkeypatch.setattr(engine, "recover", recover_slowly)
-    monkeypatch.setattr(heartbeat, "BEAT_MS", 50)
+    monkeypatch.setattr(lease_renewal, "RENEW_MS", 50)
     monkeypatch.setattr(postgres_module, "SILENCE_S", 1.5)
     url = postgres.new_market()
     rigs = await asyncio.gather(start(url), start(url))

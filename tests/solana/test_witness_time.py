@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from piecework import rules
 from piecework.client.connection import Connection
-from piecework.engine.heartbeat import Heartbeat
+from piecework.engine.lease_renewal import LeaseRenewal
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
 from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, RegisterWorker, Withdraw
 from piecework.protocol.queries import GetLog
@@ -115,7 +115,7 @@ async def test_the_outage_of_an_upgrade_moves_deadlines(scripted, monkeypatch, c
         scripted.clock.catch_up(scripted.clock.now_ms() + DELAY_MS)
         monkeypatch.setattr(rules, "VERSION", rules.VERSION + 1)
         if crashes_after_the_snapshot:
-            Heartbeat(engine.store, scripted.clock, "").beat()
+            LeaseRenewal(engine.store, scripted.clock, "").renew()
             log_snapshot_if_rules_changed(engine.store, engine.market, engine.writer, scripted.clock)
         await scripted.server.reload()
 

@@ -7,6 +7,9 @@ class Clock:
     """Follows the wall clock forwards. If that steps back, or lags the last writer's, this keeps ticking from where
     it was, so that no back-off or window stands still."""
 
+    # A longer gap between two steps of the engine is a stall. Workers keep a wider margin before their deadlines.
+    stall_ms = 250
+
     def __init__(self) -> None:
         self._lead_ms = -(2**63)
 
@@ -24,6 +27,9 @@ class Clock:
 
 class StillClock(Clock):
     """Moves only when it is told to."""
+
+    # A jump stands for time in which the market was there.
+    stall_ms = 2**63
 
     def __init__(self, start_ms: int) -> None:
         self._now_ms = start_ms

@@ -6,6 +6,7 @@ from math import inf
 from typing import Final
 
 from piecework.engine.commit import Commit
+from piecework.engine.silence import Silence
 from piecework.protocol.due import due_for_job, due_for_task
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.limits import MAX_INSTRUCTIONS
@@ -24,8 +25,8 @@ class Crank:
     or until there are so many that the heap is rebuilt.
     """
 
-    def __init__(self, market: Market) -> None:
-        self._market = market
+    def __init__(self, market: Market, silence: Silence) -> None:
+        self._market, self._silence = market, silence
         self._jobs = [(job.due_ms, job.id) for job in market.jobs.values() if job.due_ms]
         heapify(self._jobs)
         self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK
@@ -48,6 +49,19 @@ class Crank:
 
     def _earliest_due_ms(self) -> float:
         return min(self._jobs[0][0] if self._jobs else inf, self._windows[0][0] if self._windows else inf)
+
+    def has_overdue_claim(self) -> bool:
+        """Whether a claimed job is past its deadline. It walks only the part of the heap that is due."""
+        self._schedule_jobs()
+        running_ms, places = self._market.due_in(0), [0]
+        while places:
+            place = places.pop()
+            if place < len(self._jobs) and self._jobs[place][0] < running_ms:
+                job = self._market.jobs.get(self._jobs[place][1])
+                if job is not None and job.state == "claimed" and job.due_ms < running_ms:
+                    return True
+                places += (2 * place + 1, 2 * place + 2)
+        return False
 
     def take(self) -> tuple[list[Instruction], int | None]:
         """Up to one transaction of what is due, and how long ago the oldest of it fell due."""
@@ -73,7 +87,7 @@ class Crank:
         while self._jobs and self._jobs[0][0] < running_ms and len(due) < MAX_INSTRUCTIONS:
             job = market.jobs.get(heappop(self._jobs)[1])
             if job is not None and (instruction := due_for_job(job, running_ms)):
-                due[instruction] = None
+                due[self._silence.at_deadline(job) or instruction] = None
         return list(due), int(lag_ms) if due and lag_ms > 0 else None
 
     def _schedule_jobs(self) -> None:
@@ -82,6 +96,8 @@ class Crank:
             for changed in self._unscheduled.popleft()[1]:
                 if changed.due_ms:
                     heappush(self._jobs, (changed.due_ms, changed.id))
+                    if changed.heartbeats and changed.state == "claimed":
+                        self._silence.watch(changed)
         if len(self._jobs) > self._sweep_at:
             self._jobs = sorted({at for at in self._jobs if (job := market.jobs.get(at[1])) and job.due_ms == at[0]})
             self._sweep_at = 2 * len(self._jobs) + _SWEEP_SLACK

@@ -5,7 +5,6 @@ what is on disk, with no lock, and what arrives during a commit makes up the nex
 """
 
 import asyncio
-import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -17,17 +16,20 @@ from piecework.engine.clock import Clock
 from piecework.engine.commit import Commit
 from piecework.engine.crank import Crank
 from piecework.engine.founding import Founding
-from piecework.engine.heartbeat import Heartbeat
+from piecework.engine.lease_renewal import LeaseRenewal
 from piecework.engine.log_allowance import LogAllowance
+from piecework.engine.news import NewsBoard
+from piecework.engine.outages import COMEBACK_MS, TICK_MS, Outages
+from piecework.engine.presence import Presence
 from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.samples import Samples
+from piecework.engine.silence import Silence
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
-from piecework.engine.takers import RecentClaims
 from piecework.engine.waiting import WaitingClaims
 from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.instructions import ClaimJob, Resume
+from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, MIB, SECOND
 from piecework.protocol.records import Genesis
@@ -35,10 +37,6 @@ from piecework.protocol.transactions import Envelope, Outcome, open_message
 from piecework.store.database import StoreError
 from piecework.store.store import Store
 
-log = logging.getLogger("piecework.engine")
-
-OUTAGE_MS: Final = 5 * SECOND
-COMEBACK_MS: Final = 10 * SECOND
 _ENTRY_INSTRUCTIONS: Final = 2000
 _ENTRY_MESSAGE_BYTES: Final = MIB
 # The pause between slices of the checkpoint. Reading a request takes several passes of the event loop, and without a
@@ -68,23 +66,26 @@ class Engine:
         self.store = store
         self.clock = clock
         self.settings = settings
-        self._heartbeat = Heartbeat(store, clock, settings.url)
-        with self._heartbeat.beating_in_background():
+        self._renewal = LeaseRenewal(store, clock, settings.url)
+        with self._renewal.renewing_in_background():
             self.market, unwritten = recover(store, genesis)
             self.writer = Writer(store, self.market, unwritten, node)
             log_snapshot_if_rules_changed(store, self.market, self.writer, clock)
             self.samples = Samples(store, self.market)
-            self._crank = None if settings.sandbox else Crank(self.market)
+            self.silence = Silence(self.market)
+            crank = Crank(self.market, self.silence)
+        self._crank = None if settings.sandbox else crank
+        self._outages = Outages(self.market, clock, crank)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
-        self.recent_claims = RecentClaims(self.market, self.waiting)
+        self.presence = Presence(self.market, clock.now_ms())
+        self.news = NewsBoard()
         self.allowance = LogAllowance(self.market)
         # The vault's witnesses. What they relay has to be logged whatever its signer's allowance, or the vault freezes.
         self.witnesses: Collection[str] = ()
         self._requests: dict[bytes, Request] = {}
         # Why no transaction is taken any more, once the market's vault has frozen.
         self.ended: str | None = None
-        self._restarted = True
         self._next_step: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
@@ -114,12 +115,13 @@ class Engine:
             self.waiting.remove(request)
             self._answer(request, Unavailable("the market's writer stopped before it could answer."))
         self.writer.feed.close()
+        self.news.close()
 
     def require_serving(self) -> int:
         """Returns the time, or raises `Unavailable`."""
         now_ms = self.clock.now_ms()
-        if now_ms >= self._heartbeat.next_ms + SECOND:
-            # This node has stalled, and another may have taken over. If so, the step's heartbeat fails and stops it.
+        if now_ms >= self._renewal.next_ms + SECOND:
+            # This node has stalled, and another may have taken over. If so, the step's renewal fails and stops it.
             self._step()
         if self.stopped.done():
             raise Unavailable("the market's writer has stopped, and is starting again.")
@@ -179,12 +181,24 @@ class Engine:
             self.backlog.add(request)
             self._step_soon()
 
+    def _end_wait(self, request: Request, claim: ClaimJob) -> None:
+        if self.presence.has_gone_silent(request.message.signer, claim, self.clock.now_ms()):
+            # Applied now, the claim could take a job. A worker that is there after all sends it again.
+            self.waiting.remove(request)
+            self._answer(request, Refused("busy", "this claim's holder has missed a heartbeat. Send it again."))
+        else:
+            self._stop_waiting(request)
+
+    def retry_waiting_claims(self, signer: str, holder: str) -> None:
+        self.waiting.try_again(signer, holder)
+        self._step_soon()
+
     def persist_time(self) -> int:
         """Put the time on disk and return it. After this no writer can take a transaction that has expired by now."""
         self._step()
         with self.serving():
-            self._heartbeat.beat()
-        return self._heartbeat.alive_ms
+            self._renewal.renew()
+        return self._renewal.alive_ms
 
     def _step_soon(self) -> None:
         if self._next_step is None:
@@ -228,10 +242,10 @@ class Engine:
                 self._apply(request, answers)
             self._serve_waiting_claims(answers)
             commit = writer.commit()
-        self._heartbeat.alive_ms = market.now_ms
+        self._renewal.alive_ms = market.now_ms
         if commit is None and any(isinstance(answer, Refused) and answer.code == "expired" for _, answer in answers):
             # "Expired" promises that it will never commit, even under a writer whose clock is behind.
-            self._heartbeat.beat()
+            self._renewal.renew()
         # The waiting claims come last in the entry, and their workers are idle, so they are answered first.
         for request, answer in reversed(answers):
             self._answer(request, answer)
@@ -240,6 +254,7 @@ class Engine:
             if self._crank is not None:
                 self._crank.note(commit)
             self.samples.note(commit)
+            self.news.note(commit)
             for observer in self._observers:
                 observer(commit)
         return bool(answers)
@@ -259,7 +274,7 @@ class Engine:
             try:
                 if request.message.expires_ms < self.market.now_ms and not request.message.lasts:
                     raise Refused("expired", "this transaction has expired and was never committed. Sign it again.")
-                self.writer.attachments |= request.open(needs_attachments=not self.settings.sandbox)
+                self.writer.open(request, needs_attachments=not self.settings.sandbox)
             except Refused as refusal:
                 answers.append((request, refusal))
             else:
@@ -270,26 +285,15 @@ class Engine:
     def _run_crank(self) -> int | None:
         if self._crank is None:
             return None
-        self._resume_after_outage()
+        if resume := self._outages.resume_after(self.market.now_ms - self._renewal.alive_ms):
+            self.writer.apply_own([resume])
+        self.silence.advance(self._outages.listening_ms, COMEBACK_MS)
         due, lag_ms = self._crank.take()
         if due:
             self.writer.apply_own(due)
+        if silent := self.silence.take():
+            self.writer.apply_own(silent)
         return lag_ms
-
-    def _resume_after_outage(self) -> None:
-        market = self.market
-        gap_ms = market.now_ms - self._heartbeat.alive_ms
-        restarted, self._restarted = self._restarted, False
-        if not restarted and gap_ms <= OUTAGE_MS:
-            return
-        in_flight = any(
-            queue.jobs["claimed"] or queue.jobs["submitted"] or queue.jobs["disputed"] or queue.tasks["accepting_bids"]
-            for queue in market.queues.values()
-        )
-        down_ms = min(gap_ms + COMEBACK_MS, market.now_ms - market.totals.resumed_ms)
-        if in_flight and down_ms > 0:
-            log.info("the market was away for %d ms: every deadline moves %d ms later", gap_ms, down_ms)
-            self.writer.apply_own([Resume(down_ms)])
 
     def _apply(self, request: Request, answers: Answers) -> None:
         signer, claim = request.message.signer, request.waiting_claim
@@ -301,16 +305,24 @@ class Engine:
             answers.append((request, self.allowance.turn_away(request)))
             return
         outcomes = rules.apply(self.market, signer, request.orders)
-        for declared, group in request.groups:
-            for order in group if declared is ClaimJob else ():
-                self.recent_claims.note(signer, order)
+        self._note_claims(request)
         if claim is not None and outcomes[0].jobs == []:
             wait_ms = min(request.envelope.wait_ms, request.message.expires_ms + 5 - self.market.now_ms)
-            self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._stop_waiting, request))
+            self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._end_wait, request, claim))
         elif self.market.is_member(signer) or any(outcome.code is None for outcome in outcomes):
             answers.append((request, self._include(request, outcomes)))
         else:
             answers.append((request, Decision(outcomes, None)))
+
+    def _note_claims(self, request: Request) -> None:
+        signer = request.message.signer
+        # A claim is applied again when its wait ends, which is no sign of life from one that owes heartbeats.
+        has_waited = bool(request.envelope.wait_ms) and not request.may_wait
+        for declared, group in request.groups:
+            for claim in group if declared is ClaimJob else ():
+                if not (has_waited and claim.heartbeats):
+                    self.presence.note_claim(signer, claim)
+                    self.silence.hear(signer, claim.holder)
 
     def _include(self, request: Request, outcomes: list[Outcome]) -> Decision:
         self.allowance.charge(request, outcomes)
@@ -319,8 +331,10 @@ class Engine:
 
     def _serve_waiting_claims(self, answers: Answers) -> None:
         market = self.market
-        for request in self.waiting.to_try(market):
+        for request, claim in self.waiting.to_try(market):
             if request.message.expires_ms < market.now_ms:
+                continue
+            if self.presence.has_gone_silent(request.message.signer, claim, market.now_ms):
                 continue
             if not self.allowance.admits(request):
                 self._stop_waiting(request)
@@ -341,18 +355,18 @@ class Engine:
                 sender.set_result(answer)
 
     def _do_upkeep(self, *, has_answers: bool) -> None:
-        """Beat, write a slice of the checkpoint, and arrange the next step."""
+        """Renew the lease, write a slice of the checkpoint, and arrange the next step."""
         checkpointer = self.writer.checkpointer
-        self._heartbeat.beat_if_due()
+        self._renewal.renew_if_due()
         # Replies are sent only after this step returns, so put off the checkpoint to let them out. Only once in a row,
         # or steady load would starve it.
         self._slice_put_off = has_answers and not self._slice_put_off and checkpointer.seconds_until_due() <= 0
         if not self._slice_put_off:
             self.writer.write_due_slice()
         next_ms = min(
-            self._heartbeat.next_ms,
+            self._renewal.next_ms,
             self.market.book.next_release_ms or float("inf"),
-            float("inf") if self._crank is None else self._crank.next_ms(),
+            float("inf") if self._crank is None else min(self._crank.next_ms(), self.market.now_ms + TICK_MS),
         )
         delay_s = min((next_ms - self.clock.now_ms()) / SECOND, max(checkpointer.seconds_until_due(), _SLICE_GAP_S))
         if self.backlog or delay_s <= 0:

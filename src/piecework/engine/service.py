@@ -5,11 +5,13 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from piecework.engine import slow_reads
+from piecework.engine import running_jobs, slow_reads
 from piecework.engine.engine import Engine
+from piecework.engine.explain import explain_wait
 from piecework.engine.fair_scheduler import FairScheduler
 from piecework.engine.requests import STRANGERS
 from piecework.engine.slow_reads import SlowReader
+from piecework.engine.takers import count_takers
 from piecework.engine.visibility import Viewer
 from piecework.protocol import queries as q
 from piecework.protocol import replies as r
@@ -19,7 +21,7 @@ from piecework.protocol.delta import job_key, task_key, worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import public_key, short
 from piecework.protocol.limits import SECOND
-from piecework.protocol.records import Account
+from piecework.protocol.records import Account, Job, Task
 from piecework.protocol.transactions import Envelope
 from piecework.store.store import Store
 
@@ -96,6 +98,8 @@ class Service:
                 return await self._changes(query, reader)
             case q.ListJobs() | q.ListTasks():
                 return await self._listing(query, reader)
+            case q.GetNews():
+                return await running_jobs.read_news(self.engine, query, reader)
             case q.GetHistory():
                 return await self._search(reader, lambda store: slow_reads.history(store, query))
             case q.GetLog():
@@ -104,11 +108,11 @@ class Service:
                     reader, lambda store: store.log.page(query.after, query.limit), in_tables=False
                 )
                 return r.LogPage(entries=[entry for entry in entries if entry.position <= head.position], head=head)
-        with self.engine.serving():
-            return self._from_memory(query, reader)
+        with self.engine.serving() as now_ms:
+            return self._from_memory(query, reader, now_ms)
 
-    def _from_memory(self, query: q.Query[Any], reader: str | None) -> r.Reply:
-        market = self._market
+    def _from_memory(self, query: q.Query[Any], reader: str | None, now_ms: int) -> r.Reply:
+        engine, market = self.engine, self._market
         match query:
             case q.GetMarket():
                 return r.MarketInfo(genesis=market.genesis, public=self.engine.settings.public)
@@ -134,7 +138,14 @@ class Service:
             case q.ListWorkers():
                 return self._workers(query)
             case q.CountTakers():
-                return self.engine.recent_claims.takers(query, reader or "", self.engine.clock.now_ms())
+                return count_takers(market, engine.waiting, engine.presence, query, reader or "", now_ms)
+            case q.SendHeartbeat():
+                return running_jobs.take_heartbeat(engine, query, reader, now_ms)
+            case q.ListPresence():
+                seen = engine.presence.seen(query.queue, query.address, now_ms)
+                return r.Presence(workers=list(seen), since_ms=engine.presence.since_ms)
+            case q.ExplainWait():
+                return explain_wait(market, engine.presence, self._work(query.job, query.task), now_ms)
         assert isinstance(query, q.GetLedger)
         return r.Ledger(
             totals=market.totals,
@@ -143,6 +154,13 @@ class Service:
             workers=list(market.workers.values()),
             head=self._writer.head(),
         )
+
+    def _work(self, job: int | None, task: int | None) -> Job | Task:
+        found = self._loader.tasks([task]) if task is not None else self._loader.jobs([job or 0])
+        if not found:
+            name = f"job {job}" if task is None else f"task {task}"
+            raise Refused("not_found", f"there is no {name}: it was closed, or never made.")
+        return found[0]
 
     def _fate(self, query: q.GetFate) -> r.Fate:
         # An expiry of 0 is that of a lasting transaction, which can always still commit.

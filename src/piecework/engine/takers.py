@@ -1,50 +1,66 @@
-"""Who would take a job now or soon. This is news: it is kept in memory, and starts empty after a restart."""
+"""Who would take a job now or soon."""
 
 from typing import Final
 
+import msgspec
+
+from piecework.engine.presence import Presence, Process
 from piecework.engine.waiting import WaitingClaims
-from piecework.protocol.delta import worker_key
-from piecework.protocol.instructions import ClaimJob
+from piecework.protocol.errors import Refused
+from piecework.protocol.fields import Needs
 from piecework.protocol.limits import SECOND
 from piecework.protocol.queries import CountTakers
-from piecework.protocol.records import PastClaim
+from piecework.protocol.records import Worker
 from piecework.protocol.replies import Takers
 from piecework.rules.market import Market
-from piecework.rules.matching import is_blocked, wanted_lately, wants, with_claim
+from piecework.rules.matching import is_blocked, wanted_lately, wants
 from piecework.rules.workers import may_work
 
 _RECENT_MS: Final = 5 * SECOND
-# A worker with several lists of kinds asks for them in turn, so its claims over this long all count as its latest.
-_LATEST_MS: Final = 30 * SECOND
+
+# A creator, a kind, a reward and needs.
+_Wanted = tuple[str, str, int, Needs | None]
 
 
-class RecentClaims:
-    """The last few claims of each worker in each queue, whether or not they found a job."""
+def count_takers(
+    market: Market, waiting: WaitingClaims, presence: Presence, query: CountTakers, creator: str, now_ms: int
+) -> Takers:
+    job = (creator, query.kind, query.reward, _needs(query))
+    idle = [
+        signer
+        for request, claim in waiting.for_kind(query.queue, query.kind)
+        if wants(claim, *job)
+        and not is_blocked(market, creator, signer := request.message.signer)
+        and not presence.has_gone_silent(signer, claim, now_ms)
+    ]
+    idle_once = set(idle)
+    workers = [
+        worker.address
+        for worker in market.workers.values()
+        if worker.queue == query.queue
+        and may_work(market.queues[worker.queue], worker)
+        and not is_blocked(market, creator, worker.address)
+        and (worker.address in idle_once or _would_take(worker, presence.processes_of(worker), job, now_ms))
+    ]
+    return Takers(waiting=len(idle), workers=sorted(workers))
 
-    def __init__(self, market: Market, waiting: WaitingClaims) -> None:
-        self._market, self._waiting = market, waiting
-        self._claims: dict[str, list[PastClaim]] = {}
 
-    def note(self, signer: str, claim: ClaimJob) -> None:
-        if claim.queue is not None and (key := worker_key(claim.queue, signer)) in self._market.workers:
-            now_ms = self._market.now_ms
-            self._claims[key] = with_claim(self._claims.get(key, []), PastClaim(now_ms, claim), now_ms - _LATEST_MS)
+def _would_take(worker: Worker, processes: list[Process], job: _Wanted, now_ms: int) -> bool:
+    if not processes:
+        # It has not been heard since the writer started, so all that is known is whether it is at work.
+        return worker.active > 0
+    for process in processes:
+        if process.heartbeat is not None and not process.is_online(now_ms):
+            continue
+        if wanted_lately(process.claims, 0 if worker.active else now_ms - _RECENT_MS, *job):
+            return True
+        if worker.active and not process.claims and wants(process.as_claim(), *job):
+            return True
+    return False
 
-    def takers(self, query: CountTakers, creator: str, now_ms: int) -> Takers:
-        market, job = self._market, (creator, query.kind, query.reward)
-        waiting = [
-            request.message.signer
-            for request, claim in self._waiting.for_kind(query.queue, query.kind)
-            if wants(claim, *job) and not is_blocked(market, creator, request.message.signer)
-        ]
-        idle, found = set(waiting), []
-        for key, worker in market.workers.items():
-            if worker.queue != query.queue or not may_work(market.queues[worker.queue], worker):
-                continue
-            if (claims := self._claims.get(key)) is None:
-                would = worker.active > 0
-            else:
-                would = wanted_lately(claims, 0 if worker.active else now_ms - _RECENT_MS, *job)
-            if (would or worker.address in idle) and not is_blocked(market, creator, worker.address):
-                found.append(worker.address)
-        return Takers(waiting=len(waiting), workers=sorted(found))
+
+def _needs(query: CountTakers) -> Needs | None:
+    try:
+        return msgspec.json.decode(query.needs, type=Needs) if query.needs else None
+    except msgspec.DecodeError as error:
+        raise Refused("invalid", f"needs is a JSON object of texts and numbers: {error}") from None

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 
 from piecework.protocol import replies
 from piecework.protocol.attachments import Role
-from piecework.protocol.fields import Address, Amount, IdempotencyKey, Name
+from piecework.protocol.fields import Address, Amount, IdempotencyKey, Name, Offers
 from piecework.protocol.http import MAX_HOLDERS
-from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, MAX_NAME_CHARS, MAX_PAGE, MAX_WAIT_MS
+from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, MAX_PAGE, MAX_WAIT_MS
 from piecework.protocol.records import JobState, TaskState
 
 R = TypeVar("R", bound=replies.Reply)
@@ -19,7 +19,6 @@ Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ids = Annotated[tuple[Number, ...], Meta(max_length=MAX_PAGE)]
 Keys = Annotated[tuple[IdempotencyKey, ...], Meta(max_length=100)]
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
-Holder = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 Party = Annotated[str, Meta(pattern=r"^[0-9A-Za-z]{32,44}$(?!\n)")]
 
@@ -98,13 +97,14 @@ class GetLedger(Query[replies.Ledger], frozen=True):
 
 
 class CountTakers(Query[replies.Takers], frozen=True):
-    """Who would take a job of this kind and reward from the reader, now or soon."""
+    """Who would take a job of this kind and reward from the reader, now or soon. `needs` is the job's, as JSON."""
 
     path = "/v1/takers"
 
     queue: Name
     kind: Name
     reward: Amount
+    needs: str = ""
 
 
 class Listing(Query[replies.Records], frozen=True):
@@ -209,10 +209,10 @@ class SendHeartbeat(Query[replies.HeartbeatReply], frozen=True):
     method = "POST"
 
     queue: Name
-    holders: Annotated[tuple[Holder, ...], Meta(min_length=1, max_length=MAX_HOLDERS)]
+    holders: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=MAX_HOLDERS)]
     kinds: Annotated[tuple[Name, ...], Meta(max_length=10 * MAX_KINDS)] | None = None
     min_reward: Amount = 0
-    offers: dict[str, str | float] | None = None
+    offers: Offers | None = None
     slots: Annotated[int, Meta(ge=0, le=MAX_ACTIVE)] = 1
     started: Annotated[tuple[Number, ...], Meta(max_length=MAX_ACTIVE)] = ()
     news: Annotated[list[JobNews], Meta(max_length=MAX_ACTIVE)] = []

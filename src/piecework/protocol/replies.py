@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from piecework.protocol.errors import Code
 from piecework.protocol.events import Moment
-from piecework.protocol.fields import Address, Amount, Hash
+from piecework.protocol.fields import Address, Amount, Hash, Offers
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.records import Account, Genesis, Job, Queue, Task, Totals, Worker
 from piecework.protocol.transactions import Outcome
@@ -133,7 +133,7 @@ class Seen(Struct, kw_only=True):
     queue: str
     holder: str | None
     kinds: tuple[str, ...] | None
-    offers: dict[str, str | float] | None
+    offers: Offers | None
     min_reward: Amount
     slots: int | None
     running: int

@@ -10,12 +10,13 @@ from piecework.engine.node import Node
 from piecework.engine.requests import STRANGERS
 from piecework.engine.service import Service
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.http import SEEN_HEADER, TRANSACTIONS_PATH
+from piecework.protocol.http import MAX_HEARTBEAT_BYTES, SEEN_HEADER, TRANSACTIONS_PATH
 from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
-from piecework.protocol.queries import QUERIES, GetChanges, Query
+from piecework.protocol.queries import QUERIES, Query
 from piecework.protocol.replies import Problem, Reply
 from piecework.server import wire
 from piecework.server.allowance import Allowance
+from piecework.server.bodies import read_body
 from piecework.server.connections import Connection
 from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES
 
@@ -31,10 +32,12 @@ class Api:
         # A body counts from its first byte to its answer. Small ones count apart, so that uploads never block them.
         self._small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
         self._large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
+        # Heartbeats count apart, or a worker that is busy sending results could be slashed for silence.
+        self._posted_queries = Allowance(32 * MIB, 128 * MIB, "too many heartbeats are under way")
         self._large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
 
     def routes(self) -> list[web.RouteDef]:
-        reads = [self._route("GET", query.path, partial(_read, query)) for query in QUERIES]
+        reads = [self._route(query.method, query.path, partial(self._read, query)) for query in QUERIES]
         return [self._route("POST", TRANSACTIONS_PATH, self._submit), *reads]
 
     def _route(self, method: str, path: str, endpoint: Endpoint) -> web.RouteDef:
@@ -70,7 +73,7 @@ class Api:
             # Only now, so that a client which asks first never sends a body that is refused.
             wire.send_continue(request)
             try:
-                body = await wire.read_body(request, size)
+                body = await read_body(request, size)
             except web.HTTPRequestEntityTooLarge:
                 raise _too_large(size) from None
             await service.wait_for_turn(reader)
@@ -79,13 +82,33 @@ class Api:
             _end_on_hang_up(request, envelope.wait_ms)
             return await service.submit(envelope, reader)
 
+    async def _read(
+        self, declared: type[Query[Any]], request: web.Request, service: Service, reader: str | None
+    ) -> Reply:
+        if declared.method == "POST":
+            query = await self._posted_query(declared, request, service, reader)
+        else:
+            await service.wait_for_turn(reader)
+            query = wire.read_query(request, declared)
+        _end_on_hang_up(request, getattr(query, "wait_ms", 0))
+        reply: Reply = await service.read(query, reader)
+        return reply
 
-async def _read(declared: type[Query[Any]], request: web.Request, service: Service, reader: str | None) -> Reply:
-    await service.wait_for_turn(reader)
-    query = wire.read_query(request, declared)
-    _end_on_hang_up(request, query.wait_ms if isinstance(query, GetChanges) else 0)
-    reply: Reply = await service.read(query, reader)
-    return reply
+    async def _posted_query(
+        self, declared: type[Query[Any]], request: web.Request, service: Service, reader: str | None
+    ) -> Query[Any]:
+        size = request.content_length or MAX_HEARTBEAT_BYTES
+        too_large = Refused("too_large", f"the body of {declared.path} has at most 256 KiB. Send less at a time.")
+        if size > MAX_HEARTBEAT_BYTES:
+            raise too_large
+        with self._posted_queries.holding(service.engine.party(reader), size):
+            wire.send_continue(request)
+            try:
+                body = await read_body(request, size)
+            except web.HTTPRequestEntityTooLarge:
+                raise too_large from None
+            await service.wait_for_turn(reader)
+            return wire.decode_query(request, declared, body)
 
 
 def _end_on_hang_up(request: web.Request, wait_ms: int) -> None:

@@ -45,19 +45,21 @@ def document() -> dict[str, Any]:
         }
     }
     for query in QUERIES:
-        declared = components.pop(query.__name__)
-        paths[query.path] = {
-            "get": {
-                "operationId": query.__name__,
-                "description": inspect.getdoc(query),
-                "security": [{"token": []}, {}] if query.open_to_all else [{"token": []}],
-                "parameters": [
-                    {"name": name, "in": "query", "required": name in declared["required"], "schema": _given(field)}
-                    for name, field in declared["properties"].items()
-                ],
-                "responses": responses(query.reply_type()),
-            }
+        operation: dict[str, Any] = {
+            "operationId": query.__name__,
+            "description": inspect.getdoc(query),
+            "security": [{"token": []}, {}] if query.open_to_all else [{"token": []}],
+            "responses": responses(query.reply_type()),
         }
+        if query.method == "POST":
+            operation["requestBody"] = {"required": True, "content": {JSON: {"schema": schema[query]}}}
+        else:
+            declared = components.pop(query.__name__)
+            operation["parameters"] = [
+                {"name": name, "in": "query", "required": name in declared["required"], "schema": _given(field)}
+                for name, field in declared["properties"].items()
+            ]
+        paths[query.path] = {query.method.lower(): operation}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Piecework", "version": version("piecework")},
