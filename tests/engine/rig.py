@@ -3,7 +3,7 @@
 import asyncio
 
 from piecework.audit import Auditor
-from piecework.engine.clock import StillClock
+from piecework.engine.clock import Clock, StillClock
 from piecework.engine.engine import Settings
 from piecework.engine.founding import Founding
 from piecework.engine.node import Node
@@ -90,13 +90,17 @@ class Rig:
         """Time passes, and the engine does not run."""
         self.clock.catch_up(self.clock.now_ms() + ms)
 
-    def wait(self, ms):
+    def wait(self, ms, hop_ms=OUTAGE_MS):
         """Time passes, and the engine runs often enough to see no outage."""
         while ms:
-            hop = min(ms, OUTAGE_MS)
+            hop = min(ms, hop_ms)
             self.jump(hop)
             self.engine.persist_time()
             ms -= hop
+
+    def run(self, ms):
+        """Time passes, and the engine runs often enough to see no stall."""
+        self.wait(ms, Clock.stall_ms)
 
     async def audit(self, auditor=None):
         """The market as the rules make it from the log alone."""

@@ -5,17 +5,11 @@ import asyncio
 import pytest
 
 from piecework.protocol import instructions as i
-from piecework.protocol.queries import CountTakers
+from piecework.protocol.queries import CountTakers, SendHeartbeat
+from piecework.protocol.errors import Refused
 from tests.engine.rig import Rig, key, until
 
 CAROL, WANDA, WALT = (key(name).address for name in ("carol", "wanda", "walt"))
-
-
-@pytest.fixture
-async def rig(tmp_path):
-    async with Rig(str(tmp_path / "market.db")) as rig:
-        await rig.register()
-        yield rig
 
 
 @pytest.fixture
@@ -99,3 +93,25 @@ async def test_takers_are_those_that_wait_have_just_asked_or_are_busy(rig, wait)
     assert (await takers(), await takers(reader="wanda")) == (set(), {WALT})
     await rig.send("operator", i.SetAccess("q", WALT, False))
     assert await takers(reader="wanda") == set()
+
+
+async def test_the_claim_of_a_silent_holder_is_passed_over_until_it_is_heard_again(rig, wait):
+    asleep, awake = await wait("wanda", holder="one", heartbeats=True), await wait("walt")
+    rig.wait(8000)
+    first, second = await post(rig), await post(rig)
+    assert (await awake, asleep.done(), (await rig.job(second)).state) == ([first], False, "open")
+    await rig.read(SendHeartbeat("q", ("one",)), "wanda")
+    assert await asleep == [second]
+
+
+async def test_the_claim_of_a_silent_holder_takes_nothing_when_its_wait_ends(rig):
+    envelope = rig.signed("wanda", i.ClaimJob(queue="q", holder="one", heartbeats=True))
+    envelope.wait_ms = 500
+    claim = asyncio.create_task(rig.submit(envelope))
+    while not rig.engine.waiting:
+        await asyncio.sleep(0)
+    rig.wait(8000)
+    job = await post(rig)
+    with pytest.raises(Refused, match="missed a heartbeat"):
+        await claim
+    assert (await rig.submit(envelope)).outcomes[0].jobs == [job]
