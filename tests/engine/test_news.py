@@ -11,6 +11,11 @@ from piecework.protocol.http import MAX_LINE_CHARS, MAX_NOTE_CHARS
 from piecework.protocol.queries import GetNews, JobNews, SendHeartbeat
 
 
+@pytest.fixture
+def database(in_memory):
+    return in_memory
+
+
 async def held(rig, name="wanda"):
     id = (await rig.send("carol", i.CreateJob("q", "kind", 100))).job
     await rig.send(name, i.ClaimJob(id, holder="one"))

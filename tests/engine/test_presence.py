@@ -12,6 +12,11 @@ from tests.engine.rig import key
 CAROL, WANDA, WALT = (key(name).address for name in ("carol", "wanda", "walt"))
 
 
+@pytest.fixture
+def database(in_memory):
+    return in_memory
+
+
 async def beat(rig, name="wanda", holder="one", kinds=("kind",), **fields):
     await rig.read(SendHeartbeat("q", (holder,), kinds, **fields), name)
 

@@ -15,6 +15,11 @@ HEARTBEAT_MS = 30_000
 SLACK_MS = 750
 
 
+@pytest.fixture
+def database(in_memory):
+    return in_memory
+
+
 async def held(rig, timeout_ms=HOUR, heartbeat_ms=HEARTBEAT_MS, holder="one", heartbeats=True, queue="q"):
     id = (await rig.send("carol", i.CreateJob(queue, "kind", 100, timeout_ms, heartbeat_ms=heartbeat_ms))).job
     await rig.send("wanda", i.ClaimJob(id, holder=holder, heartbeats=heartbeats))

@@ -11,6 +11,11 @@ from tests.engine.rig import TIMEOUT_MS, Rig, key
 
 
 @pytest.fixture
+def database(in_memory):
+    return in_memory
+
+
+@pytest.fixture
 def rig(rig):
     rig.clock.stall_ms = Clock.stall_ms
     return rig

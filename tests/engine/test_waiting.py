@@ -5,11 +5,16 @@ import asyncio
 import pytest
 
 from piecework.protocol import instructions as i
-from piecework.protocol.queries import CountTakers, SendHeartbeat
 from piecework.protocol.errors import Refused
-from tests.engine.rig import Rig, key, until
+from piecework.protocol.queries import CountTakers, SendHeartbeat
+from tests.engine.rig import key, until
 
 CAROL, WANDA, WALT = (key(name).address for name in ("carol", "wanda", "walt"))
+
+
+@pytest.fixture
+def database(in_memory):
+    return in_memory
 
 
 @pytest.fixture

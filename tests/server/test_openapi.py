@@ -80,7 +80,12 @@ def test_full_records_match_the_document(market, document):
         "fate": {"id": id_of(claim)},
         "log": {"after": start},
         "takers": {"queue": market.queue, "kind": "k", "reward": "1"},
+        "heartbeat": {"queue": market.queue, "holders": ["one"], "min_reward": "1", "started": [job]},
+        "news": {"job": job},
+        "why": {"task": task},
     }
     for query in QUERIES:
-        case = schema[query.path]["get"].Case(query=reads.get(query.path.removeprefix("/v1/"), {}))
+        fields = reads.get(query.path.removeprefix("/v1/"), {})
+        sent = {"body": fields, "media_type": "application/json"} if query.method == "POST" else {"query": fields}
+        case = schema[query.path][query.method].Case(**sent)
         assert case.call_and_validate(market.served.url, headers=creator.headers, checks=CHECKS).status_code == 200

@@ -30,7 +30,7 @@ class _Claim:
 @dataclass(slots=True)
 class _Holder:
     heard_ms: int
-    check_ms: int = 0
+    check_ms: int
     claims: dict[int, _Claim] = field(default_factory=dict)
 
 
@@ -59,7 +59,7 @@ class Silence:
     def watch(self, job: Job) -> _Claim:
         """Begin to expect heartbeats for a claimed job, unless that is so already."""
         key, number = (job.worker, job.holder), claim_number(job)
-        holder = self._holders.get(key) or self._holders.setdefault(key, _Holder(self._now_ms))
+        holder = self._holders.get(key) or self._holders.setdefault(key, _Holder(self._now_ms, self._now_ms))
         claim = holder.claims.get(job.id)
         if claim is None or claim.number != number:
             claim = holder.claims[job.id] = _Claim(number, False)
@@ -77,6 +77,7 @@ class Silence:
     def take(self) -> list[Instruction]:
         """Up to one transaction of what is due."""
         due: list[Instruction] = []
+        # The clock steps back after an outage.
         if abs(self._now_ms - self._check_ms) < _CHECK_EVERY_MS:
             return due
         self._check_ms = self._now_ms
