@@ -2,21 +2,29 @@
 
 import asyncio
 import logging
+import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Final
 
 from piecework.engine.clock import Clock
 from piecework.engine.continuity import Continuity
 from piecework.engine.engine import Engine, Observer, Settings
+from piecework.engine.file_service import FileService
 from piecework.engine.founding import Founding, default_founding
 from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
-from piecework.local.home import KeyFileError, KeySource, load_key
+from piecework.local.home import KeyFileError, KeySource, home, load_key
 from piecework.protocol.errors import PieceworkError, Unavailable
+from piecework.protocol.file_requests import DEFAULT_FILE_QUOTA
 from piecework.protocol.keys import Key
 from piecework.protocol.records import Genesis
+from piecework.store.blobs import Blobs, full_location, open_blobs
 from piecework.store.database import FormatError, NoMarket, StoreError
+from piecework.store.files import FileTables
 from piecework.store.sqlite import IN_MEMORY
 from piecework.store.store import Store, database_name
 
@@ -41,8 +49,13 @@ class Node:
         found: Callable[[], Founding] = default_founding,
         clock: Clock | None = None,
         standby: bool = True,
+        files: str | None = None,
+        file_quota: int = DEFAULT_FILE_QUOTA,
     ) -> None:
-        """`found` is called only if the database has no market yet. Without `standby`, a held market is an error."""
+        """`found` is called only if the database has no market yet. Without `standby`, a held market is an error.
+
+        `files` is a folder or a bucket's URL, and by default where the market last kept its files.
+        """
         name = database_name(location)
         # A full path, since the process may change its folder before it next opens the database.
         self.location = location if "://" in location else name
@@ -63,6 +76,10 @@ class Node:
         self._standby = standby
         self._store: Store | None = None
         self._service: Service | None = None
+        self._files: FileService | None = None
+        self._files_location = files and full_location(files)
+        self._file_quota = file_quota
+        self._staging: Path | None = None
         self._writer_url: str | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._closing: asyncio.Future[None] | None = None
@@ -79,6 +96,11 @@ class Node:
         if position < seen_position:
             raise Unavailable(f"this node's log ends at entry {position}, but you have seen entry {seen_position}.")
         return self._service
+
+    def files(self) -> FileService:
+        self.service()
+        assert self._files is not None
+        return self._files
 
     def secret(self, purpose: str) -> bytes:
         """A secret that every node of the market shares, through the node key."""
@@ -105,6 +127,8 @@ class Node:
             with suppress(Unavailable), engine.serving():
                 engine.writer.checkpointer.write_all()
         await self._release()
+        if self.location == IN_MEMORY and self._staging is not None:
+            shutil.rmtree(self._staging, ignore_errors=True)
 
     async def reload(self) -> None:
         """Drop memory and load it again from the same connection, as after a crash."""
@@ -112,6 +136,8 @@ class Node:
         self._supervisor.cancel()
         self._service.engine.stop()
         self._service.slow.close()
+        assert self._files is not None
+        self._files.blobs.close()
         await self._serve()
         self._supervisor = asyncio.create_task(self._keep_serving())
 
@@ -167,18 +193,47 @@ class Node:
 
     async def _serve(self) -> None:
         engine, founding = await asyncio.to_thread(self._load)
+        blobs = await asyncio.to_thread(self._open_blobs, engine.store, engine.market.genesis)
+        engine.writer.files.quota = self._file_quota
         engine.start(self.observers, founding)
         if not engine.stopped.done():
             self._continuity.note(engine.market.genesis)
         self.founded |= founding is not None
         self._service = Service(engine)
+        self._files = FileService(engine, blobs, blobs.uploads or self._staging_folder(engine.market.genesis))
+
+    def _staging_folder(self, genesis: Genesis) -> Path:
+        if self._staging is None:
+            temporary = Path(tempfile.gettempdir(), f"piecework-uploads-{os.urandom(12).hex()}")
+            self._staging = temporary if self.location == IN_MEMORY else home() / "uploads" / genesis.id
+        return self._staging
+
+    def _open_blobs(self, store: Store, genesis: Genesis) -> Blobs:
+        tables = FileTables(store.database)
+        if self._files_location and self._files_location != tables.location():
+            self._require_files(store, genesis)
+            tables.set_location(self._files_location)
+        return open_blobs(tables.location(), store.database, is_serving=True)
+
+    def _require_files(self, store: Store, genesis: Genesis) -> None:
+        """A node that cannot reach the market's files must not serve, or workers would be given jobs without them."""
+        tables = FileTables(store.database)
+        recorded, has_any = tables.location(), tables.has_any()
+        location = self._files_location or recorded
+        if location or has_any:
+            blobs = open_blobs(location, store.database)
+            try:
+                blobs.require_of(genesis.id, may_be_new=not has_any and location != recorded)
+            except OSError as error:
+                raise FormatError(f"cannot keep files in {blobs.name}: {error}. Name another with --files.") from None
 
     def _load(self) -> tuple[Engine, Founding | None]:
         store = self._store
         assert store is not None
-        if genesis := self._stored_genesis(store):
-            return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
+        genesis = self._stored_genesis(store)
         store.prepare()
+        if genesis:
+            return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
         founding = self._found()
         genesis = founding.genesis(self.clock.now_ms())
         self._node_key = founding.node
@@ -198,6 +253,7 @@ class Node:
         """A node without the key must not take the lease. While no market exists yet, this is checked at every poll."""
         if genesis := self._stored_genesis(store):
             self._key_for(genesis)
+            self._require_files(store, genesis)
             self._continuity.note(genesis)
             self._has_the_key = True
 
@@ -214,8 +270,8 @@ class Node:
         return key
 
     async def _release(self) -> None:
-        service, store = self._service, self._store
-        self._service = self._store = None
+        service, store, files = self._service, self._store, self._files
+        self._service = self._store = self._files = None
         if service is not None:
             service.engine.stop()
             # After a failover to an asynchronous standby, PostgreSQL lacks commits and still has to be served.
@@ -228,6 +284,8 @@ class Node:
                 store.close()
             if service is not None:
                 service.slow.close()
+            if files is not None:
+                files.blobs.close()
 
         if store is not None:
             self._closing = asyncio.ensure_future(asyncio.to_thread(close))

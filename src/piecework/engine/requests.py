@@ -3,10 +3,11 @@
 import asyncio
 from collections import deque
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Final, NamedTuple
 
 from piecework.protocol import attachments
+from piecework.protocol.attachments import HEADER_BYTES, SALT_BYTES, FileRef
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import INSTRUCTIONS, ClaimJob, Instruction
 from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
@@ -18,8 +19,11 @@ MOST_PER_SIGNER: Final = 64
 MOST_BYTES_PER_SIGNER: Final = 64 * MIB
 MOST_IN_ALL: Final = 8192
 MOST_BYTES_IN_ALL: Final = 512 * MIB
+# Each is a row that the commit writes.
+MOST_FILES: Final = 20_000
 _QUICKLY_CHECKED_BYTES: Final = 256 * 1024
 _ATTACHES: Final[dict[type, str | None]] = {declared: declared.attaches for declared in INSTRUCTIONS.values()}
+_type_of = itemgetter(slice(SALT_BYTES, HEADER_BYTES))
 
 
 class Decision(NamedTuple):
@@ -46,18 +50,26 @@ class Request:
         self.is_relayed = False
         self.senders: set[asyncio.Future[Decision]] = set()
         self._by_hash: dict[bytes, bytes] = {}
+        # The files that the attachments name, by the attachment's hash.
+        self.files: dict[bytes, list[FileRef]] = {}
 
     async def check_attachments(self) -> None:
         if self.size - len(self.envelope.message) <= _QUICKLY_CHECKED_BYTES:
-            self._by_hash = attachments.by_hash(self.envelope.attachments)
+            self._check_attachments()
         else:
-            self._by_hash = await asyncio.to_thread(attachments.by_hash, self.envelope.attachments)
+            await asyncio.to_thread(self._check_attachments)
+
+    def _check_attachments(self) -> None:
+        self._by_hash = attachments.by_hash(self.envelope.attachments)
+        if b"p" in map(_type_of, self.envelope.attachments):
+            with_parts = (pair for pair in self._by_hash.items() if attachments.has_parts(pair[1]))
+            self.files = {hash: attachments.files_of(attachment) for hash, attachment in with_parts}
 
     def open(self, *, needs_attachments: bool) -> dict[bytes, bytes]:
         """Decode the instructions, and return the attachments by hash once every hash has its own."""
         self.orders = read_instructions(self.envelope.message, self.message)
         self.groups = [(declared, list(group)) for declared, group in groupby(self.orders, type)]
-        by_hash, to_store = self._by_hash, 0
+        by_hash, to_store, uses = self._by_hash, 0, 0
         for declared, group in self.groups:
             if (field := _ATTACHES.get(declared)) is None:
                 continue
@@ -69,6 +81,9 @@ class Request:
             for reason in named if field == "reason_hash" else ():
                 attachments.require_reason(reason)
             to_store += sum(map(len, named))
+            uses += sum(len(self.files.get(hash, ())) for hash in hashes) if self.files else 0
+        if self.files and (count := max(uses, sum(map(len, self.files.values())))) > MOST_FILES:
+            raise Refused("too_large", f"a transaction names {MOST_FILES:,} files at most, not {count:,}. Split it.")
         if to_store > MAX_REQUEST_BYTES:
             raise Refused(
                 "too_large",

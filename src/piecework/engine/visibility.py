@@ -28,6 +28,18 @@ class Viewer:
                 setattr(records, role, found)
                 room -= sum(map(len, found.values()))
 
+    def readable_of(self, attachments: list[tuple[Role, int]]) -> list[tuple[Role, int]]:
+        """Those that this key may read. A task's payload goes by the task's id."""
+        readable: list[tuple[Role, int]] = []
+        for role in dict.fromkeys(role for role, _ in attachments):
+            ids, records = [id for each, id in attachments if each == role], Records()
+            if role == "task_payloads":
+                records.tasks = self._loader.tasks(ids)
+                ids = [id for task in records.tasks for id in task.jobs]
+            records.jobs = self._loader.jobs(ids)
+            readable += [(role, id) for id in self._readable(role, records)]
+        return readable
+
     def _readable(self, role: Role, records: Records) -> list[int]:
         me, jobs = self._address, records.jobs
         match role:

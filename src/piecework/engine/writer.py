@@ -10,7 +10,9 @@ from piecework import rules
 from piecework.engine.checkpoint import Checkpointer
 from piecework.engine.commit import Commit
 from piecework.engine.feed import Feed
+from piecework.engine.file_uses import FileUses
 from piecework.engine.record_loader import RecordLoader
+from piecework.engine.requests import Request
 from piecework.engine.transaction_index import TransactionIndex
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.keys import Key
@@ -18,7 +20,9 @@ from piecework.protocol.limits import MINUTE
 from piecework.protocol.log import NO_ENTRY, Entry, Head, Logged, Snapshot, StoredEntry, entry_hash, sign_head
 from piecework.protocol.transactions import Envelope, Outcome, sign, transaction_id
 from piecework.rules.market import Market
+from piecework.store.database import Write
 from piecework.store.encoding import encode
+from piecework.store.files import FileLedger
 from piecework.store.pending import CommittedTransaction, Pending, transitions_of
 from piecework.store.store import Attached, Store
 
@@ -35,6 +39,8 @@ class Writer:
         self._logged: list[Logged] = []
         self._seen: list[CommittedTransaction] = []
         self.attachments: dict[bytes, bytes] = {}
+        self.files = FileLedger(store.database)
+        self._file_uses = FileUses(self.files, market)
         self.checkpointer = Checkpointer(store, market)
         self.loader = RecordLoader(store, market, self.checkpointer)
         self.feed = Feed(store.log, self.loader, self.position)
@@ -50,6 +56,13 @@ class Writer:
 
     def sign_head(self, position: int, hash: bytes) -> Head:
         return sign_head(self._node, self._market.genesis.id, position, hash)
+
+    def open(self, request: Request, *, needs_attachments: bool) -> None:
+        """Decode a transaction, and keep its attachments for the entry. It is refused if one or a file is missing."""
+        attachments = request.open(needs_attachments=needs_attachments)
+        if request.files:
+            self._file_uses.admit(request.message.signer, request.files)
+        self.attachments |= attachments
 
     def include(self, envelope: Envelope, id: bytes, expires_ms: int, outcomes: list[Outcome]) -> int:
         """Put an applied transaction in the entry. Returns the position that the entry will have."""
@@ -71,6 +84,8 @@ class Writer:
         effects, attachments = market.take_effects(), self.attachments
         logged, seen = self._logged, self._seen
         self._logged, self._seen, self.attachments = [], [], {}
+        write = Write()
+        self._file_uses.write(write, effects.attachments)
         if not logged and self.position and snapshot is None:
             return None
 
@@ -85,7 +100,7 @@ class Writer:
         }
         pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions_of(effects.transitioned))
         commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, effects.removed)
-        with self._store.appending(entry, pending, attached) as is_under_way:
+        with self._store.appending(entry, pending, attached, write) as is_under_way:
             # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.
             self.position, self._hash = position, entry.hash
             self.checkpointer.note(commit)

@@ -12,6 +12,7 @@ from piecework.engine.node import Node
 from piecework.server import serving
 from piecework.server.api import Api
 from piecework.server.dispute_alarm import DisputeAlarm
+from piecework.server.file_routes import FileRoutes
 from piecework.server.logs import warn_if_slow
 from piecework.server.metrics import metrics_route
 from piecework.server.openapi import document
@@ -29,7 +30,9 @@ def create_app(node: Node, more_routes: Sequence[web.RouteDef] = ()) -> web.Appl
         return json_response(document())
 
     about = [web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/openapi.json", openapi)]
-    return serving.application([*Api(node).routes(), *about, metrics_route(node), *more_routes])
+    return serving.application(
+        [*Api(node).routes(), *FileRoutes(node).routes(), *about, metrics_route(node), *more_routes]
+    )
 
 
 def run_node(

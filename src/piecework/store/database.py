@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MIB
-from piecework.store.schema import Table
+from piecework.store.schema import MARKET, Table
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -123,11 +123,15 @@ class Database(ABC):
         """Within this, queries see one moment."""
 
     @abstractmethod
-    def has_schema(self) -> bool: ...
+    def tables(self) -> set[str]:
+        """The names of the market's tables that exist."""
+
+    def has_schema(self) -> bool:
+        return MARKET.name in self.tables()
 
     @abstractmethod
-    def schema(self) -> list[str]:
-        """The statements that make the tables."""
+    def schema(self, tables: Sequence[Table]) -> list[str]:
+        """The statements that make these tables."""
 
     @abstractmethod
     def try_lease(self) -> bool:
@@ -168,5 +172,5 @@ def insert_statement(table: Table, row_count: int) -> str:
     sql = f"INSERT INTO {table.name} VALUES {values}"
     if table.replaces:
         updates = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name not in table.key)
-        sql += f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {updates}"
+        sql += f" ON CONFLICT ({', '.join(table.key)}) DO " + (f"UPDATE SET {updates}" if updates else "NOTHING")
     return sql

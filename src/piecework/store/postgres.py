@@ -21,7 +21,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
 from piecework.store.database import Database, FormatError, Row, StoreError, Write, insert_statement
-from piecework.store.schema import TABLES, ColumnType, Table, definitions
+from piecework.store.schema import ColumnType, Table, definitions
 
 # How long a standby waits before it deposes a writer, which should beat every second.
 SILENCE_S: Final = 3.0
@@ -216,24 +216,24 @@ class Postgres(Database):
             self._cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield
 
-    def has_schema(self) -> bool:
-        return bool(self.query("SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'market'", self._schema))
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.query("SELECT tablename FROM pg_tables WHERE schemaname = ?", self._schema)}
 
-    def schema(self) -> list[str]:
+    def schema(self, tables: Sequence[Table]) -> list[str]:
         return [
             f"CREATE SCHEMA IF NOT EXISTS {self._schema}",
-            *(sql for table in TABLES for sql in definitions(table, _TYPES)),
+            *(sql for table in tables for sql in definitions(table, _TYPES)),
             # The store has compressed these already.
             *(
                 f"ALTER TABLE {table.name} ALTER {column} SET STORAGE EXTERNAL"
-                for table in TABLES
+                for table in tables
                 for column, kind in table.columns.items()
                 if kind == "bytes" and column not in table.key
             ),
             # With statistics, the planner scans by id for a common value, which reads the whole table if it is far.
             *(
                 f"ALTER TABLE {table.name} " + ", ".join(f"ALTER {name} SET STATISTICS 0" for name in table.columns)
-                for table in TABLES
+                for table in tables
             ),
         ]
 

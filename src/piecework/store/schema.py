@@ -55,6 +55,17 @@ TRANSACTIONS = Table(
 SUBJECTS = Table("subjects", {"subject": "text", "position": "int", "positions": "bytes"}, ("subject", "position"))
 SAMPLES = Table("samples", {"slot": "text", "sample": "bytes"}, ("slot",), replaces=True)
 ATTACHMENTS = {role: _packed(role) for role in ROLES}
+FILES = Table(
+    "files",
+    {"name": "text", "blob": "text", "size": "int", "charged_to": "text", "is_stored": "int", "due_ms": "int"},
+    ("name",),
+    (("blob",), ("due_ms",), ("charged_to", "due_ms"), ("is_stored",)),
+    replaces=True,
+)
+FILE_USES = Table("file_uses", {"holder": "text", "name": "text"}, ("holder", "name"), (("name",),))
+FILE_LOCATION = Table("file_location", {"id": "int", "location": "text"}, ("id",), replaces=True)
+FILE_CONTENTS = Table("file_contents", {"blob": "text", "start": "int", "piece": "bytes"}, ("blob", "start"))
+DISCARDED_BLOBS = Table("discarded_blobs", {"blob": "text"}, ("blob",), replaces=True)
 
 TABLES: Final = (
     MARKET,
@@ -68,6 +79,11 @@ TABLES: Final = (
     SUBJECTS,
     SAMPLES,
     *ATTACHMENTS.values(),
+    FILES,
+    FILE_USES,
+    FILE_LOCATION,
+    FILE_CONTENTS,
+    DISCARDED_BLOBS,
 )
 
 

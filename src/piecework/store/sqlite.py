@@ -8,7 +8,7 @@ together they show no mark, and neither does the main file once any program has 
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final
@@ -16,7 +16,7 @@ from typing import Any, Final
 from filelock import FileLock, Timeout
 
 from piecework.store.database import Database, FormatError, NoMarket, Row, StoreError, Write
-from piecework.store.schema import LOG, MARKET, TABLES, ColumnType, definitions
+from piecework.store.schema import FILE_CONTENTS, LOG, MARKET, ColumnType, Table, definitions
 
 IN_MEMORY: Final = ":memory:"
 # The first that takes over 999 parameters in a statement.
@@ -30,6 +30,11 @@ _MERGE_PAGES: Final = 1000
 
 def _size(path: str) -> int:
     return Path(path).stat().st_size if Path(path).exists() else 0
+
+
+def _suffix(table: Table) -> str:
+    """An integer key is the row's id already. Any other key would be stored twice, which only large rows are worth."""
+    return "" if table.columns[table.key[0]] == "int" or table is FILE_CONTENTS else " WITHOUT ROWID"
 
 
 class _WalReader:
@@ -190,19 +195,14 @@ class SQLite(Database):
             self._connection.execute("BEGIN")
             yield
 
-    def has_schema(self) -> bool:
+    def tables(self) -> set[str]:
         names = {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if names and not names >= {MARKET.name, LOG.name}:
             raise FormatError(f"{self.name} is another program's database. Name another file.")
-        return bool(names)
+        return names
 
-    def schema(self) -> list[str]:
-        # An integer key is the row's id already. Any other key would be stored twice.
-        return [
-            sql
-            for table in TABLES
-            for sql in definitions(table, _TYPES, "" if table.columns[table.key[0]] == "int" else " WITHOUT ROWID")
-        ]
+    def schema(self, tables: Sequence[Table]) -> list[str]:
+        return [sql for table in tables for sql in definitions(table, _TYPES, _suffix(table))]
 
     def try_lease(self) -> bool:
         if self._lease is None:

@@ -115,12 +115,16 @@ class Store:
     # The writer's side. All of it needs the lease.
 
     def prepare(self) -> None:
-        if self.database.has_schema():
+        """Make the tables, or those that an earlier release did not have."""
+        present = self.database.tables()
+        missing = [table for table in schema.TABLES if table.name not in present]
+        if not missing:
             return
         write = Write()
-        for sql in self.database.schema():
+        for sql in self.database.schema(missing):
             write.execute(sql)
-        write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
+        if schema.MARKET in missing:
+            write.insert(schema.MARKET, [(1, schema.FORMAT_VERSION, 0, 0, 0, "")])
         self.database.write(write)
 
     def raise_format(self) -> None:
@@ -137,9 +141,11 @@ class Store:
         self.database.write(write)
 
     @contextmanager
-    def appending(self, entry: StoredEntry, pending: Pending, attached: Attached) -> Iterator[bool]:
-        """The entry is on disk when the block ends. Gives whether the block runs while the database works."""
-        write = Write()
+    def appending(self, entry: StoredEntry, pending: Pending, attached: Attached, write: Write) -> Iterator[bool]:
+        """The entry is on disk when the block ends. Gives whether the block runs while the database works.
+
+        `write` has what else belongs in the same transaction.
+        """
         write.insert(schema.LOG, [log_row(entry)])
         write.insert(schema.PENDING, [(entry.position, encode_compressed(pending))])
         for role, changes in attached.items():

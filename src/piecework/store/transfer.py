@@ -65,7 +65,8 @@ def _copy(source: Store, target: Database, on_progress: Progress) -> int:
         last = source.log.last()
         if last is None:
             raise PieceworkError(f"there is no market in {source.database.name}.")
-        for table in tables:
+        present = source.database.tables()
+        for table in [table for table in tables if table.name in present]:
             for rows in source.database.pages(table):
                 write.insert(table, rows)
                 size += sum(len(value) if isinstance(value, bytes | str) else 8 for row in rows for value in row)
