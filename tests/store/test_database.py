@@ -38,9 +38,12 @@ def test_a_write_is_all_or_nothing(store, rows):
 @pytest.mark.parametrize("repeats", [1, 10_000])
 def test_the_log_takes_one_entry_for_each_position(store, repeats):
     first, second = (StoredEntry(1, 0, bytes(32), body * repeats, b"") for body in (b"first", b"second"))
-    with store.appending(first, Pending(Delta(Totals(0)), []), {}):
+    with store.appending(first, Pending(Delta(Totals(0)), []), {}, Write()):
         pass
-    with pytest.raises(StoreError), store.appending(second, Pending(Delta(Totals(0)), []), {"payloads": {1: b"stray"}}):
+    with (
+        pytest.raises(StoreError),
+        store.appending(second, Pending(Delta(Totals(0)), []), {"payloads": {1: b"stray"}}, Write()),
+    ):
         pass
     assert (store.log.page(0, 10), store.attachments["payloads"].read([1])) == ([first], {})
 
