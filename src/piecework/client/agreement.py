@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
+from piecework.protocol.arrays import is_array
 from piecework.protocol.errors import Refused
 
 Same = Callable[[Any, Any], bool]
@@ -19,12 +20,22 @@ def same_throughout(one: Any, other: Any, same: Same) -> bool:
         return len(one) == len(other) and all(same_throughout(a, b, same) for a, b in zip(one, other, strict=True))
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same_throughout(one[key], other[key], same) for key in one)
+    if is_array(one) or is_array(other):
+        return is_array(one) and is_array(other) and _same_arrays(one, other, same)
     return same(one, other)
 
 
+def _same_arrays(one: Any, other: Any, same: Same) -> bool:
+    """`same` sees only the elements that differ. Two that are both NaN do not."""
+    if one.shape != other.shape or one.dtype.kind != other.dtype.kind:
+        return False
+    differs = (one != other) & ((one == one) | (other == other))
+    return all(same(a.item(), b.item()) for a, b in zip(one[differs], other[differs], strict=True))
+
+
 def equal(one: Any, other: Any) -> bool:
-    """Like `==`, except that JSON's `true` is not 1 and its `false` is not 0."""
-    return bool(one == other) and same_throughout(one, other, lambda a, b: isinstance(a, bool) == isinstance(b, bool))
+    """Like `==`, except that JSON's `true` is not 1 and its `false` is not 0, and that arrays are compared whole."""
+    return same_throughout(one, other, lambda a, b: a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
 def number_in(value: Any) -> int | float | None:

@@ -173,6 +173,7 @@ class Market(_Front[AsyncMarket]):
             self.close()
             raise
         self._is_open = True
+        market.session.thread = self._thread
         unclosed[self] = self.close
 
     def __enter__(self) -> Self:

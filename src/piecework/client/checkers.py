@@ -1,6 +1,7 @@
 """Buying a second answer from another account, without waiting for ever when none is there."""
 
 import asyncio
+import json
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -13,6 +14,7 @@ from piecework.client.errors import ResultTimeout
 from piecework.client.handle import Deadline, deadline_in
 from piecework.client.job import FAILED, UNANSWERED, AsyncJob
 from piecework.client.session import Session
+from piecework.protocol.attachments import needs_for_parts
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateJob
 from piecework.protocol.queries import CountTakers
@@ -42,10 +44,17 @@ class Checkers:
         job = self._template
         async with self._reading:
             if time.monotonic() > self._takers_until:
-                found = (await self._session.connection.read(CountTakers(job.queue, job.kind, job.reward))).workers
+                query = CountTakers(job.queue, job.kind, job.reward)
+                if job.needs:
+                    query = replace(query, needs=json.dumps(job.needs))
+                found = (await self._session.connection.read(query)).workers
                 self._takers = set(found).intersection(job.workers or found).difference(job.exclude)
                 self._takers_until = time.monotonic() + _TAKERS_KEPT_S
         return {worker for worker in self._takers.difference(but_not) if self._missed[worker] < _MOST_MISSED_CHECKS}
+
+    def count_only_readers_of_parts(self) -> None:
+        """From now on, a worker that cannot read a payload with parts is no taker."""
+        self._template = replace(self._template, needs=needs_for_parts(self._template.needs))
 
     def note_active(self, workers: Iterable[str | None]) -> None:
         for worker in workers:
@@ -60,9 +69,10 @@ class Checkers:
             priority=_HIGHEST_PRIORITY,
             newcomer_limit=None if is_check else self._template.newcomer_limit,
         )
+        create, attachment, _ = await self._session.attach(create, payload)
 
         async def post() -> AsyncJob:
-            record, _, receipt = await self._session.create(*self._session.attach(create, payload)[:2])
+            record, _, receipt = await self._session.create(create, attachment)
             self._unanswered.add(record.id)
             return AsyncJob(self._session, record, receipt.position, payload)
 

@@ -4,12 +4,15 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NamedTuple, Self, TypeVar
 
+from piecework.client.copies import Copies
 from piecework.client.errors import ResultTimeout
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
-from piecework.protocol.attachments import Role, unpack
+from piecework.local.threads import in_thread
+from piecework.protocol.attachments import Role, has_parts, unpack
 from piecework.protocol.costs import Cost, total_cost
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.events import Moment
@@ -43,6 +46,12 @@ def deadline_in(timeout: Seconds | None) -> Deadline | None:
     return Deadline(asyncio.get_running_loop().time() + to_ms(timeout) / 1000, to_ms(timeout))
 
 
+def payload_place(record: Job | Task) -> tuple[Role, int]:
+    """The role and the id under which the market keeps its payload. A task's jobs share the task's."""
+    task = record.id if isinstance(record, Task) else record.task
+    return ("task_payloads", task) if task else ("payloads", record.id)
+
+
 class Handle(Tracked, Generic[RecordT]):
     # A run makes a handle for every job, so what most never change is a default of the class.
 
@@ -50,6 +59,8 @@ class Handle(Tracked, Generic[RecordT]):
     # In a `map`, the key of its item, if that was `Keyed`.
     key: str | None = None
     closed = False
+    # Gives a payload with parts that was read from the market. That may need a download, so it is put off.
+    _unpack_payload: Callable[[], Any] | None = None
     _waiters: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(self, session: Session, record: RecordT, position: int, payload: Any = UNREAD) -> None:
@@ -70,8 +81,14 @@ class Handle(Tracked, Generic[RecordT]):
     @property
     def payload(self) -> Any:
         if self._payload is UNREAD:
-            raise Refused("not_allowed", f"the payload of {self.noun} {self.id} is not for this key to see.")
+            if self._unpack_payload is None:
+                raise Refused("not_allowed", f"the payload of {self.noun} {self.id} is not for this key to see.")
+            self._payload, self._unpack_payload = self._unpack_payload(), None
         return self._payload
+
+    async def _read_payload(self) -> Any:
+        """`payload`, for a caller on the client's event loop."""
+        return await in_thread(lambda: self.payload) if self._unpack_payload else self.payload
 
     async def refresh(self) -> Self:
         """Read the current state."""
@@ -143,6 +160,9 @@ class Handle(Tracked, Generic[RecordT]):
     def _take_payload(self, attachment: bytes | None) -> None:
         if self.record.payload_hash is None:
             self._payload = None
+        elif attachment is not None and has_parts(attachment):
+            copies = Copies(self._session, *payload_place(self.record))
+            self._unpack_payload = partial(unpack, attachment, self.record.payload_hash, copies)
         elif attachment is not None:
             self._payload = unpack(attachment, self.record.payload_hash)
 

@@ -1,9 +1,11 @@
 """What there is to know about one job or task, beyond its record."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from piecework.protocol.attachments import BadAttachment, WrongHash, unpack
+from piecework.client.copies import Copies
+from piecework.client.handle import payload_place
+from piecework.protocol.attachments import BadAttachment, Role, WrongHash, unpack
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Moment
 from piecework.protocol.queries import GetHistory, ListJobs, ListTasks
@@ -35,20 +37,19 @@ def timeline_of(market: "Market", noun: str, id: int) -> list[Moment]:
 
 def read_parts(market: "Market", record: Job | Task, *wanted: str) -> list[Part]:
     """Those of the named parts that it has. Each is read alone, because one can fill a reply."""
-    task = record.id if isinstance(record, Task) else record.task
     listing = ListTasks if isinstance(record, Task) else ListJobs
     parts = []
     for name in wanted:
         if (hash := getattr(record, f"{name}_hash")) is None:
             continue
-        role: Any = "task_payloads" if name == "payload" and task else f"{name}s"
+        role, id = payload_place(record) if name == "payload" else (cast(Role, f"{name}s"), record.id)
         page = market.read(listing(ids=(record.id,), include=(role,)))
-        attachment = getattr(page, role).get(task if role == "task_payloads" else record.id)
+        attachment = getattr(page, role).get(id)
         if attachment is None:
             parts.append(Part(name, missing="not for this key to see"))
             continue
         try:
-            parts.append(Part(name, unpack(attachment, hash)))
+            parts.append(Part(name, unpack(attachment, hash, Copies(market._inner.session, role, id))))
         except WrongHash:
             # A job that was given back again in between has a newer error, which is no fault of the market's.
             if not page.jobs or getattr(page.jobs[0], f"{name}_hash") == hash:

@@ -1,15 +1,26 @@
 """A handle on a job."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Final, Self
 
+from piecework.client.copies import Copies, all_or_none
 from piecework.client.errors import CheckFailed, JobFailed, ResultTimeout
 from piecework.client.handle import UNREAD, Handle, deadline_in
 from piecework.client.news import Progress, log_lines, progress_in
 from piecework.client.session import Session
-from piecework.protocol.attachments import HEADER_BYTES, digest, pack_reason, unpack
+from piecework.protocol.attachments import (
+    HEADER_BYTES,
+    SALT_BYTES,
+    digest,
+    header_of,
+    pack_reason,
+    require_hash,
+    unpack,
+)
 from piecework.protocol.errors import Refused
+from piecework.protocol.files import FileRef, no_content
 from piecework.protocol.instructions import (
     ApproveResult,
     CancelJob,
@@ -39,6 +50,10 @@ class AsyncJob(Handle[Job]):
     # What the handler that runs it had last reported, when `refresh` was last called.
     progress: Progress | None = None
     _result: bytes | None = None
+    # The stored files that `_result` names, with their names, until all of them are in `_copies`.
+    _lacking_files: dict[FileRef, str] | None = None
+    _copies: Copies | None = None
+    _copied_bytes = 0
     # The hash that `_result` has been checked against.
     _verified: bytes | None = None
     # The other jobs that a run bought for the same payload: checks, and results that this one replaces.
@@ -76,18 +91,19 @@ class AsyncJob(Handle[Job]):
         return log_lines(self._session.connection, self.id, follow=follow)
 
     async def result(self, timeout: Seconds | None = None) -> Any:
-        """Wait for the result and check it against its hash. This only reads: it approves nothing."""
+        """Wait for the result and its files, and check their hashes. This only reads: it approves nothing."""
         if not self._is_ready:
             deadline = deadline_in(timeout)
             try:
                 await self._until(lambda: self.record.state not in UNANSWERED, deadline)
             except ResultTimeout as error:
                 raise await self._explained(error, deadline) from None
-            await self._load("errors" if self.record.state in FAILED else "results", lambda: self._is_ready)
+            await (self._load("errors", lambda: self._is_ready) if self.state in FAILED else self._load_result())
         return self._outcome()
 
     async def approve(self) -> None:
         """Pay the worker."""
+        await self._download_files()
         await self._do(ApproveResult(self.id))
 
     async def dispute(self, reason: str | None = None) -> None:
@@ -105,6 +121,7 @@ class AsyncJob(Handle[Job]):
 
     async def close(self) -> None:
         """Take back the rent of a finished job and of its checks. Their payloads and results are deleted."""
+        await self._download_files()
         (outcome, *_), _ = await self._session.outbox.send([CloseJob(job.id) for job in self._billed])
         outcome.accepted()
         self.closed = True
@@ -120,8 +137,34 @@ class AsyncJob(Handle[Job]):
     def _take_answer(self, page: Records) -> None:
         if self._result is None:
             self._result, self._verified = page.results.get(self.id), None
+            if self._result and self._result[SALT_BYTES:HEADER_BYTES] == b"p":
+                # A header that cannot be read names no file, and `_value` says what is wrong with it.
+                with suppress(Refused):
+                    self._lacking_files = header_of(self._result).names or None
+        if self._lacking_files and self.closed:
+            self._drop_result()
         if page.errors and self.id in page.errors:
             self.error = page.errors[self.id][HEADER_BYTES:].decode(errors="replace")
+
+    async def _load_result(self) -> None:
+        while self._result is None or self._lacking_files:
+            await self._load("results", lambda: self._result is not None)
+            await self._download_files()
+
+    async def _download_files(self) -> None:
+        """Download the files of the result that is in memory, if there are any."""
+        if self._result is None or not (names := self._lacking_files):
+            return
+        require_hash(self._result, self.record.result_hash)
+        copies = self._copies = self._copies or Copies(self._session, "results", self.id)
+        await all_or_none(copies.download(ref, name) for ref, name in names.items())
+        # A run may have dropped the result meanwhile.
+        if copies is self._copies:
+            self._lacking_files, self._copied_bytes = None, sum(ref.size for ref in names)
+
+    def _drop_result(self) -> None:
+        """Give back the memory and the disk that it takes. It can be read again while the job is in the market."""
+        self._result, self._lacking_files, self._copies, self._copied_bytes = None, None, None, 0
 
     @property
     def _jobs_seen(self) -> Sequence["AsyncJob"]:
@@ -135,7 +178,7 @@ class AsyncJob(Handle[Job]):
     def _is_ready(self) -> bool:
         if self.record.state in FAILED:
             return self.error is not None or self.record.error_hash is None
-        return self._result is not None and self.record.result_hash is not None
+        return self._result is not None and self.record.result_hash is not None and not self._lacking_files
 
     def _outcome(self) -> Any:
         if self.record.state in FAILED:
@@ -150,7 +193,7 @@ class AsyncJob(Handle[Job]):
             self._require_unclosed()
         assert self._result is not None
         hash = self.record.result_hash
-        value = unpack(self._result, None if hash is self._verified else hash)
+        value = unpack(self._result, None if hash is self._verified else hash, self._copies or no_content)
         self._verified = hash
         return value
 

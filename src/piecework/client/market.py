@@ -83,7 +83,7 @@ class AsyncMarket:
         """Escrow `reward` for one job."""
         session, units = self.session, self.token.to_units(reward)
         create = creation(session, CreateJob, options, kind=kind, reward=units, idempotency_key=idempotency_key)
-        create, attachment, sent = session.with_payload(create, payload)
+        create, attachment, sent = await session.with_payload(create, payload)
         unpayable_bond = await session.bonds.before_posting(create.queue, units)
         record, is_earlier, receipt = await session.create(create, attachment)
         if unpayable_bond and not is_earlier:
@@ -106,7 +106,7 @@ class AsyncMarket:
         session, units = self.session, self.token.to_units(price)
         require_rounds(rounds)
         create = creation(session, CreateTask, options, kind=kind, price=units, idempotency_key=idempotency_key)
-        with_payload = session.with_payload(create, payload)
+        with_payload = await session.with_payload(create, payload)
         unpayable_bond = await session.bonds.before_posting(create.queue, units, create.seats)
         task = await create_task(session, *with_payload, same, rounds)
         if unpayable_bond:

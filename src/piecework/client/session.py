@@ -2,24 +2,30 @@
 
 import asyncio
 import hmac
-from collections.abc import AsyncGenerator
-from typing import Any, Protocol
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from piecework.client.bonds import BondWatch
 from piecework.client.connection import Connection
+from piecework.client.copies import pack_aside, upload_files
 from piecework.client.options import Create
 from piecework.client.outbox import Outbox
 from piecework.client.tracker import Tracker
 from piecework.local.forks import abandon, notify_after_fork
-from piecework.protocol.attachments import SALT_BYTES, digest, pack_with_copy
-from piecework.protocol.errors import PieceworkError, Refused
+from piecework.local.loop_thread import LoopThread
+from piecework.protocol.attachments import SALT_BYTES, digest, has_parts, needs_for_parts
+from piecework.protocol.errors import Closed, PieceworkError, Refused
 from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import Terms
 from piecework.protocol.replies import Receipt
 from piecework.protocol.transactions import Outcome
+
+T = TypeVar("T")
+
+_DOWNLOADS_AT_ONCE: Final = 16
 
 
 class Stoppable(Protocol):
@@ -39,6 +45,10 @@ class Session:
         # The runs that have begun in this process, and have not stopped.
         self.runs: set[Stoppable] = set()
         self._closer: AsyncGenerator[None, None] | None = None
+        self.download_turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+        self._loop = asyncio.get_running_loop()
+        # A blocking client's, which has a new loop after a fork.
+        self.thread: LoopThread | None = None
         notify_after_fork(self)
 
     def after_fork(self) -> None:
@@ -46,6 +56,26 @@ class Session:
         abandon(self.outbox, self.tracker, self.runs, self.bonds)
         self.bonds = BondWatch(self)
         self.outbox, self.tracker, self.runs = Outbox(self.connection), Tracker(self.connection), set()
+        self.download_turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+    def wait_for(self, download: Coroutine[Any, Any, T]) -> T:
+        """Block another thread than the client's until a download is done."""
+        loop = None if self.connection.is_closed else self.thread.loop if self.thread else self._loop
+        if loop is None or loop is asyncio._get_running_loop():
+            download.close()
+            raise (
+                Closed
+                if loop is None
+                else RuntimeError(
+                    "this has to be downloaded first, which would block the event loop. "
+                    "Use it on a thread, as in: await asyncio.to_thread(lambda: job.payload.save(path))"
+                )
+            )
+        waiting = asyncio.run_coroutine_threadsafe(download, loop)
+        try:
+            return waiting.result()
+        finally:
+            waiting.cancel()
 
     async def do(self, instruction: Instruction, attachment: bytes | None = None) -> tuple[Outcome, int]:
         """The outcome of one instruction, and the position that the market had reached. Raises a refusal."""
@@ -60,15 +90,19 @@ class Session:
             self._terms[queue] = found[0].terms
         return self._terms[queue]
 
-    def with_payload(self, create: Create, payload: object) -> tuple[Create, bytes | None, Any]:
+    async def with_payload(self, create: Create, payload: object) -> tuple[Create, bytes | None, Any]:
         """The instruction with the payload's hash, the attachment, and the payload as it is now."""
-        return (create, None, None) if payload is None else self.attach(create, payload)
+        return (create, None, None) if payload is None else await self.attach(create, payload)
 
-    def attach(self, create: Create, payload: object) -> tuple[Create, bytes, Any]:
+    async def attach(self, create: Create, payload: object) -> tuple[Create, bytes, Any]:
+        """The same for any payload. Its files are uploaded."""
         # The same key gives the same salt, so that the same payload gives the same hash.
         key = create.idempotency_key
         salt = None if key is None else hmac.digest(self._salt_secret, key.encode(), "sha256")[:SALT_BYTES]
-        attachment, sent = pack_with_copy(payload, salt, sort_keys=key is not None)
+        attachment, sent = await pack_aside(payload, salt, sort_keys=key is not None)
+        if has_parts(attachment):
+            create = replace(create, needs=needs_for_parts(create.needs))
+            await upload_files(self.connection, [attachment])
         return replace(create, payload_hash=digest(attachment)), attachment, sent
 
     async def create(self, create: CreateJob | CreateTask, attachment: bytes | None) -> tuple[Any, bool, Receipt]:

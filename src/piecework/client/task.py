@@ -256,7 +256,7 @@ class AsyncTask(Handle[Task]):
             if not await checkers.takers(task.delivered):
                 return {}
             self._before_check()
-            self._check = await checkers.post(self.payload, key, task.delivered, is_check=True)
+            self._check = await checkers.post(await self._read_payload(), key, task.delivered, is_check=True)
         await checkers.wait_for(self._check, deadline)
         results = await _results_of([self._check] if self._check.state not in FAILED else [])
         if self._check.state == "submitted":
@@ -287,7 +287,8 @@ class AsyncTask(Handle[Task]):
     def _update(self, record: Task | Job | None, page: Records) -> None:
         if isinstance(record, Job):
             if record.id not in self._jobs:
-                self._jobs[record.id] = AsyncJob(self._session, record, page.position, self._payload)
+                job = self._jobs[record.id] = AsyncJob(self._session, record, page.position, self._payload)
+                job._unpack_payload = self._unpack_payload
             self._jobs[record.id]._update(record, page)
             return
         self._take(record, page)

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from hashlib import sha256
 from itertools import chain, repeat
@@ -29,7 +29,7 @@ JSON, TEXT, BYTES, PARTS = b"jtbp"
 PARTS_NEED: Final = {"piecework": 2}
 
 # The folder for a value that is too large for an attachment, or a function that makes one.
-SpillTo = Path | Callable[[], Path] | None
+SpillTo = Path | Callable[[], os.PathLike[str]] | None
 
 _SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
 _TYPES: Final = {b"j", b"t", b"b", b"p"}
@@ -39,6 +39,7 @@ _type_of = itemgetter(slice(SALT_BYTES, HEADER_BYTES))
 _BINARY: Final = json_values.BINARY
 _ALWAYS_EXACT: Final = (type(None), bool, int)
 
+_NOT_AS_SIGNED: Final = "the market served bytes that do not match the hash in its log. Run: piecework audit"
 _LONGEST: Final = HEADER_BYTES + MAX_ATTACHMENT_BYTES
 # Nothing shorter can be too deep or too large.
 _SURELY_WITHIN_LIMITS: Final = HEADER_BYTES + 2 * MAX_JSON_DEPTH
@@ -64,7 +65,7 @@ class WithFiles(bytes):
     @property
     def sources(self) -> dict[FileRef, Path]:
         """Where the contents are. This downloads a file that came from the market and has not been used yet."""
-        return {file.ref: file._locate() for file in self.files}
+        return {file.ref: file.locate() for file in self.files}
 
 
 def salts() -> Iterator[bytes]:
@@ -166,9 +167,10 @@ def _spill(
     if not may_block:
         raise WouldBlock
     stored = parts.StoredValue(_TYPE_NAMES[letter], len(content), sha256(content).hexdigest())
-    path = (spill_to if isinstance(spill_to, Path) else spill_to()) / f"value-{os.urandom(8).hex()}"
-    path.write_bytes(content)
-    return stored, File.known(parts.ref_in(stored), "value", lambda: path)
+    folder, name = spill_to if isinstance(spill_to, Path) else spill_to(), f"value-{os.urandom(8).hex()}"
+    Path(folder, name).write_bytes(content)
+    # The file refers to `folder` itself, which may be an object that deletes the folder when nothing does.
+    return stored, File.known(parts.ref_in(stored), parts.STORED_NAME, lambda: Path(folder, name))
 
 
 def _require_storable(type: parts.StoredType, size: int) -> None:
@@ -176,6 +178,10 @@ def _require_storable(type: parts.StoredType, size: int) -> None:
         parts.require_storable(type, size)
     except ValueError as error:
         raise Refused("too_large", f"{error}.") from None
+
+
+def needs_for_parts(needs: Mapping[str, str | float] | None) -> dict[str, str | float]:
+    return {**(needs or {}), **PARTS_NEED}
 
 
 def with_salt(attachment: bytes, salt: bytes) -> bytes:
@@ -210,13 +216,18 @@ def files_of(attachment: bytes) -> list[FileRef]:
     return header_of(attachment).refs if has_parts(attachment) else []
 
 
+def require_hash(attachment: bytes, expected_hash: bytes | None) -> None:
+    if digest(attachment) != expected_hash:
+        raise WrongHash(_NOT_AS_SIGNED)
+
+
 def unpack(attachment: bytes, expected_hash: bytes | None = None, files: FindFile = no_content) -> Any:
     """The value in `attachment`, checked against `expected_hash` if that is given.
 
     `files` is called at once for a stored value, and for a `File` whenever its content is used.
     """
     if expected_hash is not None and sha256(attachment).digest() != expected_hash:
-        raise WrongHash("the market served bytes that do not match the hash in its log. Run: piecework audit")
+        raise WrongHash(_NOT_AS_SIGNED)
     kind, body = attachment[SALT_BYTES], attachment[HEADER_BYTES:]
     try:
         if kind == JSON:
@@ -235,7 +246,7 @@ def _unpack_parts(content: bytes, files: FindFile, *, is_stored: bool = False) -
         raise ValueError("a stored value names further files")
     if header.stored is None:
         return parts.put_together(json_values.decode(header.value), header.parts, inline, files)
-    value: Any = files(parts.ref_in(header.stored), "value").read_bytes()
+    value: Any = files(parts.ref_in(header.stored), parts.STORED_NAME).read_bytes()
     if header.stored.type == "json":
         json_values.require_shallow(value)
         value = json_values.decode(value)

@@ -39,41 +39,43 @@ class File:
 
     # Whether its path has been handed out, so that its content may have been changed in place.
     _is_exposed = False
+    is_from_market = False
 
     def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         where = Path(path).absolute()
         self.name = _NOT_IN_NAME.sub("_", where.name) if name is None else name
         if name is not None and not is_plain_name(name):
             raise Refused("invalid", f"{name!r} cannot name a file. Give up to 255 bytes, with no slash or control.")
-        self._locate: Callable[[], Path] = lambda: where
+        self.locate: Callable[[], Path] = lambda: where
         self._ref: FileRef | None = None
 
     @classmethod
-    def known(cls, ref: FileRef, name: str, locate: Callable[[], Path]) -> "File":
+    def known(cls, ref: FileRef, name: str, locate: Callable[[], Path], *, is_from_market: bool = False) -> "File":
         """A file whose hash is settled. `locate` is called only when the content is needed."""
         file = cls.__new__(cls)
-        file.name, file._ref, file._locate = name, ref, locate
+        file.name, file._ref, file.locate, file.is_from_market = name, ref, locate, is_from_market
         return file
 
     @property
     def ref(self) -> FileRef:
-        return self._ref or ref_of(self._locate())
+        return self._ref or ref_of(self.locate())
 
     def as_it_is_now(self) -> "File":
         """The same file, with a hash that no later change affects."""
-        return File.known(ref_of(self._locate()) if self._is_exposed else self.ref, self.name, self._locate)
+        ref = ref_of(self.locate()) if self._is_exposed else self.ref
+        return File.known(ref, self.name, self.locate, is_from_market=self.is_from_market)
 
     @property
     def size(self) -> int:
-        return self._ref.size if self._ref else self._locate().stat().st_size
+        return self._ref.size if self._ref else self.locate().stat().st_size
 
     def open(self) -> BinaryIO:
         """The content, to read as bytes."""
-        return self._locate().open("rb")
+        return self.locate().open("rb")
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Copy the content to `path`. The copy is never there in part, and survives a power cut."""
-        source, given = self._locate(), Path(path)
+        source, given = self.locate(), Path(path)
         if given.exists() and not given.is_file():
             # A pipe or a device must not be replaced. A folder raises here, so that `name` chooses nothing.
             with self.open() as content, given.open("wb") as stream:
@@ -94,7 +96,7 @@ class File:
 
     def __fspath__(self) -> str:
         self._is_exposed = True
-        return str(self._locate())
+        return str(self.locate())
 
     # As for a `Path`, so that it can go into a command line or an f-string.
     __str__ = __fspath__

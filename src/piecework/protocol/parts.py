@@ -19,6 +19,7 @@ MAX_FILES: Final = 1000
 # A stored value is read into memory whole, and JSON takes many times its length there.
 MAX_STORED_BYTES: Final = 1024 * MIB
 MAX_STORED_JSON_BYTES: Final = 256 * MIB
+STORED_NAME: Final = "value"
 
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 Hash = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -80,9 +81,14 @@ class Header(Struct, forbid_unknown_fields=True, omit_defaults=True):
         return [part for part in self.parts if isinstance(part, FilePart)]
 
     @property
+    def names(self) -> dict[FileRef, str]:
+        """Every stored file that it names, with one of the names that it gives it."""
+        stored = {ref_in(self.stored): STORED_NAME} if self.stored else {}
+        return stored | {ref_in(file): file.name for file in self.files}
+
+    @property
     def refs(self) -> list[FileRef]:
-        """Every stored file that it names, once."""
-        return list(dict.fromkeys(map(ref_in, [*filter(None, [self.stored]), *self.files])))
+        return list(self.names)
 
 
 _decode_header = msgspec.json.Decoder(Header).decode
@@ -126,7 +132,8 @@ def put_together(value: Any, parts: Iterable[Part], inline: memoryview, files: F
     root, end = [value], 0
     for part in parts:
         if isinstance(part, FilePart):
-            made: Any = File.known(ref := ref_in(part), part.name, partial(files, ref, part.name))
+            ref = ref_in(part)
+            made: Any = File.known(ref, part.name, partial(files, ref, part.name), is_from_market=True)
         else:
             data, end = inline[end : end + part.size], end + part.size
             made = bytes(data) if isinstance(part, BytesPart) else arrays.from_raw(part.dtype, part.shape, data)

@@ -11,7 +11,7 @@ from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
 from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake
-from piecework.client.map.items import Encoder, Item
+from piecework.client.map.items import Encode, Encoder, Item
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Leftover, Recovery, blocked_among
 from piecework.client.map.run import WINDOW
@@ -24,7 +24,6 @@ from piecework.protocol.queries import GetBalance, ListWorkers
 from piecework.protocol.records import Job, Terms
 
 Finished = AsyncJob | AsyncTask
-Encode = Callable[[Any], Item[Any]]
 Store = Callable[[Sequence[Finished]], Awaitable[set[int]]]
 
 
@@ -245,11 +244,11 @@ class DurableRun:
         async def unasked() -> AsyncIterable[Item[Any]]:
             for number, leftover in enumerate(found):
                 if leftover.id not in asked_for and leftover.has_result:
-                    payload = (await read(leftover.id)).payload
+                    payload = await (await read(leftover.id))._read_payload()
                     size = len(payload) if isinstance(payload, str | bytes) else len(repr(payload))
                     yield Item(number, payload, b"", size, None, leftover.key, adopted=leftover.id)
 
-        await self._store_all(self._start([], lambda item: item, unasked()), self._sink.store_unasked)
+        await self._store_all(self._start([], lambda item, may_block: item, unasked()), self._sink.store_unasked)
 
     async def _find_and_clear(self) -> None:
         self.leftovers = await self._recovery.find_all()

@@ -117,7 +117,7 @@ class Inquiry:
 
 async def result_of(job: AsyncJob) -> Any:
     """Its result or `UNREADABLE`, read again if it was dropped from memory."""
-    await job._load("results", lambda: job._result is not None)
+    await job._load_result()
     return read_result(job)
 
 

@@ -4,13 +4,13 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Iterable
 from typing import Any, Final, Generic, Self
 
 from piecework.client.errors import RunStopped
 from piecework.client.map.budget import Budget
 from piecework.client.map.checking import CheckReport
-from piecework.client.map.items import H, Item
+from piecework.client.map.items import Encode, H, Item
 from piecework.client.map.job_run import JobRun
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Earlier
@@ -19,6 +19,8 @@ from piecework.client.map.spot_checks import SpotCheckedRun
 from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
+from piecework.local.threads import in_thread
+from piecework.protocol.attachments import WouldBlock
 
 # How long a source is read before the run gets its turn.
 _PULL_S: Final = 0.02
@@ -37,7 +39,7 @@ class Intake(Generic[H]):
         budget: Budget,
         earlier: Earlier,
         checks: CheckReport,
-        encode: Callable[[Any], Item[H]],
+        encode: Encode,
         source: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
         window: int,
@@ -51,6 +53,8 @@ class Intake(Generic[H]):
         self._feeder: asyncio.Task[None] | None = None
         # Filled on the caller's thread, and emptied on the loop's.
         self._pulled: deque[Item[H]] = deque()
+        # A payload with files to hash or to write, which `pull` leaves to `step`.
+        self._slow: list[Any] = []
         self._end: Exception | None = None
 
     async def __aenter__(self) -> Self:
@@ -83,18 +87,20 @@ class Intake(Generic[H]):
         if os.getpid() != self._pid:
             raise RunStopped("this run began before a fork, and goes on only in the parent. Call `map` after the fork.")
         source = self._iterator
-        if source is None or not (room := self.run.room()):
+        if source is None or self._slow or not (room := self.run.room()):
             return
         size, until = 0, time.monotonic() + _PULL_S
         # If the source blocks, what it has given so far is posted all the same.
         self._loop.call_soon_threadsafe(self._loop.call_later, 2 * _PULL_S, self._offer_pulled)
         try:
             for _ in range(room):
-                item = self._encode(next(source))
+                item = self._encode(payload := next(source), False)
                 size += item.size
                 self._pulled.append(item)
                 if size >= BATCH_BYTES or time.monotonic() > until:
                     break
+        except WouldBlock:
+            self._slow.append(payload)
         except Exception as end:
             self._end = end
 
@@ -103,6 +109,11 @@ class Intake(Generic[H]):
         if self._stream is not None and self._feeder is None:
             self._feeder = asyncio.create_task(self._feed(self._stream))
         self._offer_pulled()
+        if self._slow:
+            try:
+                self.run.offer([await self._encode_aside(self._slow.pop())])
+            except Exception as error:
+                self._end = error
         if self._end is not None:
             self.run.end_input(None if isinstance(self._end, StopIteration) else self._end)
         # The work that was just offered gets its turn before the source does again.
@@ -116,6 +127,10 @@ class Intake(Generic[H]):
             await self.run.stop()
             self._session.runs.discard(self)
 
+    async def _encode_aside(self, payload: Any) -> Item[H]:
+        self.run.has_files = True
+        return await in_thread(lambda: self._encode(payload, True))
+
     def _offer_pulled(self) -> None:
         self.run.offer([self._pulled.popleft() for _ in range(len(self._pulled))])
 
@@ -124,10 +139,14 @@ class Intake(Generic[H]):
         pulled, room, size, error = self._pulled, 0, 0, None
         try:
             async for payload in source:
+                try:
+                    item = self._encode(payload, False)
+                except WouldBlock:
+                    item = await self._encode_aside(payload)
                 if not pulled:
                     self._loop.call_soon(self._offer_pulled)
                     room, size = self.run.room(), 0
-                pulled.append(item := self._encode(payload))
+                pulled.append(item)
                 if len(pulled) >= room or (size := size + item.size) >= BATCH_BYTES:
                     self._offer_pulled()
                     if not await self.run.wait_for_room():

@@ -1,13 +1,15 @@
 """The items of a `map`, and the idempotency keys by which a named run finds them again."""
 
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from piecework.client.copies import new_spill_folder
 from piecework.client.handle import UNREAD, Handle
 from piecework.client.session import Session
-from piecework.protocol.attachments import SALT_BYTES, pack_with_copy, salts
+from piecework.protocol.attachments import SALT_BYTES, WithFiles, header_of, pack_with_copy, salts, with_salt
 from piecework.protocol.costs import Cost
 from piecework.protocol.errors import Refused
 
@@ -62,6 +64,10 @@ class Item(Struct, Generic[H], gc=False, eq=False):
     done: bool = False
 
 
+# Takes a payload, and whether it may wait for files. If it may not and would have to, it raises `WouldBlock`.
+Encode = Callable[[Any, bool], Item[Any]]
+
+
 class Encoder:
     """Keys come from content, not from places, so input that was reordered or added to is still found."""
 
@@ -74,17 +80,22 @@ class Encoder:
         self._occurrences: dict[bytes, int] = {}
         self._count = 0
 
-    def encode(self, payload: Any) -> Item[Any]:
-        self._count = number = self._count + 1
-        given = None
+    def encode(self, payload: Any, may_block: bool = True) -> Item[Any]:
+        number, given = self._count + 1, None
         if type(payload) is Keyed:
             given, payload = payload
         try:
-            attachment, payload = pack_with_copy(payload, next(self._salts), sort_keys=self._mac is not None)
+            attachment, payload = pack_with_copy(
+                payload, next(self._salts), self._mac is not None, new_spill_folder, may_block
+            )
         except Refused as refusal:
             raise Refused(refusal.code, f"item {number}: {refusal}") from None
+        self._count, size = number, len(attachment)
+        if may_block and isinstance(attachment, WithFiles) and (stored := header_of(attachment).stored):
+            # The item keeps its payload in memory.
+            size += stored.size
         if self._mac is None:
-            return Item(number, payload, attachment, len(attachment), given)
+            return Item(number, payload, attachment, size, given)
         content, mac = attachment[SALT_BYTES:], self._mac.copy()
         mac.update(content if given is None else b"%a" % given + content)
         # One part of it is shown in the key. The other stays secret, as the salt.
@@ -93,4 +104,4 @@ class Encoder:
         if given is None:
             occurrence = self._occurrences[identity] = self._occurrences.get(identity, 0) + 1
         key = f"{self._prefix}{identity.hex()}.{occurrence}"
-        return Item(number, payload, tag[_IDENTITY_BYTES:] + content, len(attachment), given, key)
+        return Item(number, payload, with_salt(attachment, tag[_IDENTITY_BYTES:]), size, given, key)

@@ -14,7 +14,7 @@ from piecework.client.map.order import JobOrder
 from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import Run, closed_elsewhere, log
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
-from piecework.protocol.attachments import digest
+from piecework.protocol.attachments import PARTS, SALT_BYTES, digest
 from piecework.protocol.costs import Cost, cost_of, dispute_bond
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CancelJob, CloseJob, SetBlock
@@ -87,7 +87,15 @@ class JobRun(Run[AsyncJob]):
         session, template = self._session, self._order.template
         outcomes, position = list[Outcome](), session.connection.position
         if new := [item for item in items if not item.adopted]:
-            orders = [replace(template, idempotency_key=item.key, payload_hash=digest(item.attachment)) for item in new]
+            for_parts = self._order.template_for_parts
+            orders = [
+                replace(
+                    for_parts if item.attachment[SALT_BYTES] == PARTS else template,
+                    idempotency_key=item.key,
+                    payload_hash=digest(item.attachment),
+                )
+                for item in new
+            ]
             outcomes, receipt = await session.outbox.send(orders, [item.attachment for item in new])
             position = receipt.committed_at or 0
         ids: list[int] = []

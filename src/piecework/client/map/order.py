@@ -7,6 +7,8 @@ from math import ceil
 from operator import attrgetter
 from typing import Any, ClassVar, Final
 
+from msgspec.structs import replace
+
 from piecework.client.agreement import Same, equal
 from piecework.client.job import AsyncJob
 from piecework.client.map.judging import ANSWERS_TO_CONVICT
@@ -15,6 +17,7 @@ from piecework.client.options import Check, creation
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, require_rounds
 from piecework.protocol import instructions as op
+from piecework.protocol.attachments import needs_for_parts
 from piecework.protocol.costs import Cost, dispute_bond, most_for_task, slash_for
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_SEATS
@@ -39,6 +42,10 @@ class Order(ABC):
     @property
     def queue(self) -> str:
         return self.template.queue
+
+    @property
+    def template_for_parts(self) -> Any:
+        return replace(self.template, needs=needs_for_parts(self.template.needs))
 
     @abstractmethod
     def price(self, terms: Terms) -> Cost:
@@ -101,6 +108,8 @@ class JobOrder(Order):
     def is_outdated(self, record: Job | Task) -> bool:
         if not isinstance(record, Job) or record.state != "open":
             return False
+        if needs_for_parts(record.needs) != needs_for_parts(self.template.needs):
+            return True
         terms = attrgetter("reward", "timeout_ms", "workers")
         return terms(record) != terms(self.template) or bool(set(self.template.exclude).difference(record.exclude))
 

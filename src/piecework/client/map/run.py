@@ -10,6 +10,7 @@ from itertools import accumulate, islice, takewhile
 from typing import Final, Generic
 
 from piecework.client.background import Background
+from piecework.client.copies import all_or_none, upload_files
 from piecework.client.errors import BudgetExceeded, OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
@@ -21,8 +22,10 @@ from piecework.client.map.streak import MOST_FAILURES_IN_A_ROW, Streak
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
+from piecework.protocol.attachments import files_of
 from piecework.protocol.costs import Cost
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+from piecework.protocol.files import FileRef
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
 from piecework.protocol.queries import GetBalance
 from piecework.protocol.records import Terms
@@ -31,6 +34,10 @@ log = logging.getLogger("piecework")
 
 WINDOW: Final = 8000
 WINDOW_BYTES: Final = 64 * MIB
+# Results' files wait on disk, which has more room, so they count against the window at this fraction of their size.
+_DISK_PER_MEMORY: Final = 32
+# How much is uploaded or downloaded for one batch, beyond its first item. Nothing else of that batch moves meanwhile.
+_BATCH_FILE_BYTES: Final = 64 * MIB
 _STOP_WITHIN_S: Final = 10.0
 
 
@@ -81,6 +88,9 @@ class Run(ABC, Generic[H]):
         self._changed = asyncio.Event()
         self._background = Background(self.abort)
         self._stopping: asyncio.Task[None] | None = None
+        # Whether any payload has named a file. Most runs have none, and are spared the looking.
+        self.has_files = False
+        self._uploading: asyncio.Task[None] | None = None
 
     @abstractmethod
     async def _post(self, items: list[Item[H]]) -> None:
@@ -199,9 +209,13 @@ class Run(ABC, Generic[H]):
 
     async def _read_answers(self, jobs: list[AsyncJob]) -> None:
         """A reply has room for only so many, and other callers share it, so none of these may be in it."""
-        served = await self._session.tracker.fetch(jobs, ANSWERS)
-        if not served and not any(job._is_ready or job.closed for job in jobs):
-            raise PieceworkError(f"the market does not serve the result of job {jobs[0].id}.")
+        if not jobs[0]._lacking_files:
+            served = await self._session.tracker.fetch(jobs, ANSWERS)
+            if not served and not any(job._is_ready or job.closed or job._lacking_files for job in jobs):
+                raise PieceworkError(f"the market does not serve the result of job {jobs[0].id}.")
+        lacking = [job for job in jobs if job._lacking_files]
+        fitting = _fitting_one_batch(job._lacking_files or () for job in lacking)
+        await all_or_none(job._download_files() for job in lacking[:fitting])
 
     # The market's side
 
@@ -217,7 +231,8 @@ class Run(ABC, Generic[H]):
                 await self._prepare()
             while self._unposted:
                 if batch := self._next_batch():
-                    await self._post_batch(batch)
+                    if not await self._post_batch(batch):
+                        break
                 elif self._unfinished or self._unclosed:
                     # Work that ends makes way, and if it fails it gives its reward back to the budget.
                     break
@@ -287,19 +302,47 @@ class Run(ABC, Generic[H]):
         front = list(islice(self._unposted, max(0, min(MAX_INSTRUCTIONS, self._most_at_once() - self._unfinished))))
         kept = Cost(*[each * self._unfinished + once for each, once in zip(self._spare, self._reserve, strict=True)])
         fitting = 1 + bisect_left(list(accumulate([item.size for item in front])), BATCH_BYTES)
+        if self.has_files:
+            fitting = _fitting_one_batch(files_of(item.attachment) for item in front[:fitting])
         admitted = self._budget.admit(front[:fitting], self._price, self._spare, kept)
         return [self._unposted.popleft() for _ in range(admitted)]
 
-    async def _post_batch(self, batch: list[Item[H]]) -> None:
+    async def _post_batch(self, batch: list[Item[H]]) -> bool:
+        """False if the batch has to wait for work under way to end."""
         try:
+            if self.has_files and not await self._upload(batch):
+                return False
             await self._post(batch)
         except Refused as refusal:
             self._unposted += [item for item in batch if item.cost is UNPOSTED]
             self._stop_posting(refusal)
+        return True
+
+    async def _upload(self, batch: list[Item[H]]) -> bool:
+        """False if the batch was put back. An upload can take hours, so a run that stops does not wait for it."""
+        attachments = [item.attachment for item in batch]
+        upload = self._uploading = asyncio.create_task(upload_files(self._session.connection, attachments))
+        try:
+            await asyncio.wait([upload])
+        finally:
+            upload.cancel()
+        error = None if upload.cancelled() else upload.exception()
+        is_over_quota = isinstance(error, Refused) and error.code == "too_large"
+        # A run that closes its jobs frees their files, and so makes room for more.
+        will_have_room = is_over_quota and self._budget.rent_returns and (self._unfinished or self._unclosed)
+        if not (self._stopped_posting or will_have_room):
+            upload.result()
+            return True
+        self._unposted.extendleft(reversed(batch))
+        if self._stopped_posting:
+            self._stop_posting(None)
+        return False
 
     def _stop_posting(self, cause: BaseException | None) -> None:
         self._stopped_posting = self._input_ended = True
         self._ending = cause or self._ending
+        if self._uploading is not None:
+            self._uploading.cancel()
         for item in self._unposted:
             if item.starts:
                 self._ready([item])
@@ -351,10 +394,13 @@ class Run(ABC, Generic[H]):
         for item, job in results:
             size = len(job._result or b"")
             if size and held + size <= most:
+                # A file may take the window over its limit, since dropping it would mean downloading it twice.
+                size += job._copied_bytes // _DISK_PER_MEMORY
                 item.size += size
                 held += size
             else:
-                job._result, item.dropped = None, True
+                job._drop_result()
+                item.dropped = True
         self._held_bytes = held
 
     def _progressed(self) -> None:
@@ -368,6 +414,18 @@ class Run(ABC, Generic[H]):
 
 def closed_elsewhere(noun: str, id: int) -> RunStopped:
     return RunStopped(f"{noun} {id} was closed by another process before this run had its result.")
+
+
+def _fitting_one_batch(files_by_item: Iterable[Iterable[FileRef]]) -> int:
+    """How many of the items go together. A file that they share counts once."""
+    seen, size, count = set[FileRef](), 0, 0
+    for files in files_by_item:
+        seen |= (new := set(files) - seen)
+        size += (more := sum(ref.size for ref in new))
+        if count and more and size > _BATCH_FILE_BYTES:
+            break
+        count += 1
+    return count
 
 
 def _lacking(item: Item[H]) -> list[AsyncJob]:

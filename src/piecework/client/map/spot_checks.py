@@ -24,7 +24,9 @@ from piecework.client.map.judging import ANSWERS_TO_CONVICT
 from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import log
 from piecework.client.map.sampling import Lot, Sampler, lot_size_for
+from piecework.protocol.attachments import PARTS_NEED
 from piecework.protocol.costs import Cost, dispute_bond
+from piecework.protocol.fields import meets
 from piecework.protocol.instructions import CloseJob
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
@@ -209,6 +211,8 @@ class SpotCheckedRun(JobRun):
             while worker.held:
                 self._replace_soon(worker.held.popleft())
             return True
+        if meets(worker.held[0].handle.record.needs, PARTS_NEED):
+            self._checkers.count_only_readers_of_parts()
         if await self._checkers.takers({address}):
             lots = self._draw(worker)
         else:
@@ -259,7 +263,7 @@ class SpotCheckedRun(JobRun):
                     complaints.append((item, job, reason))
                 else:
                     passed.append(job)
-                job._result = None
+                job._drop_result()
         await self._send_verdicts(passed, complaints)
 
     def _hold_back_liars(self, items: list[JobItem]) -> list[JobItem]:
@@ -350,9 +354,9 @@ class SpotCheckedRun(JobRun):
         self._progressed()
 
     async def _recheck_one(self, old: AsyncJob) -> None:
-        await old._load("payloads", lambda: old._payload is not UNREAD)
+        await old._load("payloads", lambda: old._payload is not UNREAD or old._unpack_payload is not None)
         key = old.record.idempotency_key
-        item = Item(0, old.payload, b"", 0, None, key and key.partition(EXTRA_MARK)[0], old)
+        item = Item(0, await old._read_payload(), b"", 0, None, key and key.partition(EXTRA_MARK)[0], old)
         new = await self._inquiry.redo(item)
         if new.state in FAILED or (right := await result_of(new)) is UNREADABLE:
             return

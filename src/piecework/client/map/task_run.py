@@ -11,7 +11,7 @@ from piecework.client.map.items import Item
 from piecework.client.map.order import TaskOrder
 from piecework.client.map.run import Run, closed_elsewhere
 from piecework.client.task import AsyncTask, create_task
-from piecework.protocol.attachments import digest
+from piecework.protocol.attachments import digest, has_parts
 from piecework.protocol.costs import Cost, cost_of
 from piecework.protocol.instructions import CancelBid, CancelJob, CloseTask
 from piecework.protocol.queries import ListTasks
@@ -61,7 +61,8 @@ class TaskRun(Run[AsyncTask]):
     async def _create(self, item: TaskItem) -> AsyncTask:
         session, order = self._session, self._order
         if not item.adopted:
-            create = replace(order.template, idempotency_key=item.key, payload_hash=digest(item.attachment))
+            template = order.template_for_parts if has_parts(item.attachment) else order.template
+            create = replace(template, idempotency_key=item.key, payload_hash=digest(item.attachment))
             return await create_task(session, create, item.attachment, item.payload, order.same, order.rounds)
         page = await session.connection.read(ListTasks(ids=(item.adopted,)))
         if not page.tasks:
