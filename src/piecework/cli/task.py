@@ -137,7 +137,7 @@ async def create(
     async with client.connect_async() as market:
         fields = {"kind": kind, "price": market.token.to_units(offer.price), "idempotency_key": offer.idempotency_key}
         order = creation(market.session, CreateTask, offer.options(), **fields)
-        outcome, _ = await market.session.do(*market.session.with_payload(order, value)[:2])
+        outcome, _ = await market.session.do(*(await market.session.with_payload(order, value))[:2])
     print(outcome.task, flush=True)
     say(f"Open its bidding with: piecework task open {outcome.task}")
 

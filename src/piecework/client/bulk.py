@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from msgspec.structs import replace
 
+from piecework.client.copies import upload_files
 from piecework.protocol import instructions as do
 from piecework.protocol.attachments import digest
 from piecework.protocol.errors import Refused
@@ -47,15 +48,22 @@ async def _judged_queues(market: "AsyncMarket") -> set[str]:
 
 
 class ReadyIds:
-    """Pages of the ids for which this key can send `op` now. `in_tasks` counts the jobs of tasks that it left out."""
+    """Pages of the ids for which this key can send `op` now. `in_tasks` counts the jobs of tasks that it left out.
 
-    def __init__(self, market: "AsyncMarket", op: str, queue: str | None, kind: str | None) -> None:
+    With `running`, jobs that a worker holds are ready to be cancelled too.
+    """
+
+    def __init__(
+        self, market: "AsyncMarket", op: str, queue: str | None, kind: str | None, running: bool = False
+    ) -> None:
+        self._also = ("claimed",) if running and op == "cancel_job" else ()
         self._market, self._op, self._queue, self._kind = market, op, queue, kind
         self._judged: set[str] = set()
         self.in_tasks = 0
 
     async def __aiter__(self) -> AsyncIterator[list[int]]:
         market, (role, states) = self._market, READY[self._op]
+        states += self._also
         filters: dict[str, Any] = {"queue": self._queue, "kind": self._kind, "states": states, "limit": MAX_PAGE}
         if self._queue:
             await market.session.terms(self._queue)
@@ -93,6 +101,7 @@ async def send_for_each(
     if attachment:
         fields[str(do.INSTRUCTIONS[op].attaches)] = digest(attachment).hex()
     checked = build(op, {subject: 1, **fields})
+    await upload_files(market.session.connection, [attachment] if attachment else [])
     async for outcome in _send(market, pages, lambda id: replace(checked, **{subject: id}), attachment):
         yield outcome
 

@@ -143,7 +143,7 @@ def _with_parts(salt: bytes, apart: parts.TakenApart, spill_to: SpillTo, may_blo
         # The files stay in the attachment, where the market can see that they are still needed.
         files: list[parts.Part] = [part for part in apart.parts if isinstance(part, parts.FilePart)]
         if files:
-            inline = [part for part in apart.parts if not isinstance(part, parts.FilePart)]
+            inline: list[parts.Part] = [part for part in apart.parts if not isinstance(part, parts.FilePart)]
             content = parts.write(apart.json, inline, apart.inline, None)
         _require_storable("json", content.index(b"\n"))
         stored, file = _spill(PARTS, content, spill_to, may_block)
