@@ -54,6 +54,7 @@ export function unpack(attachment, hash) {
   const [type, content] = [String.fromCharCode(attachment[16]), attachment.subarray(17)];
   if (type === "b") return content;
   const text = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(content);
+  if (type !== "j" && type !== "t") throw new Error(`this client cannot read an attachment of type ${type}`);
   return type === "j" ? JSON.parse(text) : text;
 }
 
@@ -89,6 +90,11 @@ export class Market {
 
   read(what, parameters = {}) {
     return this.#request(`${what}?${new URLSearchParams(parameters)}`);
+  }
+
+  /** Says that this process is alive. The reply's `stop` has the jobs that it no longer holds. */
+  heartbeat(fields) {
+    return this.#request("heartbeat", fields);
   }
 
   sign(instructions, attachments = [], lifetimeMs = 60_000) {

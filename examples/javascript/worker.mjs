@@ -9,7 +9,8 @@ import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { hashOf, Key, Market, pack, Refused, unpack } from "./client.mjs";
 
-// A handler that computes for long must do so in a worker thread, or nothing can give its job back in time.
+// A handler that computes for long must do so in a worker thread, or nothing can send heartbeats or give its job
+// back in time.
 const HANDLERS = {
   async wordcount(payload) {
     if (typeof payload?.text !== "string") throw new Error('the payload needs a "text"');
@@ -29,6 +30,8 @@ const key = new Key(JSON.parse(readFileSync(keyFile, "utf8")));
 const market = await Market.connect(urls.split(","), key);
 let stopping = false;
 let waitingClaim = null;
+// The id of the job that is running, and what ends the wait for it.
+let running = null;
 
 async function register() {
   const [found] = (await market.read("queues", { name: queue })).queues;
@@ -41,8 +44,22 @@ async function register() {
   console.error(`${key.address} is working in queue ${queue}`);
 }
 
+async function heartbeat() {
+  const reported = running;
+  const fields = { queue, holders: [holder], kinds: Object.keys(HANDLERS), started: reported ? [reported.id] : [] };
+  const reply = await market.heartbeat(fields).catch((error) => console.error(error.message));
+  if (reply?.stop.length) reported.lost.abort();
+}
+
+async function keepBeating() {
+  for (;;) {
+    await heartbeat();
+    await sleep(2000);
+  }
+}
+
 async function claim() {
-  const instruction = { op: "claim_job", queue, kinds: Object.keys(HANDLERS), holder };
+  const instruction = { op: "claim_job", queue, kinds: Object.keys(HANDLERS), holder, heartbeats: true };
   // It expires before its wait is over, so an idle worker leaves nothing in the log.
   waitingClaim = { ...market.sign([instruction], [], 15_000), wait_ms: 20_000 };
   const receipt = await market.deliver(waitingClaim);
@@ -74,13 +91,17 @@ async function runOutOfTime(job, signal) {
 
 async function work(job, inlined) {
   const answer = { job: job.id, attempt: job.retry_count + 1 };
-  const finished = new AbortController();
+  const [finished, lost] = [new AbortController(), new AbortController()];
+  running = { id: job.id, lost };
+  const reporting = setTimeout(heartbeat, 250);
   try {
+    const signal = AbortSignal.any([finished.signal, lost.signal]);
     const computing = payloadOf(job, inlined).then(HANDLERS[job.kind]);
-    const result = pack(await Promise.race([computing, runOutOfTime(job, finished.signal)]));
+    const result = pack(await Promise.race([computing, runOutOfTime(job, signal)]));
     if (result.length > MAX_RESULT_BYTES) throw new Error("the result is over 8 MiB");
     await market.send({ op: "submit_result", ...answer, hash: hashOf(result) }, [result]);
   } catch (error) {
+    if (lost.signal.aborted) return console.error(`job ${job.id} was cancelled or taken back`);
     console.error(`giving back job ${job.id}: ${JSON.stringify(String(error))}`);
     const reason = pack(String(error).slice(0, 2000));
     await market
@@ -88,6 +109,8 @@ async function work(job, inlined) {
       .catch((refusal) => console.error(refusal.message));
   } finally {
     finished.abort();
+    clearTimeout(reporting);
+    running = null;
   }
 }
 
@@ -107,6 +130,7 @@ function stop() {
 
 try {
   await register();
+  keepBeating();
   process.once("SIGINT", stop).once("SIGTERM", stop);
   await workThrough(await market.read("jobs", { queue, worker: key.address, states: "claimed", include: "payloads" }));
   while (!stopping) {

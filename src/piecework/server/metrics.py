@@ -1,5 +1,6 @@
 """Prometheus metrics. To keep commits fast, all but two are worked out from the queues' records at a scrape."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Final
@@ -102,11 +103,13 @@ def _market_families(service: Service, oldest_ms: dict[str, int], reserves: Rese
     def age_s(queue: Queue) -> float:
         return (now_ms - oldest_ms.get(queue.name, now_ms)) / SECOND
 
+    online = Counter(seen.queue for seen in engine.presence.seen(None, None, now_ms) if seen.online)
     gauge, counter = GaugeMetricFamily, CounterMetricFamily
     by_queue: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[Queue], float]]] = [
         (gauge, "oldest_open_job_age_seconds", "Time since the oldest open job was posted.", age_s),
         (gauge, "vault_tokens", "What the vault holds.", lambda queue: queue.vault / unit),
         (gauge, "staked_tokens", "Workers' stakes.", lambda queue: queue.stakes / unit),
+        (gauge, "workers_online", "Worker processes that are online.", lambda queue: online[queue.name]),
         (gauge, "paused", "1 if the queue is paused.", lambda queue: int(queue.paused)),
         (counter, "claims", "Jobs claimed.", lambda queue: queue.claims),
         (counter, "waited_seconds", "Time that claimed jobs had waited.", lambda queue: queue.waited_ms / SECOND),
