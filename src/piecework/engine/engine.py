@@ -274,7 +274,7 @@ class Engine:
             try:
                 if request.message.expires_ms < self.market.now_ms and not request.message.lasts:
                     raise Refused("expired", "this transaction has expired and was never committed. Sign it again.")
-                self.writer.attachments |= request.open(needs_attachments=not self.settings.sandbox)
+                self.writer.open(request, needs_attachments=not self.settings.sandbox)
             except Refused as refusal:
                 answers.append((request, refusal))
             else:

@@ -16,8 +16,9 @@ from piecework.protocol.queries import QUERIES, Query
 from piecework.protocol.replies import Problem, Reply
 from piecework.server import wire
 from piecework.server.allowance import Allowance
+from piecework.server.bodies import read_body
 from piecework.server.connections import Connection
-from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES, read_body
+from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES
 
 Endpoint = Callable[[web.Request, Service, str | None], Awaitable[Reply]]
 

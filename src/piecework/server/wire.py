@@ -1,6 +1,5 @@
 """Requests and replies, as JSON or as MessagePack."""
 
-import asyncio
 import hmac
 from collections.abc import Mapping
 from functools import cache
@@ -9,14 +8,14 @@ from typing import Any, Final, TypeVar, get_origin, get_type_hints
 import msgspec
 from aiohttp import HttpVersion11, hdrs, web
 
-from piecework.protocol.errors import Code, Refused, Unavailable
+from piecework.protocol.errors import Code, Refused
 from piecework.protocol.http import JSON, MSGPACK
 from piecework.protocol.json_form import from_json, to_json
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import Query
 from piecework.protocol.replies import Problem
 from piecework.protocol.transactions import MALFORMED, Envelope
-from piecework.server.connections import STALL_S, Connection
+from piecework.server.connections import Connection
 
 Q = TypeVar("Q", bound=Query[Any])
 
@@ -36,7 +35,6 @@ STATUS: Final[dict[Code, int]] = {
 # What may be sent without a member's token.
 SMALL_BODY_BYTES: Final = 256 * 1024
 PIECE_BYTES: Final = 128 * 1024
-_SLOWEST_BYTES_PER_S: Final = 50_000
 # Two for each string that an envelope can have.
 _MOST_QUOTES: Final = 2 * (MAX_INSTRUCTIONS + 10)
 _HEADERS: Final[dict[str, dict[str, str]]] = {
@@ -91,25 +89,6 @@ async def defer_continue(_: web.Request) -> None:
 def send_continue(request: web.Request) -> None:
     if hdrs.EXPECT in request.headers and request.version == HttpVersion11 and request.transport is not None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-
-async def read_body(request: web.Request, most_bytes: int) -> bytes:
-    content, size = request.content, 0
-    parts: list[bytes] = []
-    clock = asyncio.get_running_loop().time
-    started = clock()
-    while not content.at_eof():
-        if not (part := content.read_nowait()):
-            try:
-                async with asyncio.timeout_at(min(clock(), started + size / _SLOWEST_BYTES_PER_S) + STALL_S):
-                    part = await content.readany()
-            except TimeoutError:
-                raise Unavailable(f"the body stalled for {STALL_S} s or came at under 50 kB/s. Resend it.") from None
-        parts.append(part)
-        size += len(part)
-        if size > most_bytes:
-            raise web.HTTPRequestEntityTooLarge(most_bytes, size)
-    return b"".join(parts)
 
 
 def decode_query(request: web.Request, declared: type[Q], body: bytes) -> Q:
