@@ -27,7 +27,7 @@ def document(market):
 
 def test_the_document_is_valid_and_has_every_route(document):
     schemathesis.openapi.from_dict(document).validate()
-    assert set(document["paths"]) == {"/v1/transactions", *(query.path for query in QUERIES)}
+    assert set(document["paths"]) == {"/v1/transactions", "/v1/files/{sha256}", *(query.path for query in QUERIES)}
 
 
 def test_generated_requests_get_documented_answers_and_move_nothing(market, document):

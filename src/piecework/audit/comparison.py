@@ -1,18 +1,21 @@
 """Comparing what a market serves or stores with what its log gives."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, Final
 
 from msgspec import Struct
 
 from piecework.audit.auditor import AuditFailure, Auditor
 from piecework.audit.conservation import vault_complaint
+from piecework.audit.files import file_complaints
 from piecework.protocol.attachments import Role, digest
 from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Ledger
 from piecework.rules.market import Market
 from piecework.rules.versions import with_history_of
+from piecework.store.blobs import Blobs
 from piecework.store.store import RECORD_KINDS, Store
 
 _KEYS_PER_QUERY: Final = 10_000
@@ -29,9 +32,9 @@ def compare_served(auditor: Auditor, ledger: Ledger) -> None:
     _raise_first(auditor, _balance_complaints(auditor, served, ("account", "queue", "worker")))
 
 
-def compare_stored(auditor: Auditor, store: Store) -> None:
+def compare_stored(auditor: Auditor, store: Store, blobs: Blobs) -> None:
     """`store` is held at the auditor's position."""
-    _raise_first(auditor, _stored_complaints(auditor, store))
+    _raise_first(auditor, chain(_stored_complaints(auditor, store), file_complaints(store, blobs)))
 
 
 def _raise_first(auditor: Auditor, complaints: Iterator[str]) -> None:

@@ -12,7 +12,9 @@ from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.queries import GetLedger, GetLog, Query
 from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import MALFORMED
+from piecework.store.blobs import open_blobs
 from piecework.store.database import FormatError
+from piecework.store.files import FileTables
 from piecework.store.store import Store
 
 
@@ -41,12 +43,16 @@ def served_source(genesis: Genesis, read: Callable[[Query[Any]], Any]) -> Source
 @contextmanager
 def stored_source(location: str) -> Iterator[Source]:
     """A database or a backup. It may be serving meanwhile."""
-    with closing(Store.open(location)) as store, store.database.read_transaction():
+    with closing(Store.open(location)) as store:
         with _readable(1):
-            last, genesis = store.log.last(), store.log.genesis()
-        if last is None or genesis is None:
+            genesis = store.log.genesis()
+        if genesis is None:
             raise AuditFailure(1, "it is missing, or does not say what the market is.")
-        yield Source(genesis, last[0], store.log.page, lambda auditor: compare_stored(auditor, store))
+        blobs = open_blobs(FileTables(store.database).location(), store.database)
+        with blobs.kept(genesis.id), store.database.read_transaction():
+            last = store.log.last()
+            assert last is not None
+            yield Source(genesis, last[0], store.log.page, lambda auditor: compare_stored(auditor, store, blobs))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from piecework.cli.database import database_location
 from piecework.cli.output import say
+from piecework.protocol.errors import PieceworkError
 from piecework.store import transfer
 
 Database = Annotated[str | None, Parameter(metavar="PATH|URL")]
@@ -19,7 +20,7 @@ Database = Annotated[str | None, Parameter(metavar="PATH|URL")]
 def backup(file: Path, /, *, db: Database = None) -> None:
     """Copy a market to a file, as it is at one moment. It can go on serving.
 
-    The copy holds every payload and result, and no key. Back up the keys apart.
+    The copy holds every payload, result and stored file, and no key. Back up the keys apart.
 
     Parameters
     ----------
@@ -29,11 +30,12 @@ def backup(file: Path, /, *, db: Database = None) -> None:
         The market's database. Default: PIECEWORK_DB, then market.db in PIECEWORK_HOME.
     """
     with _progress() as on_progress:
-        position = transfer.backup(database_location(db), file, on_progress)
+        position, lost_files = transfer.backup(database_location(db), file, on_progress)
     say(f"Backed up {position:,} entries to {file}. Check it with: piecework audit {file}")
+    _require_none(lost_files)
 
 
-def restore(file: Path, /, *, db: Database = None) -> None:
+def restore(file: Path, /, *, db: Database = None, files: Database = None) -> None:
     """Load a backup into a database that has no market yet, on SQLite or PostgreSQL.
 
     Parameters
@@ -42,10 +44,21 @@ def restore(file: Path, /, *, db: Database = None) -> None:
         What `piecework backup` wrote.
     db
         Where it goes. Default: PIECEWORK_DB, then market.db in PIECEWORK_HOME.
+    files
+        Where its stored files go, as for `serve`.
     """
     with _progress() as on_progress:
-        position = transfer.restore(file, database_location(db), on_progress)
+        position, lost_files = transfer.restore(file, database_location(db), on_progress, files)
     say(f"Restored {position:,} entries. Serve it with the market's node key, and never beside the original.")
+    _require_none(lost_files)
+
+
+def _require_none(lost_files: int) -> None:
+    if lost_files:
+        raise PieceworkError(
+            f"the copy lacks {lost_files:,} of the stored files, which were missing at its source. "
+            "All else is in it. `piecework audit` names a job that has lost one."
+        )
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import shutil
 import time
 from bisect import bisect_left
@@ -22,7 +21,7 @@ from piecework.protocol.attachments import FileRef, Role
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.file_requests import Upload
 from piecework.protocol.limits import DAY, HOUR, MIB, MINUTE, SECOND
-from piecework.store.blobs import Blobs
+from piecework.store.blobs import Blobs, new_blob_name
 from piecework.store.database import FormatError, StoreError
 from piecework.store.files import KEPT_AFTER_USE_MS, StoredFile, file_name
 
@@ -172,8 +171,7 @@ class FileService:
             if record.due_ms < due_ms - 5 * MINUTE:
                 self._ledger.save([record._replace(due_ms=due_ms)])
             return record
-        digest = ref.sha256.hex()
-        record = StoredFile(name, f"{digest[:2]}/{digest}-{os.urandom(6).hex()}", ref.size, account, 0, due_ms)
+        record = StoredFile(name, new_blob_name(ref.sha256), ref.size, account, 0, due_ms)
         self._make_room(record, now_ms)
         if (seen := self._visible(account, ref, self._ledger.some_holders(ref))) and seen.is_stored:
             record = record._replace(blob=seen.blob, is_stored=1)
@@ -297,8 +295,8 @@ class FileService:
             await self._blocking(partial(self._tidy_staging, abandoned))
 
     def _delete(self, blobs: list[str]) -> bool:
-        # Asked after the blobs were discarded, so a backup that announces itself later does not need them.
-        if self.blobs.is_being_backed_up(self._market_id):
+        # Asked after the blobs were discarded, so a backup or an audit that starts later does not need them.
+        if self.blobs.is_kept(self._market_id):
             return False
         for blob in blobs:
             self.blobs.delete(blob)

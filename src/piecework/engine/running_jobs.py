@@ -59,7 +59,7 @@ def _news_now(engine: Engine, query: GetNews, reader: str) -> News:
     if job is None:
         is_creator = report is not None and report.creator == reader
         return engine.news.read(query.job, None, query.after, only_of=None if is_creator else reader)
-    if reader != job.creator and not Viewer(market, loader, reader)._is_involved(job):
+    if not Viewer(market, loader, reader).sees_result(job):
         raise Refused("not_allowed", f"only job {job.id}'s creator and worker may see its progress and log.")
     # The log of an earlier attempt may give most of the result away, so a worker reads only its own.
     is_only_its_worker = reader == job.worker != job.creator

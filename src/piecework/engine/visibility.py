@@ -50,9 +50,9 @@ class Viewer:
                 by_task = [task.id for task in records.tasks if task.payload_hash and self._sees_task_payload(task)]
                 return list(dict.fromkeys(by_job + by_task))
             case "results":
-                return [job.id for job in jobs if job.result_hash and (job.creator == me or self._is_involved(job))]
+                return [job.id for job in jobs if job.result_hash and self.sees_result(job)]
             case "reasons":
-                return [job.id for job in jobs if job.reason_hash and (job.creator == me or self._is_involved(job))]
+                return [job.id for job in jobs if job.reason_hash and self.sees_result(job)]
             case "errors":
                 return [
                     job.id
@@ -77,8 +77,8 @@ class Viewer:
             return False
         return may_work(self._market.queues[task.queue], worker) and is_welcome(self._market, task, self._address)
 
-    def _is_involved(self, job: Job) -> bool:
-        return job.worker == self._address or self._judges(job)
+    def sees_result(self, job: Job) -> bool:
+        return self._address in (job.creator, job.worker) or self._judges(job)
 
     def _judges(self, job: Job) -> bool:
         if not self._arbitrates(job.queue):

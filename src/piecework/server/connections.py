@@ -1,6 +1,10 @@
 """Limits that aiohttp has no settings for: how long a client may stall, and how much it may send ahead."""
 
 import asyncio
+import fcntl
+import sys
+import termios
+from contextlib import suppress
 from typing import Any, Final, cast
 
 from aiohttp import StreamReader, web
@@ -81,8 +85,17 @@ class Connection(asyncio.Protocol):
         return self._http.eof_received()
 
     def pause_writing(self) -> None:
-        self._write_timer = self._loop.call_later(STALL_S, self._transport.abort)
+        self._check_writing(-1, 0)
         self._http.pause_writing()
+
+    def _check_writing(self, unsent_before: int, stalled_s: int) -> None:
+        """A slow reader is dropped only once it has taken nothing for the whole limit."""
+        unsent = self._transport.get_write_buffer_size() + _unsent_in_kernel(self._transport)
+        stalled_s = stalled_s + 1 if unsent == unsent_before else 0
+        if stalled_s >= STALL_S:
+            self._transport.abort()
+        else:
+            self._write_timer = self._loop.call_later(1, self._check_writing, unsent, stalled_s)
 
     def resume_writing(self) -> None:
         _cancel(self._write_timer)
@@ -106,6 +119,14 @@ class Connection(asyncio.Protocol):
             self._head_timer = self._loop.call_later(left_s, self._check_head)
         else:
             self._transport.abort()
+
+
+def _unsent_in_kernel(transport: asyncio.Transport) -> int:
+    """Linux holds megabytes, and takes more only when a third of them has gone, which on a slow link takes long."""
+    with suppress(OSError, ValueError):
+        descriptor = transport.get_extra_info("socket").fileno()
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
 
 
 def _head_bytes(request: web.BaseRequest) -> int:

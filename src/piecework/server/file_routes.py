@@ -23,6 +23,7 @@ from piecework.server.connections import Connection
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
+FILE_PATH: Final = FILES_PATH + "/{sha256}"
 _HEADERS: Final = {hdrs.CONTENT_TYPE: OCTETS, hdrs.CACHE_CONTROL: "no-store", "x-content-type-options": "nosniff"}
 
 
@@ -51,7 +52,7 @@ class FileRoutes:
         self._transfers = Allowance(64, 256, "too many files are being transferred")
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.route("*", f"{FILES_PATH}/{{sha256}}", self._handle, expect_handler=wire.defer_continue)]
+        return [web.route("*", FILE_PATH, self._handle, expect_handler=wire.defer_continue)]
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if request.method not in ("GET", "PUT"):

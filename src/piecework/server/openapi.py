@@ -5,11 +5,13 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from piecework.protocol.file_requests import OCTETS, Upload
 from piecework.protocol.http import JSON, TRANSACTIONS_PATH
 from piecework.protocol.json_form import schemas
 from piecework.protocol.queries import QUERIES
 from piecework.protocol.replies import Problem, Receipt
 from piecework.protocol.transactions import AnyInstruction, Envelope, Message
+from piecework.server.file_routes import FILE_PATH, GetParameters, PutParameters
 from piecework.server.wire import STATUS
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -18,7 +20,18 @@ _REFERENCE = "#/components/schemas/{name}"
 @cache
 def document() -> dict[str, Any]:
     replies = [query.reply_type() for query in QUERIES]
-    types = [Envelope, Receipt, Problem, Message, AnyInstruction, *QUERIES, *replies]
+    types = [
+        Envelope,
+        Receipt,
+        Problem,
+        Message,
+        AnyInstruction,
+        *QUERIES,
+        *replies,
+        Upload,
+        GetParameters,
+        PutParameters,
+    ]
     found, components = schemas(types, _REFERENCE)
     schema = dict(zip(types, found, strict=True))
     components["Message"]["properties"]["instructions"]["items"] = schema[AnyInstruction]
@@ -54,18 +67,38 @@ def document() -> dict[str, Any]:
         if query.method == "POST":
             operation["requestBody"] = {"required": True, "content": {JSON: {"schema": schema[query]}}}
         else:
-            declared = components.pop(query.__name__)
-            operation["parameters"] = [
-                {"name": name, "in": "query", "required": name in declared["required"], "schema": _given(field)}
-                for name, field in declared["properties"].items()
-            ]
+            operation["parameters"] = _parameters(components.pop(query.__name__))
         paths[query.path] = {query.method.lower(): operation}
+    octets = {OCTETS: {"schema": {"type": "string", "format": "binary"}}}
+
+    def on_file(name: str, parameters: type, **rest: Any) -> dict[str, Any]:
+        listed = _parameters(components.pop(parameters.__name__), in_path="sha256")
+        about = {"operationId": name, "description": inspect.getdoc(parameters), "security": [{"token": []}]}
+        return about | {"parameters": listed} | rest
+
+    content = {"200": {"description": "The content", "content": octets}}
+    paths[FILE_PATH] = {
+        "get": on_file("GetFile", GetParameters, responses=responses(Upload) | content),
+        "put": on_file("PutFile", PutParameters, responses=responses(Upload), requestBody={"content": octets}),
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "Piecework", "version": version("piecework")},
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _parameters(declared: dict[str, Any], in_path: str = "") -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "in": "path" if name == in_path else "query",
+            "required": name in declared["required"],
+            "schema": _given(field),
+        }
+        for name, field in declared["properties"].items()
+    ]
 
 
 def _given(field: dict[str, Any]) -> dict[str, Any]:

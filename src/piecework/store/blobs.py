@@ -4,6 +4,8 @@ A blob is the content of one upload. Its name is never used for another, so a la
 Every call blocks, and a missing blob raises `FileNotFoundError`.
 """
 
+import os
+import re
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -20,8 +22,10 @@ from piecework.store.schema import FILE_CONTENTS
 from piecework.store.sqlite import IN_MEMORY
 
 IN_DATABASE: Final = "database"
-# A backup renews its notice far more often than this. The margin is for machines whose clocks differ.
-_BACKUP_NOTICE_S: Final = 600
+BLOB_NAME: Final = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}-[0-9a-f]{12}")
+_RENEW_NOTICE_S: Final = 30
+# The margin is for machines whose clocks differ.
+_NOTICE_LASTS_S: Final = 600
 
 
 class Blobs(ABC):
@@ -36,7 +40,7 @@ class Blobs(ABC):
 
     @abstractmethod
     def write(self, blob: str, pieces: Iterable[bytes], size: int) -> None:
-        """Store durably. `size` is needed only for a large blob."""
+        """Store durably."""
 
     @abstractmethod
     def exists(self, blob: str) -> bool: ...
@@ -72,16 +76,39 @@ class Blobs(ABC):
                 f"this market's files are not in {self.name}. Put them there, or say where they are with --files. "
                 f"If they are lost, make an empty file there named {mark}."
             )
-        self.write(mark, [b""], 0)
+        self.write(mark, [], 0)
 
-    def announce_backup(self, market: str) -> None:
-        """Ask the writer to delete no blob for the next minutes."""
-        self.write(f"backup-{market}", [b"%d" % time.time()], 0)
+    @contextmanager
+    def kept(self, market: str) -> Iterator[None]:
+        """Ask the writer to delete no blob during the block, by leaving a notice among them and keeping it fresh."""
+        notice, has_ended = f"readers-{market}/{os.urandom(6).hex()}", threading.Event()
 
-    def is_being_backed_up(self, market: str) -> bool:
-        with suppress(FileNotFoundError):
-            return time.time() - int(self.read(f"backup-{market}", 0)) < _BACKUP_NOTICE_S
-        return False
+        def renew() -> None:
+            # One who may only read goes without, and may then find that a closed job's file has gone.
+            with suppress(OSError, StoreError):
+                if self.exists(f"market-{market}"):
+                    self.write(notice, [], 0)
+
+        def keep_renewing() -> None:
+            while not has_ended.wait(_RENEW_NOTICE_S):
+                renew()
+
+        renew()
+        renewer = threading.Thread(target=keep_renewing, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            renewer.join()
+            with suppress(OSError, StoreError):
+                self.delete(notice)
+
+    def is_kept(self, market: str) -> bool:
+        return any(time.time() - written < _NOTICE_LASTS_S for written in self._times_written(f"readers-{market}"))
+
+    @abstractmethod
+    def _times_written(self, folder: str) -> list[float]: ...
 
 
 class FolderBlobs(Blobs):
@@ -116,6 +143,13 @@ class FolderBlobs(Blobs):
     def delete(self, blob: str) -> None:
         (self._folder / blob).unlink(missing_ok=True)
 
+    def _times_written(self, folder: str) -> list[float]:
+        times = []
+        for path in (self._folder / folder).glob("*"):
+            with suppress(FileNotFoundError):
+                times.append(path.stat().st_mtime)
+        return times
+
 
 class DatabaseBlobs(Blobs):
     """A row for each piece. With `reconnect`, it has a connection of its own, so that no commit waits behind it."""
@@ -149,7 +183,8 @@ class DatabaseBlobs(Blobs):
     def write(self, blob: str, pieces: Iterable[bytes], size: int) -> None:
         self.delete(blob)
         start = 0
-        for piece in pieces:
+        # An empty blob has a row too.
+        for piece in pieces if size else [b""]:
             write = Write()
             write.insert(FILE_CONTENTS, [(blob, start, piece)])
             with self._connection() as database:
@@ -170,11 +205,23 @@ class DatabaseBlobs(Blobs):
                 write.execute("DELETE FROM file_contents WHERE blob = ? AND start <= ?", blob, rows[-1][0])
                 database.write(write)
 
+    @contextmanager
+    def kept(self, market: str) -> Iterator[None]:
+        """A reader's transaction keeps them."""
+        yield
+
+    def _times_written(self, folder: str) -> list[float]:
+        return []
+
     def close(self) -> None:
         if self._connect is not None:
             database, self._database = self._database, None
             if database is not None:
                 database.close()
+
+
+def new_blob_name(sha256: bytes) -> str:
+    return f"{sha256[:1].hex()}/{sha256.hex()}-{os.urandom(6).hex()}"
 
 
 def full_location(given: str) -> str:

@@ -57,3 +57,7 @@ class BucketBlobs(Blobs):
     def delete(self, blob: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
             self._store.delete(blob)
+
+    def _times_written(self, folder: str) -> list[float]:
+        with self._errors():
+            return [found["last_modified"].timestamp() for found in self._store.list(folder).collect()]

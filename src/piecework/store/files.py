@@ -113,9 +113,6 @@ class FileTables:
     def each(self) -> Iterator[StoredFile]:
         return (StoredFile(*row) for rows in self._database.pages(FILES) for row in rows)
 
-    def each_use(self) -> Iterator[tuple[Role, int, str]]:
-        return ((*_attachment(holder), name) for rows in self._database.pages(FILE_USES) for holder, name in rows)
-
 
 class FileLedger(FileTables):
     """The writer's side. It keeps each account's total in memory, which is dropped if a write fails."""
