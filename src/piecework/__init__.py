@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from piecework.client.task import AsyncTask
     from piecework.protocol.errors import PieceworkError, Refused, Unavailable
     from piecework.protocol.files import File
+    from piecework.protocol.typed import WrongType
     from piecework.worker.context import current_job
     from piecework.worker.worker import Worker
 
@@ -54,6 +55,7 @@ __all__ = [
     "Unavailable",
     "Worker",
     "WrongResults",
+    "WrongType",
     "connect",
     "connect_async",
     "current_job",
@@ -64,6 +66,7 @@ _MODULES = (
     "protocol.errors",
     "protocol.files",
     "client.errors",
+    "protocol.typed",
     "client.map.items",
     "client.job",
     "client.task",

@@ -57,7 +57,7 @@ def test_an_expired_job_raises_with_the_workers_error(scene):
 
 def test_a_wait_that_times_out_leaves_the_job_alone(scene):
     job = scene.post(reward="1")
-    with pytest.raises(TimeoutError, match="Is a worker running"):
+    with pytest.raises(TimeoutError, match=r"(?s)wait again, or cancel it.*[Nn]o worker"):
         job.result(timeout=0.01)
     assert job.state == "open"
 

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Location
-from piecework.client.handle import Handle
+from piecework.client.handle import Handle, as_type
 from piecework.client.job import AsyncJob
 from piecework.client.map.intake import Intake
 from piecework.client.market import AsyncMarket
@@ -87,10 +87,17 @@ class _Handle(_Front[H]):
             self._thread.run(Handle.refresh(inner) if isinstance(inner, AsyncJob) else inner.refresh())
         return inner
 
-    def result(self, timeout: Seconds | None = None) -> Any:
+    @overload
+    def result(self, timeout: Seconds | None = None, *, type: type[T]) -> T: ...
+
+    @overload
+    def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any: ...
+
+    def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any:
         """Wait for the result. For a job this only reads. A task's results are compared, and approved or disputed."""
         inner = self._inner
-        return inner._outcome() if inner._is_ready else self._thread.run(inner.result(timeout))
+        result = inner._outcome() if inner._is_ready else self._thread.run(inner.result(timeout))
+        return result if type is None else as_type(result, type)
 
     history = _blocking(AsyncJob.history)
     why = _blocking(AsyncJob.why)

@@ -26,6 +26,7 @@ from piecework.protocol.units import Seconds, show_duration, to_ms
 if TYPE_CHECKING:
     from piecework.client.job import AsyncJob
 
+T = TypeVar("T")
 RecordT = TypeVar("RecordT", Job, Task)
 
 UNREAD: Final[Any] = object()
@@ -44,6 +45,15 @@ def deadline_in(timeout: Seconds | None) -> Deadline | None:
     if timeout is None:
         return None
     return Deadline(asyncio.get_running_loop().time() + to_ms(timeout) / 1000, to_ms(timeout))
+
+
+def as_type(result: Any, type: Any) -> Any:
+    # Only those who ask for a type pay for loading this.
+    from piecework.protocol.typed import decoder_for
+
+    if (decode := decoder_for(type)) is None and type not in (Any, object):
+        raise TypeError(f"no result can be decoded into {type!r}. Give a dataclass, a struct, a model or a JSON type.")
+    return decode(result) if decode else result
 
 
 def payload_place(record: Job | Task) -> tuple[Role, int]:

@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, Final, Self
+from typing import Any, Final, Self, overload
 
 from piecework.client.copies import Copies, all_or_none
 from piecework.client.errors import CheckFailed, JobFailed, ResultTimeout
-from piecework.client.handle import UNREAD, Handle, deadline_in
+from piecework.client.handle import UNREAD, Handle, T, as_type, deadline_in
 from piecework.client.news import Progress, log_lines, progress_in
 from piecework.client.session import Session
 from piecework.protocol.attachments import (
@@ -90,7 +90,13 @@ class AsyncJob(Handle[Job]):
         """The lines that the handler has sent. With `follow`, also those to come, until the job has an answer."""
         return log_lines(self._session.connection, self.id, follow=follow)
 
-    async def result(self, timeout: Seconds | None = None) -> Any:
+    @overload
+    async def result(self, timeout: Seconds | None = None, *, type: type[T]) -> T: ...
+
+    @overload
+    async def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any: ...
+
+    async def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any:
         """Wait for the result and its files, and check their hashes. This only reads: it approves nothing."""
         if not self._is_ready:
             deadline = deadline_in(timeout)
@@ -99,7 +105,7 @@ class AsyncJob(Handle[Job]):
             except ResultTimeout as error:
                 raise await self._explained(error, deadline) from None
             await (self._load("errors", lambda: self._is_ready) if self.state in FAILED else self._load_result())
-        return self._outcome()
+        return self._outcome() if type is None else as_type(self._outcome(), type)
 
     async def approve(self) -> None:
         """Pay the worker."""

@@ -4,12 +4,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from piecework.client.agreement import Comparison, Same, equal, find_agreement
 from piecework.client.checkers import Checkers
 from piecework.client.errors import NoAgreement, ResultTimeout, TaskFailed
-from piecework.client.handle import UNREAD, Deadline, Handle, deadline_in
+from piecework.client.handle import UNREAD, Deadline, Handle, T, as_type, deadline_in
 from piecework.client.job import FAILED, AsyncJob, send_verdicts
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
@@ -106,7 +106,13 @@ class AsyncTask(Handle[Task]):
             await self._session.tracker.refresh([_Seat(self, id) for id in self.record.jobs], ("errors",))
         return self
 
-    async def result(self, timeout: Seconds | None = None) -> Any:
+    @overload
+    async def result(self, timeout: Seconds | None = None, *, type: type[T]) -> T: ...
+
+    @overload
+    async def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any: ...
+
+    async def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any:
         """Wait for every seat. Approve the results that agree, dispute the others, and return the answer.
 
         Without agreement this raises `NoAgreement`, and approves and disputes nothing.
@@ -117,7 +123,7 @@ class AsyncTask(Handle[Task]):
                 await self._settle(deadline)
             except ResultTimeout as error:
                 raise await self._explained(error, deadline) from None
-        return self._outcome()
+        return self._outcome() if type is None else as_type(self._outcome(), type)
 
     async def close_bidding(self) -> None:
         """Start the work now, with the bids that there are."""

@@ -114,6 +114,10 @@ class File:
     def __deepcopy__(self, memo: object) -> "File":
         return self
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> dict[str, object]:
+        return {"type": "is-instance", "cls": cls}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return File, (os.fspath(self), self.name)
 

@@ -15,6 +15,7 @@ from piecework.protocol.files import File
 from piecework.protocol.limits import MAX_JSON_DEPTH
 
 BINARY: Final = (bytes, bytearray, memoryview)
+_PARTS: Final = (*BINARY, File, RawArray)
 
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -30,8 +31,8 @@ class TooDeep(ValueError):
         super().__init__(f"JSON may nest {MAX_JSON_DEPTH} deep at most. Flatten it, or send it as bytes")
 
 
-def _plain_scalar(value: Any) -> Any:
-    """The encoder takes only the exact built-in types, and numpy's numbers are not among them."""
+def _plain_other(value: Any) -> Any:
+    """The encoder takes only the exact built-in types, which numpy's numbers and pydantic's models are not."""
     if getattr(value, "shape", None) == () and getattr(getattr(value, "dtype", None), "kind", "?") in "biuf":
         return value.item()
     plain: Any = next((plain for plain in (float, int, str) if isinstance(value, plain)), None)
@@ -40,11 +41,30 @@ def _plain_scalar(value: Any) -> Any:
         return plain(*plain.__getnewargs__(value))
     if isinstance(value, File | RawArray) or is_array(value):
         raise HasParts(f"JSON has no {type(value).__name__}")
+    if _is_model(value):
+        return msgspec.to_builtins(_fields_of(value), builtin_types=_PARTS, enc_hook=_plain_field)
     way_out = ". Send piecework.File(path) for its content, or str(path)" * hasattr(value, "__fspath__")
     raise TypeError(f"JSON has no {type(value).__name__}{way_out}" + ". Send its .tolist()" * hasattr(value, "tolist"))
 
 
-encode = msgspec.json.Encoder(enc_hook=_plain_scalar).encode
+def _is_model(value: object) -> bool:
+    return hasattr(value, "__pydantic_fields_set__")
+
+
+def _fields_of(model: Any) -> Any:
+    return model.model_dump(by_alias=True, round_trip=True)
+
+
+def _plain_field(value: Any) -> Any:
+    """pydantic knows how to write the types that only its models hold, such as URLs."""
+    from pydantic_core import to_jsonable_python
+
+    if hasattr(value, "get_secret_value"):
+        raise TypeError("a secret would arrive as asterisks. If the worker may see it, send its .get_secret_value()")
+    return to_raw(value) if is_array(value) else to_jsonable_python(value, fallback=_plain_other)
+
+
+encode = msgspec.json.Encoder(enc_hook=_plain_other).encode
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
 decode = msgspec.json.Decoder().decode
 
@@ -53,8 +73,8 @@ def to_plain(value: object, *, sort_keys: bool = False) -> Any:
     """`value` in the types of JSON, with its bytes, files and arrays left in their places."""
     return msgspec.to_builtins(
         value,
-        builtin_types=(*BINARY, File, RawArray),
-        enc_hook=lambda other: to_raw(other) if is_array(other) else _plain_scalar(other),
+        builtin_types=_PARTS,
+        enc_hook=lambda other: to_raw(other) if is_array(other) else _plain_other(other),
         order="sorted" if sort_keys else None,
     )
 
@@ -62,9 +82,11 @@ def to_plain(value: object, *, sort_keys: bool = False) -> Any:
 def require_sendable(value: Any, path: str = "") -> set[type]:
     """Raise a `ValueError` that names the first thing in `value` that the encoder would quietly change.
 
-    Returns which of `bytes` and `File` it holds.
+    Returns the parts that it holds: `File` for files, and `bytes` for bytes and arrays.
     """
-    if isinstance(value, (*BINARY, File)):
+    if _is_model(value):
+        value = _fields_of(value)
+    if isinstance(value, _PARTS) or is_array(value):
         return {File if isinstance(value, File) else bytes}
     where = f" at {path}" if path else ""
     if isinstance(value, set | frozenset):

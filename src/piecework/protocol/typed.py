@@ -1,0 +1,150 @@
+"""Turning a value that has arrived into the type that an annotation names, with msgspec or with pydantic."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Final, get_args, get_origin, is_typeddict
+
+import msgspec
+import msgspec.inspect
+
+from piecework.protocol import json_values
+from piecework.protocol.arrays import is_array
+from piecework.protocol.errors import PieceworkError
+from piecework.protocol.files import File
+from piecework.protocol.parts import MAX_STORED_BYTES
+from piecework.protocol.text import visible
+
+Decoder = Callable[[Any], Any]
+
+_LONGEST_MESSAGE: Final = 1000
+_MOST_FIELDS_NAMED: Final = 5
+
+
+class WrongType(PieceworkError, ValueError):
+    """A payload or a result does not fit the type that was asked for. The message names the field."""
+
+    def __init__(self, message: str) -> None:
+        # It can quote the sender's own text.
+        super().__init__(visible(message[:_LONGEST_MESSAGE], lines=False))
+
+
+def decoder_for(annotation: Any, folder: Callable[[], Path] | None = None) -> Decoder | None:
+    """What decodes and validates a value, or None if the annotation says nothing, or no value could be made to fit.
+
+    A whole value may be sent as bytes or as a file, so each is taken for the other. Bytes become a file in `folder`.
+    """
+    if annotation is bytes:
+        return _as_bytes
+    if annotation is File and folder is not None:
+        return partial(_as_file, folder)
+    try:
+        if _has_model(annotation):
+            return _pydantic_decoder(annotation)
+        described = msgspec.inspect.type_info(annotation)
+    except (TypeError, NameError):
+        return None
+    if annotation in (Any, object) or not all(map(_can_make, _custom_types(described, set()))):
+        return None
+    if is_typeddict(annotation):
+        # It is a dict either way, so the keys that it does not declare are kept.
+        return lambda value: {**(fitted := _convert(annotation, value)), **value, **fitted}
+    return partial(_convert, annotation)
+
+
+def _convert(annotation: Any, value: Any) -> Any:
+    try:
+        # Without `builtin_types`, text where bytes belong would be read as base64.
+        return msgspec.convert(value, annotation, builtin_types=json_values.BINARY, dec_hook=_make)
+    except msgspec.ValidationError as error:
+        raise WrongType(str(error)) from None
+
+
+def _as_bytes(value: Any) -> Any:
+    if not isinstance(value, File):
+        return _convert(bytes, value)
+    if value.size > MAX_STORED_BYTES:
+        raise WrongType(f"Expected `bytes`, got a file of {value.size:,} bytes, too many for memory. Take a `File`")
+    return value.locate().read_bytes()
+
+
+def _as_file(folder: Callable[[], Path], value: Any) -> Any:
+    if not isinstance(value, bytes):
+        return _convert(File, value)
+    (path := folder() / f"payload-{os.urandom(4).hex()}").write_bytes(value)
+    return File(path)
+
+
+def _custom_types(described: Any, seen: set[int]) -> Iterator[Any]:
+    """The classes in a type that msgspec leaves to `_make`. A type may contain itself."""
+    if isinstance(described, msgspec.inspect.CustomType):
+        yield described.cls
+    elif isinstance(described, tuple | msgspec.inspect.Type | msgspec.inspect.Field) and id(described) not in seen:
+        seen.add(id(described))
+        names = getattr(described, "__struct_fields__", None)
+        for inner in described if names is None else [getattr(described, name) for name in names]:  # type: ignore[union-attr]
+            yield from _custom_types(inner, seen)
+
+
+def _can_make(kind: Any) -> bool:
+    return kind in (File, object) or _is_array_type(kind) or _has_model(kind)
+
+
+def _make(kind: Any, value: Any) -> Any:
+    """msgspec checks that what this returns is of that kind, and adds the field's place to an error."""
+    if _is_array_type(kind):
+        return _as_array(kind, value)
+    return _pydantic_decoder(kind)(value) if _has_model(kind) else value
+
+
+def _is_array_type(kind: Any) -> bool:
+    return "numpy" in sys.modules and (get_origin(kind) or kind) is sys.modules["numpy"].ndarray
+
+
+def _as_array(kind: Any, value: Any) -> Any:
+    """A list will do, since a client in another language may have no arrays. `NDArray[X]` also gives the dtype."""
+    numpy = sys.modules["numpy"]
+    if not (is_array(value) or isinstance(value, list)) or (array := numpy.asarray(value)).dtype.hasobject:
+        raise TypeError(f"Expected an array, got `{type(value).__name__}`")
+    wanted = next(iter(get_args(get_args(kind)[1])), None) if get_args(kind) else None
+    if wanted not in numpy.sctypeDict.values():
+        return array
+    if array.dtype.kind in "iu" and numpy.dtype(wanted).kind in "iu":
+        fits = numpy.array_equal(array.astype(wanted), array)
+    else:
+        fits = not array.size or numpy.can_cast(array.dtype, wanted, "same_kind")
+    if not fits:
+        raise TypeError(f"Expected an array of {wanted.__name__}, got {array.dtype} values that do not fit")
+    return array.astype(wanted, copy=False)
+
+
+def _has_model(annotation: Any) -> bool:
+    return hasattr(annotation, "__pydantic_validator__") or any(map(_has_model, get_args(annotation)))
+
+
+@cache
+def _pydantic_decoder(annotation: Any) -> Decoder:
+    import pydantic
+
+    # A model has a configuration of its own, and refuses another.
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True) if get_args(annotation) else None
+    adapter = pydantic.TypeAdapter(annotation, config=config)
+
+    def decode(value: Any) -> Any:
+        try:
+            if json_values.require_sendable(value):
+                return adapter.validate_python(value)
+            # Only from JSON does a strict model take text for a date, or a list for a tuple.
+            return adapter.validate_json(json_values.encode(value))
+        except pydantic.ValidationError as error:
+            flaws = error.errors()[:_MOST_FIELDS_NAMED]
+            raise WrongType("; ".join(f"{flaw['msg']} - at `{_place(flaw['loc'])}`" for flaw in flaws)) from None
+
+    return decode
+
+
+def _place(steps: tuple[str | int, ...]) -> str:
+    """As msgspec writes it."""
+    return "$" + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)

@@ -1,0 +1,123 @@
+"""An annotation decodes and validates a value that has arrived."""
+
+import datetime
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+import numpy
+import pydantic
+import pytest
+from numpy.typing import NDArray
+
+from piecework import File, Refused
+from piecework.protocol.attachments import pack, unpack
+from piecework.protocol.typed import WrongType, decoder_for
+
+DAY = datetime.date(2030, 1, 31)
+
+
+class User(pydantic.BaseModel, strict=True):
+    id: int = pydantic.Field(gt=0, alias="userId")
+    born: datetime.date = DAY
+    home: pydantic.HttpUrl | None = None
+
+
+class Upload(pydantic.BaseModel, arbitrary_types_allowed=True):
+    raw: bytes
+    file: File
+    vector: numpy.ndarray
+
+
+class Size(msgspec.Struct):
+    width: int
+    icon: bytes = b""
+
+
+@dataclass
+class Tree:
+    size: Size
+    owner: User | None = None
+    children: "list[Tree]" = field(default_factory=list)
+    extra: object = None
+
+
+class Row(TypedDict):
+    day: datetime.date
+
+
+@dataclass
+class Live:
+    line: socket.socket
+
+
+def decoded(annotation, value):
+    return decoder_for(annotation)(unpack(pack(value)))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Tree, Tree(Size(1, b"\xff"), User(userId=2), [Tree(Size(3))], {"any": 1})),
+        (list[User | Upload], [User(userId=1, home="https://example.com/")]),
+        (tuple[datetime.date, float], (DAY, 1.0)),
+        (Row, {"day": DAY, "undeclared": 1}),
+        (str | None, None),
+    ],
+)
+def test_a_value_arrives_as_its_type(annotation, value):
+    assert decoded(annotation, value) == value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        (Tree, {"size": {"width": "1"}}, r"Expected `int`, got `str` - at `\$.size.width`"),
+        (Tree, {"size": {"width": 1, "icon": "YWJj"}}, r"\$.size.icon"),
+        (Tree, {"size": {"width": 1}, "owner": {"userId": 0}}, r"greater than 0 - at `\$.userId` - at `\$.owner`"),
+        (list[User], [{"userId": 1}, {}], r"required - at `\$\[1\].userId`"),
+        (dict[str, File], {"video": "/etc/passwd"}, "Expected `File`, got `str`"),
+        (Upload, {"raw": "", "file": "/etc/passwd", "vector": []}, r"\$.file"),
+        (list[numpy.ndarray], [1], r"Expected an array, got `int` - at `\$\[0\]`"),
+        (numpy.ndarray, [{}], "Expected an array"),
+        (NDArray[numpy.int32], [0.5], "array of int32"),
+        (NDArray[numpy.uint8], [256], "array of uint8"),
+        (bytes, "text", "Expected `bytes`"),
+        (Row, [], "Expected `object`"),
+    ],
+)
+def test_a_value_that_does_not_fit_names_its_field(annotation, value, message):
+    with pytest.raises(WrongType, match=message):
+        decoded(annotation, value)
+
+
+@pytest.mark.parametrize(
+    "annotation", [Any, object, "Missing", socket.socket, list[Live], Callable[[], int], Path, Size | Tree, 7, [int]]
+)
+def test_an_annotation_that_nothing_fits_has_no_decoder(annotation):
+    assert decoder_for(annotation) is None
+
+
+def test_parts_travel_inside_a_model(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(b"content")
+    found = decoded(Upload, Upload(raw=b"\xff", file=File(path), vector=numpy.arange(2)))
+    assert (found.raw, found.file, found.vector.tolist()) == (b"\xff", File(path), [0, 1])
+    assert decoded(NDArray[numpy.float32], [1, 0.5]).dtype == "float32"
+
+
+def test_a_whole_value_may_be_bytes_or_a_file(tmp_path):
+    file = decoder_for(File, lambda: tmp_path)(b"content")
+    assert decoder_for(bytes)(file) == b"content"
+
+
+def test_a_model_that_would_arrive_changed_is_refused():
+    class Login(pydantic.BaseModel):
+        password: pydantic.SecretStr | None = None
+        roles: set[str] | None = None
+
+    for login, message in [(Login(password="p"), "get_secret_value"), (Login(roles={"a"}), r"set at \['roles'\]")]:
+        with pytest.raises(Refused, match=message):
+            pack(login)
