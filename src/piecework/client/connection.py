@@ -11,15 +11,17 @@ from typing import Any, Final, Self, TypeVar
 import msgspec
 
 from piecework.client.errors import HistoryRewritten, OutcomeUnknown
+from piecework.client.file_transfer import FileTransfers
 from piecework.client.heads import Heads
 from piecework.client.retry import retry
-from piecework.client.transport import SLOWEST_BYTES_PER_S, Request, Transport, Unreachable
+from piecework.client.transport import Request, Transport, Unreachable
 from piecework.local import rerun
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.home import KeySource, load_key
 from piecework.local.threads import in_thread
 from piecework.protocol.credentials import issue_token
 from piecework.protocol.errors import Closed, PieceworkError, Refused, Unavailable
+from piecework.protocol.file_requests import FileRequest
 from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.instructions import ClaimJob, Instruction
 from piecework.protocol.keys import Key
@@ -37,7 +39,8 @@ DEFAULT_PATIENCE_S: Final = 60.0
 # Long enough for a server that was started a moment ago, and short enough for a person who forgot to start one.
 _FIRST_CONTACT_S: Final = 2.0
 _LIFETIME_MS: Final = MINUTE
-_LONGEST_UPLOAD_MS: Final = 2 * MINUTE
+_LONGEST_UPLOAD_MS: Final = 3 * MINUTE
+_SLOW_BYTES_PER_S: Final = 40_000
 _TOKEN_MS: Final = 4 * MINUTE
 _RESYNC_S: Final = 120.0
 _SAVE_HEAD_S: Final = 60.0
@@ -69,10 +72,11 @@ class Connection:
         self.address = key.address
         # How long to keep trying while no writer answers.
         self.patience_s = patience_s
-        self.longest_wait_ms = transport.longest_wait_ms
+        self.longest_wait_ms, self.is_remote = transport.longest_wait_ms, transport.is_remote
         # The furthest position seen, and what to add to a record's `due_ms`.
         self.position = self.outage_ms = 0
         self.heads: Heads | None = None
+        self.files = FileTransfers(self)
         self._location = location
         # None in a forked process, until it sends something.
         self._transport: Transport | None = transport
@@ -116,6 +120,7 @@ class Connection:
         if self.is_closed:
             return
         self.is_closed = True
+        await self.files.close()
         if self.heads is not None:
             self.heads.save()
         if self._transport is not None:
@@ -130,6 +135,15 @@ class Connection:
         """The market's time, from its last reply. This machine's wall clock plays no part."""
         return self._heard_ms + int((time.monotonic() - self._heard_at) * SECOND)
 
+    def reconnect(self, silent_s: float) -> None:
+        """Give up on the open connections. Small requests that have heard nothing for `silent_s` are sent again."""
+        if self._transport is not None:
+            self._transport.reconnect(silent_s)
+
+    async def transfer(self, request: FileRequest) -> bytes:
+        """One attempt at a part of a file. `files` tries again, from where it broke off."""
+        return await self._send_with_token(request)
+
     async def read(self, query: Query[R]) -> R:
         return await self._persist(query, query.reply_type())
 
@@ -140,15 +154,18 @@ class Connection:
         if receipt := rerun.replay(instructions):
             return receipt
         # A transaction has to outlive its own upload, or it would be signed again for ever.
-        upload_ms = min(_LONGEST_UPLOAD_MS, sum(map(len, attachments)) * SECOND // SLOWEST_BYTES_PER_S)
+        upload_ms = min(_LONGEST_UPLOAD_MS, sum(map(len, attachments)) * SECOND // _SLOW_BYTES_PER_S)
+        expires_ms: int | None = await self._expiry(_LIFETIME_MS + upload_ms)
         while True:
-            expires_ms = await self._expiry(_LIFETIME_MS + upload_ms)
             envelope = sign(self.key, self.genesis.id, expires_ms, instructions)
             envelope.attachments, envelope.records = list(attachments), records
-            if receipt := await self._deliver(envelope, expires_ms):
+            started_at = time.monotonic()
+            if receipt := await self._deliver(envelope, expires_ms or 0):
                 rerun.record(instructions, receipt)
                 return receipt
             await self.read(GetMarket())
+            is_link_too_slow = upload_ms > _LIFETIME_MS // 4 and (time.monotonic() - started_at) * SECOND > _LIFETIME_MS
+            expires_ms = None if is_link_too_slow else await self._expiry(_LIFETIME_MS + upload_ms)
 
     async def send_lasting(self, envelope: Envelope) -> Receipt:
         """Send a transaction that has no expiry. However often that is done, it commits once."""
@@ -228,34 +245,44 @@ class Connection:
         if self.heads is None or (kept := self.heads.latest) is None:
             return
         self.heads.save()
-        body = await self._send(GetHead(kept.position), None, 0)
+        body = await (await self._open_transport()).exchange(GetHead(kept.position), None, 0)
         served = msgspec.msgpack.decode(body, type=SignedHead).head
         if (served.position, served.hash) != (kept.position, kept.hash):
             raise HistoryRewritten(kept, served, self.heads.path)
 
     async def _exchange(self, request: Request, reply_type: type[R]) -> R:
-        if self.is_closed:
-            raise Closed
-        anonymous = isinstance(request, GetMarket | GetHead)
-        try:
-            body = await self._send(request, None if anonymous else self._fresh_token(), self.position)
-        except Refused as refusal:
-            if refusal.code != "unauthenticated" or anonymous:
-                raise
-            # The market's clock has jumped, or this process was suspended.
-            await self._exchange(GetMarket(), MarketInfo)
-            self._token = None
-            body = await self._send(request, self._fresh_token(), self.position)
+        sent_at = time.monotonic()
+        if isinstance(request, GetMarket | GetHead):
+            body = await (await self._open_transport()).exchange(request, None, self.position)
+        else:
+            body = await self._send_with_token(request)
         reply: R = _decoder(reply_type).decode(body)
         if reply.position >= self.position:
             self.position, self.outage_ms = reply.position, reply.outage_ms
-            self._heard_ms, self._heard_at = reply.now_ms, time.monotonic()
+            # A reply can be long on its way, so it only shows the least and the most that the time can be.
+            now = time.monotonic()
+            most_ms = reply.now_ms + (int((now - sent_at) * SECOND) if self.is_remote and self._heard_at else 0)
+            self._heard_ms, self._heard_at = max(reply.now_ms, min(self.now_ms(), most_ms)), now
         return reply
 
-    async def _send(self, request: Request, token: str | None, seen: int) -> bytes:
+    async def _send_with_token(self, request: Request) -> bytes:
+        transport = await self._open_transport()
+        try:
+            return await transport.exchange(request, self._fresh_token(), self.position)
+        except Refused as refusal:
+            if refusal.code != "unauthenticated":
+                raise
+        # The market's clock has jumped, or this process was suspended.
+        await self._exchange(GetMarket(), MarketInfo)
+        self._token = None
+        return await transport.exchange(request, self._fresh_token(), self.position)
+
+    async def _open_transport(self) -> Transport:
+        if self.is_closed:
+            raise Closed
         if self._transport is None:
             self._transport = await _transport_to(self._location)
-        return await self._transport.exchange(request, token, seen)
+        return self._transport
 
     def _fresh_token(self) -> str:
         now_ms = self.now_ms()

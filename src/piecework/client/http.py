@@ -1,21 +1,22 @@
 """The transport over HTTP, which follows the market's writer from node to node."""
 
 import asyncio
-import io
 import itertools
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import Any, Final
+from typing import Final, NamedTuple
 from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from piecework.client.proxies import cause_of, route_to
-from piecework.client.transport import SLOWEST_BYTES_PER_S, Busy, Request, Unreachable
+from piecework.client.proxies import Route, cause_of, route_to
+from piecework.client.sockets import PIECE_BYTES, Exchange, Sockets
+from piecework.client.transport import Busy, Request, Unreachable
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
+from piecework.protocol.file_requests import OCTETS, GetFile, PutFile
 from piecework.protocol.http import MSGPACK, SEEN_HEADER, TRANSACTIONS_PATH
 from piecework.protocol.limits import SECOND
 from piecework.protocol.queries import Query
@@ -25,12 +26,36 @@ from piecework.protocol.transactions import Envelope
 # Less than the 10 s that the market allows its clients to come back in after an outage.
 _SILENCE_S: Final = 5.0
 _PROBE_S: Final = 1.5
-# aiohttp warns of bytes beyond this, and asks for a stream.
-_LARGE_BODY_BYTES: Final = 1 << 20
+# Buffers on the way hide the progress of this much of an upload. Each one that times out doubles the time for it.
+_HIDDEN_BYTES: Final = 512 * 1024
+_HIDDEN_BYTES_PER_S: Final = 100_000
+_MOST_STRETCH: Final = 64
 _PROXY_ADVICE: Final = "Check that variable, or add the host to no_proxy."
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_problem = msgspec.msgpack.Decoder(Problem).decode
+
+
+class _Call(NamedTuple):
+    """A request as HTTP carries it. `receive` takes the pieces of a file that comes back."""
+
+    method: str
+    target: str
+    body: bytes | AsyncIterable[bytes] = b""
+    size: int = 0
+    content_type: str = MSGPACK
+    receive: Callable[[bytes], Awaitable[None]] | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "_Call":
+        if isinstance(request, PutFile):
+            return cls(request.method, request.target, request.body(), request.length, OCTETS)
+        if isinstance(request, GetFile):
+            return cls(request.method, request.target, receive=request.receive)
+        if isinstance(request, Query) and request.method == "GET":
+            return cls("GET", f"{request.path}?{urlencode(msgspec.to_builtins(request), doseq=True)}")
+        body = _encode(request)
+        return cls("POST", TRANSACTIONS_PATH if isinstance(request, Envelope) else request.path, body, len(body))
 
 
 class HttpTransport:
@@ -43,13 +68,8 @@ class HttpTransport:
         # A frozen node holds a waiting request for all of its wait, so where there is another node, waits are short.
         self.longest_wait_ms = 15 * SECOND if len(urls) == 1 else 3 * SECOND
         self._route_to = cache(route_to)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
-            headers={"accept": MSGPACK, "content-type": MSGPACK, "accept-encoding": "identity"},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None),
-            read_bufsize=1 << 20,
-        )
+        self._sockets = Sockets()
+        self._stretch = 1.0
 
     @property
     def url(self) -> str:
@@ -57,15 +77,60 @@ class HttpTransport:
         return self._url
 
     async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
-        base = self._url
+        base, call = self._url, _Call.of(request)
+        hidden_s = self._stretch * min(call.size, _HIDDEN_BYTES) / _HIDDEN_BYTES_PER_S
+        exchange = self._sockets.begin(_SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + hidden_s)
+        watcher = asyncio.create_task(self._end_if_replaced(base, exchange.limit)) if len(self._urls) > 1 else None
         try:
-            return await self._exchange(base, request, token, seen)
-        except Busy:
-            raise
-        except Unavailable as error:
-            if self._url == base:
-                self._url = self._next_url(base, error.writer)
-            raise
+            async with exchange.limit:
+                reply = await self._send(base, exchange, call, token, seen)
+        except (aiohttp.ClientError, TimeoutError, Unavailable) as error:
+            failure = error if isinstance(error, Unavailable) else _network_failure(base, self._route_to(base), error)
+            if isinstance(failure, Unavailable) and not (isinstance(failure, Busy) or exchange.is_cut_off):
+                if self._url == base:
+                    self._url = self._next_url(base, failure.writer)
+                if isinstance(error, TimeoutError):
+                    self._went_silent(exchange, call.size)
+            raise failure from None
+        finally:
+            self._sockets.end(exchange)
+            if watcher is not None:
+                watcher.cancel()
+        if call.size > PIECE_BYTES:
+            self._stretch = max(1.0, 0.95 * self._stretch)
+        return reply
+
+    async def _send(self, base: str, exchange: Exchange, call: _Call, token: str | None, seen: int) -> bytes:
+        route, headers = self._route_to(base), {SEEN_HEADER: str(seen)}
+        if token is not None:
+            headers["authorization"] = f"Bearer {token}"
+        if is_streamed := call.size > PIECE_BYTES or not isinstance(call.body, bytes):
+            headers |= {"content-length": str(call.size), "content-type": call.content_type}
+        async with exchange.session.request(
+            call.method,
+            URL(base + call.target, encoded=True),
+            data=exchange.sending(call.body) if is_streamed else call.body or None,
+            headers=headers,
+            allow_redirects=False,
+            proxy=route.for_aiohttp,
+        ) as response:
+            if call.receive is not None and response.status == 200 and response.content_type == OCTETS:
+                await exchange.receive(response, call.receive)
+                return b""
+            reply = await exchange.read(response)
+        if response.status == 200 and response.content_type == MSGPACK:
+            return reply
+        raise _failure(base, route.via, response, reply)
+
+    def reconnect(self, silent_s: float) -> None:
+        if not self._sockets.session.closed:
+            self._sockets.replace(silent_s)
+
+    def _went_silent(self, exchange: Exchange, size: int) -> None:
+        if size > PIECE_BYTES:
+            self._stretch = min(2 * self._stretch, _MOST_STRETCH)
+        if exchange.session is self._sockets.session:
+            self.reconnect(_SILENCE_S)
 
     def _next_url(self, failed: str, writer: str | None) -> str:
         """The writer that a standby named, unless that would drop TLS; otherwise the next node in the list."""
@@ -74,67 +139,9 @@ class HttpTransport:
         following = next(self._rotation)
         return next(self._rotation) if following == failed else following
 
-    async def _exchange(self, base: str, request: Request, token: str | None, seen: int) -> bytes:
-        headers = {SEEN_HEADER: str(seen)}
-        if token is not None:
-            headers["authorization"] = f"Bearer {token}"
-        if isinstance(request, Envelope):
-            method, path, body = "POST", TRANSACTIONS_PATH, _encode(request)
-        else:
-            method, path, body = "GET", f"{request.path}?{_query_string(request)}", None
-        allowed_s = _SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + len(body or b"") / SLOWEST_BYTES_PER_S
-        route = self._route_to(base)
-        try:
-            async with (
-                self._time_limit(base, allowed_s) if len(self._urls) > 1 else asyncio.timeout(allowed_s) as limit,
-                self._session.request(
-                    method,
-                    URL(base + path, encoded=True),
-                    data=body if body is None or len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
-                    headers=headers,
-                    allow_redirects=False,
-                    proxy=route.for_aiohttp,
-                ) as response,
-            ):
-                if (size := response.content_length or 0) > SLOWEST_BYTES_PER_S:
-                    limit.reschedule(asyncio.get_running_loop().time() + _SILENCE_S + size / SLOWEST_BYTES_PER_S)
-                reply = await response.read()
-        except aiohttp.ClientSSLError as error:
-            raise PieceworkError(
-                f"cannot trust {base}{route.via}: {error}. SSL_CERT_FILE names a private authority."
-            ) from None
-        except aiohttp.InvalidURL:
-            raise PieceworkError(f"{base!r} is not a URL. Write it like http://127.0.0.1:7420") from None
-        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError) as error:
-            advice = _PROXY_ADVICE if route.proxy else "Is `piecework serve` running?"
-            is_final = isinstance(error, aiohttp.ClientHttpProxyError) and not _is_temporary(error.status)
-            failure = PieceworkError if is_final else Unreachable
-            raise failure(f"cannot reach {base}{route.via}: {cause_of(error)}. {advice}") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unavailable(f"{base} did not answer{route.via} ({cause_of(error)}).") from None
-        if response.status == 200 and response.content_type == MSGPACK:
-            return reply
-        raise _failure(base, route.via, response, reply)
-
-    @asynccontextmanager
-    async def _time_limit(self, base: str, allowed_s: float) -> AsyncIterator[asyncio.Timeout]:
-        """A large transfer is allowed minutes, which must not be spent on a frozen node while another one serves."""
-        watcher: asyncio.Task[None] | None = None
-
-        def start_watching() -> None:
-            nonlocal watcher
-            watcher = asyncio.create_task(self._end_if_replaced(base, limit))
-
-        timer = asyncio.get_running_loop().call_later(_SILENCE_S, start_watching)
-        try:
-            async with asyncio.timeout(allowed_s) as limit:
-                yield limit
-        finally:
-            for waiting in (timer, watcher):
-                if waiting is not None:
-                    waiting.cancel()
-
     async def _end_if_replaced(self, base: str, limit: asyncio.Timeout) -> None:
+        """A large upload may be silent for long, which must not be spent on a frozen node while another one serves."""
+        await asyncio.sleep(_SILENCE_S)
         while True:
             here, *elsewhere = await asyncio.gather(*map(self._is_writer, (base, *self._urls)))
             if any(elsewhere) and not here and not limit.expired():
@@ -143,22 +150,33 @@ class HttpTransport:
             await asyncio.sleep(_PROBE_S)
 
     async def _is_writer(self, url: str) -> bool:
-        with suppress(aiohttp.ClientError, TimeoutError, PieceworkError):
-            probe = self._session.get(f"{url}/readyz", allow_redirects=False, proxy=self._route_to(url).for_aiohttp)
+        # The pool that a probe uses may be closed under it.
+        with suppress(aiohttp.ClientError, TimeoutError, PieceworkError, RuntimeError):
+            proxy = self._route_to(url).for_aiohttp
+            probe = self._sockets.session.get(f"{url}/readyz", allow_redirects=False, proxy=proxy)
             async with asyncio.timeout(_PROBE_S), probe as response:
                 return response.status == 200
         return False
 
     async def close(self) -> None:
-        await self._session.close()
-
-
-def _query_string(query: Query[Any]) -> str:
-    return urlencode(msgspec.to_builtins(query), doseq=True)
+        await self._sockets.close()
 
 
 def _is_temporary(status: int) -> bool:
     return status >= 500 or status == 429
+
+
+def _network_failure(base: str, route: Route, error: Exception) -> PieceworkError:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return PieceworkError(f"cannot trust {base}{route.via}: {error}. SSL_CERT_FILE names a private authority.")
+    if isinstance(error, aiohttp.InvalidURL):
+        return PieceworkError(f"{base!r} is not a URL. Write it like http://127.0.0.1:7420")
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ClientHttpProxyError):
+        advice = _PROXY_ADVICE if route.proxy else "Is `piecework serve` running?"
+        is_final = isinstance(error, aiohttp.ClientHttpProxyError) and not _is_temporary(error.status)
+        failure = PieceworkError if is_final else Unreachable
+        return failure(f"cannot reach {base}{route.via}: {cause_of(error)}. {advice}")
+    return Unavailable(f"{base} did not answer{route.via} ({cause_of(error)}).")
 
 
 def _failure(base: str, via: str, response: aiohttp.ClientResponse, body: bytes) -> PieceworkError:

@@ -25,6 +25,9 @@ class LocalTransport:
                 raise Busy(refusal.message, retry_after_s=0.1) from None
             raise
 
+    def reconnect(self, silent_s: float) -> None:
+        """There is no connection that could have died."""
+
     async def close(self) -> None:
         # Once the main thread has ended, the engine's thread pools take no work. It then ends as after a kill.
         if threading.main_thread().is_alive():

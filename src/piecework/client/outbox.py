@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from piecework.client.connection import Connection
+from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MIB
 from piecework.protocol.replies import Receipt
@@ -14,6 +15,8 @@ from piecework.protocol.transactions import Outcome
 # What one call should keep its attachments within. A single attachment may be larger.
 BATCH_BYTES: Final = 4 * MIB
 _MOST_IN_FLIGHT: Final = 4
+# A whole transaction is refused with these for one attachment's files, which must not fail the calls beside it.
+_ONE_CALL_AT_FAULT: Final = ("not_found", "too_large")
 
 
 class Sent(NamedTuple):
@@ -102,18 +105,25 @@ class Outbox:
         self._start_sender()
         try:
             if calls:
-                instructions = [instruction for call in calls for instruction in call.instructions]
-                attachments = [attachment for call in calls for attachment in call.attachments]
-                records = any(call.records for call in calls)
-                _hand_out(await self._connection.commit(instructions, attachments, records=records), calls)
-        except Exception as error:
-            for call in calls:
-                if not call.answer.done():
-                    call.answer.set_exception(error)
+                await self._commit(calls)
         except asyncio.CancelledError:
             for call in calls:
                 call.answer.cancel()
             raise
+
+    async def _commit(self, calls: list[_Call]) -> None:
+        instructions = [instruction for call in calls for instruction in call.instructions]
+        attachments = [attachment for call in calls for attachment in call.attachments]
+        records = any(call.records for call in calls)
+        try:
+            _hand_out(await self._connection.commit(instructions, attachments, records=records), calls)
+        except Exception as error:
+            if len(calls) > 1 and isinstance(error, Refused) and error.code in _ONE_CALL_AT_FAULT:
+                await self._commit(calls[: len(calls) // 2])
+                await self._commit(calls[len(calls) // 2 :])
+            for call in calls:
+                if not call.answer.done():
+                    call.answer.set_exception(error)
 
 
 def _hand_out(receipt: Receipt, calls: list[_Call]) -> None:

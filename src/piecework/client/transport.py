@@ -1,14 +1,13 @@
 """How a request reaches the market."""
 
-from typing import Any, Final, Protocol
+from typing import Any, Protocol
 
 from piecework.protocol.errors import Unavailable
+from piecework.protocol.file_requests import FileRequest
 from piecework.protocol.queries import Query
 from piecework.protocol.transactions import Envelope
 
-Request = Envelope | Query[Any]
-
-SLOWEST_BYTES_PER_S: Final = 100_000
+Request = Envelope | Query[Any] | FileRequest
 
 
 class Unreachable(Unavailable):
@@ -31,5 +30,8 @@ class Transport(Protocol):
 
     async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
         """The reply in MessagePack. Raises `Refused`, or `Unavailable` if trying again may help."""
+
+    def reconnect(self, silent_s: float) -> None:
+        """Use new connections. Small requests that have heard nothing for `silent_s` raise `Unavailable`."""
 
     async def close(self) -> None: ...
