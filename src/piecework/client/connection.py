@@ -51,12 +51,12 @@ def _decoder(reply: type[Reply]) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(reply)
 
 
-async def _transport_to(location: str) -> Transport:
+async def _transport_to(location: str, most_reply_bytes: int | None = None) -> Transport:
     # Each is imported only when it is used, because both are slow to load.
     if location.startswith(("http://", "https://")):
         from piecework.client.http import HttpTransport
 
-        return HttpTransport([part.strip() for part in location.split(",") if part.strip()])
+        return HttpTransport([part.strip() for part in location.split(",") if part.strip()], most_reply_bytes)
     if "://" not in location and location.rpartition(":")[2].isdigit():
         raise PieceworkError(f"{location!r} would name a database file. For a server, write http://{location}")
     from piecework.client.local import LocalTransport
@@ -100,10 +100,11 @@ class Connection:
         *,
         patience_s: float = DEFAULT_PATIENCE_S,
         check_history: bool = True,
+        most_reply_bytes: int | None = None,
     ) -> Self:
         url = url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL
         location = os.fspath(url) if isinstance(url, str | os.PathLike) else ",".join(url)
-        transport = await _transport_to(location)
+        transport = await _transport_to(location, most_reply_bytes)
         try:
             # The key is loaded second, because a new market in this process makes the key `default`.
             connection = cls(location, transport, load_key(key), patience_s)

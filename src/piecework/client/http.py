@@ -61,7 +61,8 @@ class _Call(NamedTuple):
 class HttpTransport:
     is_remote = True
 
-    def __init__(self, urls: Sequence[str]) -> None:
+    def __init__(self, urls: Sequence[str], most_reply_bytes: int | None = None) -> None:
+        self._most_reply_bytes = most_reply_bytes
         self._urls = [url.rstrip("/") for url in urls]
         self._url = self._urls[0]
         self._rotation = itertools.cycle([*self._urls[1:], self._url])
@@ -117,7 +118,7 @@ class HttpTransport:
             if call.receive is not None and response.status == 200 and response.content_type == OCTETS:
                 await exchange.receive(response, call.receive)
                 return b""
-            reply = await exchange.read(response)
+            reply = await exchange.read(response, self._most_reply_bytes)
         if response.status == 200 and response.content_type == MSGPACK:
             return reply
         raise _failure(base, route.via, response, reply)

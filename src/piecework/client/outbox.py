@@ -16,7 +16,7 @@ from piecework.protocol.transactions import Outcome
 BATCH_BYTES: Final = 4 * MIB
 _MOST_IN_FLIGHT: Final = 4
 # A whole transaction is refused with these for one attachment's files, which must not fail the calls beside it.
-_ONE_CALL_AT_FAULT: Final = ("not_found", "too_large")
+ONE_ATTACHMENT_AT_FAULT: Final = ("not_found", "too_large")
 
 
 class Sent(NamedTuple):
@@ -118,7 +118,7 @@ class Outbox:
         try:
             _hand_out(await self._connection.commit(instructions, attachments, records=records), calls)
         except Exception as error:
-            if len(calls) > 1 and isinstance(error, Refused) and error.code in _ONE_CALL_AT_FAULT:
+            if len(calls) > 1 and isinstance(error, Refused) and error.code in ONE_ATTACHMENT_AT_FAULT:
                 await self._commit(calls[: len(calls) // 2])
                 await self._commit(calls[len(calls) // 2 :])
             for call in calls:

@@ -9,6 +9,7 @@ from typing import Any, Final
 import aiohttp
 
 from piecework.client.background import Background
+from piecework.protocol.errors import PieceworkError
 from piecework.protocol.http import MSGPACK
 
 PIECE_BYTES: Final = 64 * 1024
@@ -69,12 +70,15 @@ class Exchange:
             await take(piece)
             self._moved()
 
-    async def read(self, response: aiohttp.ClientResponse) -> bytes:
-        pieces = []
-        while not response.content.is_eof():
-            self._moved()
-            pieces.append(await response.content.readany())
-        return b"".join([*pieces, await response.read()])
+    async def read(self, response: aiohttp.ClientResponse, most_bytes: int | None) -> bytes:
+        pieces, size, content = [], 0, response.content
+        while not content.at_eof():
+            if not content.is_eof():
+                self._moved()
+            pieces.append(await content.readany())
+            if most_bytes is not None and (size := size + len(pieces[-1])) > most_bytes:
+                raise PieceworkError(f"{response.url.origin()} sent a reply of over {most_bytes:,} bytes.")
+        return b"".join(pieces)
 
 
 async def _once(body: bytes) -> AsyncIterator[bytes]:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from piecework.protocol.attachments import unpack
 from piecework.protocol.errors import Refused
+from piecework.protocol.fields import meets
 from piecework.protocol.instructions import PlaceBid, WithdrawBid
 from piecework.protocol.limits import MAX_PAGE, SECOND
 from piecework.protocol.paging import pages
@@ -100,7 +101,8 @@ class Bidder:
 
     def _see(self, tasks: Iterable[Task], position: int) -> None:
         for task in tasks:
-            if task.state != "accepting_bids" or task.kind not in self.kinds:
+            fits = task.kind in self.kinds and (not task.needs or meets(self._held.plan.offers, task.needs))
+            if task.state != "accepting_bids" or not fits:
                 self._end(task.id)
                 continue
             auction = self._auctions.get(task.id)
@@ -225,7 +227,8 @@ class Bidder:
 
     async def _place(self, auctions: list[_Auction], active: int) -> None:
         held = self._held
-        bids = [PlaceBid(auction.task.id, auction.price or 0, held.holders.name) for auction in auctions]
+        holder, heartbeats, offers = held.holders.name, held.promises_heartbeats, held.plan.offers
+        bids = [PlaceBid(each.task.id, each.price or 0, holder, heartbeats, offers) for each in auctions]
         try:
             receipt = await held.connection.commit([*self._stake.make_room(active), *bids])
             outcomes = list(zip(auctions, receipt.outcomes[-len(bids) :], strict=True))

@@ -45,8 +45,8 @@ class Capacity:
     def room(self, kinds: Collection[str]) -> int:
         """How many more jobs fit if all are like the slowest of `kinds`. With no kinds, only free slots count."""
         # A backlog of results means that the market is the slower side, and more jobs would only lengthen it.
-        soon = self._slots + self._prefetch.ahead(kinds) - self._taken - self._held.unsent
-        return min(soon, self._max_active - self.active)
+        soon = self._slots + self._prefetch.ahead(kinds) - self._taken - self._held.answers.unsent
+        return min(0 if self._held.is_backed_up else soon, self._max_active - self.active)
 
     def is_too_large(self, claim_limit: int, kinds: Collection[str]) -> bool:
         """Whether to take back a waiting claim. Estimates wobble, so one for jobs ahead may be twice the room."""

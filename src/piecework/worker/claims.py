@@ -4,24 +4,23 @@ A busy worker's claim goes in the transaction that carries its results. An idle 
 """
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
 
-from piecework.protocol.instructions import ClaimJob, Instruction
-from piecework.protocol.limits import MAX_AVOIDED, MAX_CLAIM, MAX_INSTRUCTIONS, MAX_KINDS
+from piecework.client.outbox import ONE_ATTACHMENT_AT_FAULT
+from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import ClaimJob, Instruction, ReleaseJob
+from piecework.protocol.limits import MAX_AVOIDED, MAX_CLAIM, MAX_KINDS
 from piecework.protocol.replies import Receipt
 from piecework.protocol.transactions import Outcome
+from piecework.worker.answers import MOST_IN_FLIGHT, Batch
 from piecework.worker.avoided import Avoided
 from piecework.worker.capacity import Capacity
 from piecework.worker.held_jobs import HeldJobs
+from piecework.worker.link import SMALL_BYTES
 from piecework.worker.logs import log
 from piecework.worker.stake import Stake
-
-_MOST_IN_FLIGHT: Final = 3
-# Leaves room for two claims and a new `max_active`.
-_MOST_ANSWERS: Final = MAX_INSTRUCTIONS - 3
 
 
 @dataclass
@@ -39,6 +38,17 @@ class _Group:
     stop_waiting: asyncio.Event | None = None
 
 
+def _warn_of_refusals(batch: Batch, receipt: Receipt) -> None:
+    """A refused release loses nothing: the market has taken the job back by itself."""
+    refused = [
+        outcome.message
+        for job, answer, outcome in zip(batch.jobs, batch.instructions, receipt.outcomes, strict=False)
+        if outcome.code is not None and job.id not in batch.dropped and not isinstance(answer, ReleaseJob)
+    ]
+    if refused:
+        log.warning("The market refused %d results or give-backs. The first: %s", len(refused), refused[0])
+
+
 class Claims:
     """Sends the answers of `HeldJobs`, and claims as many jobs as `Capacity` has room for."""
 
@@ -52,19 +62,27 @@ class Claims:
             for reward, kinds in by_reward.items()
             for start in range(0, len(kinds), MAX_KINDS)
         )
+        # The quick transactions under way, with or without answers.
         self._in_flight = 0
 
     @property
     def is_quiet(self) -> bool:
-        return not (self._in_flight or self._held.unsent or any(group.waiting_for for group in self._groups))
+        return not (
+            self._in_flight
+            or self._held.undelivered
+            or any(group.waiting_for or group.in_flight for group in self._groups)
+        )
 
     def act(self, *, may_claim: bool) -> None:
         """Send what can be sent."""
-        measured = self._held.prefetch.measured_kinds()
-        while self._held.unsent and self._in_flight < _MOST_IN_FLIGHT:
-            answers, attachments = self._held.next_answers(_MOST_ANSWERS)
+        held = self._held
+        measured, running_ms = held.prefetch.measured_kinds(), held.running_ms()
+        while batch := held.answers.next_batch(running_ms, may_be_quick=self._in_flight < MOST_IN_FLIGHT):
+            if batch.speed != "urgent":
+                held.prefetch.result_bytes = batch.size // len(batch.jobs)
             group = next((each for each in self._groups if not (each.is_empty or each.waiting_for)), None)
-            self._send(group, self._claims(group, measured) if group and may_claim else [], answers, attachments)
+            may_add = may_claim and batch.speed != "slow"
+            self._send(group, self._claims(group, measured) if group and may_add else [], batch)
         for group in list(self._groups):
             # Only work whose speed is known is claimed ahead.
             kinds = measured if all(kind in measured for kind in self._kinds(group)) else []
@@ -90,6 +108,8 @@ class Claims:
             holder=held.holders.name,
             avoid=creators[:MAX_AVOIDED],
             avoid_kinds=tuple(pairs[-MAX_AVOIDED:]),
+            heartbeats=held.promises_heartbeats,
+            offers=held.plan.offers,
         )
 
     def _kinds(self, group: _Group) -> tuple[str, ...]:
@@ -112,12 +132,7 @@ class Claims:
         return [self._claim(group, others, 1), self._claim(group, known, min(room, MAX_CLAIM) - 1)]
 
     def _claim_alone(self, group: _Group, room: int) -> None:
-        if (
-            room <= 0
-            or self._stake.must_wait
-            or self._in_flight >= _MOST_IN_FLIGHT
-            or not (kinds := self._kinds(group))
-        ):
+        if room <= 0 or self._stake.must_wait or self._in_flight >= MOST_IN_FLIGHT or not (kinds := self._kinds(group)):
             return
         claim = self._claim(group, kinds, room)
         if not group.is_empty:
@@ -133,36 +148,31 @@ class Claims:
                 group.waits_avoiding = self._held.avoided
                 self._held.background.start(self._wait_for_jobs(group, claim, group.stop_waiting))
 
-    def _send(
-        self,
-        group: _Group | None,
-        claims: list[ClaimJob],
-        answers: Sequence[Instruction] = (),
-        attachments: Sequence[bytes] = (),
-    ) -> None:
+    def _send(self, group: _Group | None, claims: list[ClaimJob], batch: Batch | None = None) -> None:
         held, group = self._held, group if claims else None
         # The answers come first in the transaction, so their jobs no longer count when the claims are made.
-        active, asked = self._capacity.active, sum(claim.limit for claim in claims)
+        answers = batch.instructions if batch else []
+        active, asked = self._capacity.active - len(answers), sum(claim.limit for claim in claims)
         instructions = [*answers, *(self._stake.make_room(active + asked) if claims else ()), *claims]
 
         def count(sign: int) -> None:
-            self._in_flight += sign
-            held.add_answers_in_flight(sign * len(answers))
+            self._in_flight += sign * (batch is None or batch.speed == "quick")
             self._capacity.add_claims(sign * asked)
             if group is not None:
                 group.in_flight += sign
 
         async def exchange() -> None:
             try:
-                receipt = await held.connection.commit(instructions, attachments)
+                receipt = await self._commit(instructions, batch)
             finally:
                 count(-1)
+                if batch is not None:
+                    held.answers.ended(batch)
                 held.changed()
-            if answers:
+            if receipt is not None and batch is not None:
                 self._stake.freed()
-            if refused := [outcome.message for outcome in receipt.outcomes[: len(answers)] if outcome.code is not None]:
-                log.warning("The market refused %d results or give-backs. The first: %s", len(refused), refused[0])
-            if group is not None:
+                _warn_of_refusals(batch, receipt)
+            if receipt is not None and group is not None:
                 await self._take(group, claims[-1], receipt.outcomes[-1], receipt, active)
 
         count(+1)
@@ -171,6 +181,35 @@ class Claims:
             self._groups.remove(group)
             self._groups.append(group)
         held.background.start(exchange())
+
+    async def _commit(self, instructions: list[Instruction], batch: Batch | None) -> Receipt | None:
+        """Send one transaction, and measure the link by it. None means that an attachment had all of it refused."""
+        held, attachments, size = self._held, batch.attachments if batch else [], batch.size if batch else 0
+        sent_at, outage_ms = time.monotonic(), held.connection.outage_ms
+        try:
+            if batch is not None and batch.speed == "urgent":
+                reasons = list(dict.fromkeys(filter(None, attachments)))
+                receipt = await held.link.hurry(held.connection.commit(instructions, reasons))
+            else:
+                if batch is not None:
+                    batch.task = asyncio.current_task()
+                receipt = await held.connection.commit(instructions, attachments)
+        except Refused as refusal:
+            if batch is None or refusal.code not in ONE_ATTACHMENT_AT_FAULT:
+                raise
+            if len(batch.jobs) > 1:
+                held.answers.split(batch)
+            elif not batch.dropped:
+                held.refused(batch.jobs[0], f"the market refused the result: {refusal}")
+            return None
+        if held.connection.outage_ms == outage_ms:
+            seconds = time.monotonic() - sent_at
+            is_download = held.note_download(receipt, seconds)
+            if size > SMALL_BYTES:
+                held.link.up.took(size, seconds)
+            elif not is_download:
+                held.link.answered_in(seconds)
+        return receipt
 
     async def _wait_for_jobs(self, group: _Group, claim: ClaimJob, stop: asyncio.Event) -> None:
         try:

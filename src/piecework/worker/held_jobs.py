@@ -1,35 +1,51 @@
 """The jobs that a worker holds, from their claim until the market has their result or reason."""
 
 import asyncio
-from bisect import bisect_left
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from hashlib import sha256
-from itertools import accumulate
-from typing import Final
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeVar
 
 from piecework.client.background import Background
-from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
-from piecework.protocol.attachments import digest, pack_reason
-from piecework.protocol.instructions import FailJob, Instruction, SubmitResult
-from piecework.protocol.limits import MAX_PAGE, MIB
+from piecework.protocol.attachments import digest, files_of, pack_reason
+from piecework.protocol.instructions import FailJob, ReleaseJob
+from piecework.protocol.limits import MAX_PAGE, MIB, SECOND
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
+from piecework.worker.answers import Answers
 from piecework.worker.avoided import Avoided
+from piecework.worker.context import give_up_ms
 from piecework.worker.disputers import Disputers
 from piecework.worker.failures import Failure
 from piecework.worker.holders import Holders
+from piecework.worker.link import SMALL_BYTES, Link
 from piecework.worker.logs import log, printable
 from piecework.worker.pauses import Pauses
 from piecework.worker.plan import Plan
 from piecework.worker.prefetch import Prefetch
+from piecework.worker.unsent_news import UnsentNews
 
+T = TypeVar("T")
 # A job and its payload's attachment.
 Work = tuple[Job, bytes | None]
 
 _MOST_UNSENT_BYTES: Final = 32 * MIB
+# How long results may wait for the link before no more jobs are started, unless a job takes longer than this.
+_BACKLOG_S: Final = 2.0
+_MOST_UPLOADS: Final = 32
+_LONGEST_NEWS_WAIT_S: Final = 3.0
+_SLOW_REPLY_MS: Final = 500
+
+
+class _Delayed(NamedTuple):
+    """A job whose handler has ended, and whose answer waits for its files or its last log lines."""
+
+    job: Job
+    task: asyncio.Task[None]
+    file_bytes: int
 
 
 class HeldJobs:
@@ -49,16 +65,20 @@ class HeldJobs:
     ) -> None:
         self.plan, self.session, self.holders, self.background = plan, session, holders, background
         self.connection = session.connection
-        self.prefetch = Prefetch(plan.handlers, plan.concurrency)
+        # A market in this process stalls and dies with the worker, and has no watchdog to speak for a blocked loop.
+        self.promises_heartbeats = self.connection.is_remote
+        self.link = Link(self.connection)
+        self.prefetch = Prefetch(plan.handlers, plan.concurrency, self.link)
+        self.answers, self.news = Answers(self.link), UnsentNews(self.changed)
+        self._delayed: dict[int, _Delayed] = {}
+        # While the link is behind with the results, no job is started or claimed.
+        self._most_unsent_bytes: float = _MOST_UNSENT_BYTES
         self._pauses, self._disputers = Pauses(), disputers
         self.avoided = Avoided(plan.avoid)
         self.ready: deque[Work] = deque()
         # Jobs whose payloads did not fit the reply that brought them.
         self._unfetched: dict[int, Job] = {}
-        self._count = 0
-        self._answers: list[Instruction] = []
-        self._attachments: list[bytes] = []
-        self._unsent_bytes = self._answers_in_flight = self._fetched = 0
+        self._count = self._fetched = 0
         self._idle_slots: list[asyncio.Future[None]] = []
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
@@ -70,17 +90,26 @@ class HeldJobs:
         return self._count
 
     @property
-    def unsent(self) -> int:
-        return len(self._answers)
-
-    @property
     def undelivered(self) -> int:
-        return len(self._answers) + self._answers_in_flight
+        return self.answers.unsent + self.answers.in_flight + len(self._delayed)
 
     @property
     def has_work(self) -> bool:
-        """Whether a slot may start a job. Results pile up while the market is away, and memory is not endless."""
-        return bool(self.ready) and self._unsent_bytes < _MOST_UNSENT_BYTES
+        """Whether a slot may start a job."""
+        return bool(self.ready) and self.answers.unsent_bytes < self._most_unsent_bytes
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether more results would only wait for the link, or for a market that is away, and miss their deadlines."""
+        return self.answers.unsent_bytes >= self._most_unsent_bytes
+
+    def delayed(self) -> list[Job]:
+        return [each.job for each in self._delayed.values()]
+
+    def backlog_s(self) -> float:
+        """How long the link needs for the results that it has yet to carry."""
+        size = self.answers.unsent_bytes + self.answers.bytes_in_flight + self.link.file_bytes_left
+        return size / self.link.up.bytes_per_s
 
     def running_ms(self) -> int:
         """The time on the clock of `due_ms`."""
@@ -95,9 +124,16 @@ class HeldJobs:
     def _react(self) -> None:
         self._change_is_noted = False
         self.avoided = Avoided(self.plan.avoid + self._disputers.creators, tuple(self._pauses.current()))
+        self._limit_backlog()
         self._fetch_if_short()
         self._on_change()
         self._wake_slots()
+
+    def _limit_backlog(self) -> None:
+        room = self.link.up.carries(max(_BACKLOG_S, self.prefetch.shortest_job_s())) - self.link.file_bytes_left
+        uploads = sum(each.file_bytes > 0 for each in self._delayed.values())
+        is_full = uploads >= self.plan.concurrency + _MOST_UPLOADS or len(self._delayed) >= MAX_PAGE
+        self._most_unsent_bytes = 0 if is_full else min(room, _MOST_UNSENT_BYTES)
 
     def more_work(self) -> asyncio.Future[None]:
         self._idle_slots.append(woken := self._loop.create_future())
@@ -118,6 +154,8 @@ class HeldJobs:
     def take(self, jobs: Sequence[Job], page: Records) -> None:
         self._count += len(jobs)
         self._line_up(jobs, page)
+        if jobs:
+            self.prefetch.timeout_s = jobs[-1].timeout_ms / SECOND
         self._offer()
         self.changed()
 
@@ -125,7 +163,7 @@ class HeldJobs:
         """Like `take`, for jobs that a dead process with other handlers may have asked for."""
         strange = [job for job in jobs if job.kind not in self.plan.handlers]
         self._count += len(strange)
-        self.give_back(strange, "the worker was restarted without a handler for this kind.")
+        self.release(strange, "the worker was restarted without a handler for their kind")
         self.take([job for job in jobs if job.kind in self.plan.handlers], page)
 
     def put_back(self, works: Sequence[Work]) -> None:
@@ -135,19 +173,38 @@ class HeldJobs:
 
     def _offer(self) -> None:
         if self._is_closed:
-            self.give_back_waiting(self.waiting(), "the worker is shutting down")
+            self.release(self.waiting(), "the worker is shutting down")
         self._wake_slots()
 
-    def _line_up(self, jobs: Iterable[Job], page: Records) -> None:
+    def _line_up(self, jobs: Sequence[Job], page: Records) -> None:
         payloads, task_payloads, append = page.payloads, page.task_payloads, self.ready.append
         for job in jobs:
             payload = task_payloads.get(job.task) if job.task else payloads.get(job.id)
             if payload is None and job.payload_hash is not None:
+                # The market may have taken it back, and given it to this worker again.
+                self._count -= job.id in self._unfetched
                 self._unfetched[job.id] = job
             else:
                 append((job, payload))
         if found := payloads or task_payloads:
             self.prefetch.payload_bytes = sum(map(len, found.values())) // len(found)
+        if self.connection.now_ms() - page.now_ms > _SLOW_REPLY_MS:
+            running_ms = self.running_ms()
+            self.release([job for job in jobs if give_up_ms(job) <= running_ms], "they arrived too late")
+
+    def note_download(self, page: Records, seconds: float) -> bool:
+        """Returns whether the reply was large enough to measure the link by."""
+        size = sum(map(len, page.payloads.values())) + sum(map(len, page.task_payloads.values()))
+        if size > SMALL_BYTES:
+            self.link.down.took(size, seconds)
+        return size > SMALL_BYTES
+
+    def doubt_waiting(self) -> None:
+        """Somebody else may have released the jobs that wait, so read them again before any starts."""
+        self._count -= len(self.ready) + len(self._unfetched)
+        self._unfetched = {job.id: job for job in self.waiting()}
+        self._count += len(self._unfetched)
+        self.ready.clear()
 
     def _fetch_if_short(self) -> None:
         """Missing payloads are read only as the slots near them, so that memory holds few at a time."""
@@ -156,12 +213,14 @@ class HeldJobs:
             self.background.start(self._fetch(tuple(self._unfetched)[:MAX_PAGE]))
 
     async def _fetch(self, ids: tuple[int, ...]) -> None:
+        sent_at = time.monotonic()
         page = await self.connection.read(ListJobs(ids=ids, include=("payloads", "task_payloads")))
+        self.note_download(page, time.monotonic() - sent_at)
         asked = {id for id in ids if self._unfetched.pop(id, None)}
         jobs = [job for job in self.ours(page.jobs) if job.id in asked]
         self._count -= len(asked) - len(jobs)
         self._fetched = len(page.payloads) + len(page.task_payloads)
-        if self._fetched:
+        if self._fetched or any(job.payload_hash is None for job in jobs):
             self._line_up(jobs, page)
         else:
             self.give_back(jobs, "the market did not serve the payload.")
@@ -172,9 +231,13 @@ class HeldJobs:
     # Going out
 
     def deliver(self, job: Job, result: bytes) -> None:
-        self._answers.append(SubmitResult(job.id, sha256(result).digest(), job.retry_count + 1))
-        self._attachments.append(result)
-        self._unsent_bytes += len(result)
+        if self.news.by_job and self.news.end(job.id):
+            self._after_news(job, partial(self.deliver, job, result))
+            return
+        answers = self.answers
+        answers.jobs.append(job)
+        answers.results.append(result)
+        answers.unsent_bytes += len(result)
         self._count -= 1
         self._disputers.delivered[job.creator] += job.reward
         if self._pauses.has_failures:
@@ -182,20 +245,109 @@ class HeldJobs:
         if not self._change_is_noted:
             self.changed()
 
+    def deliver_after(self, job: Job, result: bytes, upload: Coroutine[Any, Any, Failure | None]) -> None:
+        """Deliver once the result's files are stored. `upload` is cancelled if the job is lost, or its time is up."""
+
+        def answer(failure: Failure | None) -> None:
+            self.deliver(job, result) if failure is None else self.fail(job, failure)
+
+        if not self.link.file_bytes_left:
+            self.link.up.counted_until = time.monotonic()
+        size = max(1, sum(ref.size for ref in files_of(result)))
+        self.link.file_bytes_left += size
+        self._delay(job, upload, answer, size)
+
+    def _after_news(self, job: Job, answer: Callable[[], None]) -> None:
+        """The market takes no lines for a job that has ended, so the answer waits for them, but not for long."""
+        most_s = min(_LONGEST_NEWS_WAIT_S, (give_up_ms(job) - self.running_ms()) / SECOND)
+        self._delay(job, self.news.wait_until_sent(job.id, most_s), lambda _: answer(), 0)
+
+    def _delay(self, job: Job, first: Coroutine[Any, Any, T], answer: Callable[[T], None], file_bytes: int) -> None:
+        async def run() -> None:
+            outcome = await first
+            if self._end_delay(job):
+                answer(outcome)
+
+        self._delayed[job.id] = _Delayed(job, self.background.start(run()), file_bytes)
+        self._count -= 1
+        self._limit_backlog()
+        self.changed()
+
+    def _end_delay(self, job: Job) -> _Delayed | None:
+        """The job counts as running again, until it is answered."""
+        if (delayed := self._delayed.get(job.id)) is None or delayed.job is not job:
+            return None
+        del self._delayed[job.id]
+        self._count += 1
+        if delayed.file_bytes:
+            left = sum(each.file_bytes for each in self._delayed.values())
+            self.link.file_bytes_left = min(self.link.file_bytes_left, left)
+        return delayed
+
+    def _break_off(self, job: Job) -> _Delayed | None:
+        if delayed := self._end_delay(job):
+            # Only a task that has started can clean up when it is cancelled.
+            self._loop.call_soon(delayed.task.cancel)
+        return delayed
+
     def give_back(self, jobs: Iterable[Job], reason: str) -> None:
+        """For jobs that have started. It uses one of their retries."""
         attachment = pack_reason(reason)
         reason_hash = digest(attachment)
         for job in jobs:
-            self._answers.append(FailJob(job.id, job.attempt, reason_hash))
-            self._attachments.append(attachment)
-            self._unsent_bytes += len(attachment)
+            self.news.forget(job.id)
+            self.answers.add_urgent(job, FailJob(job.id, job.attempt, reason_hash), attachment)
             self._count -= 1
         self.changed()
+
+    def give_back_unsent(self, ids: set[int]) -> None:
+        """The deadlines of these finished jobs are near. What the link cannot carry in time is given back."""
+        uploads = [job for job in self.delayed() if job.id in ids and self._delayed[job.id].file_bytes]
+        late = [(job, delayed.file_bytes) for job in uploads if (delayed := self._break_off(job))]
+        dropped = self.answers.hurry(ids)
+        self._count += len(dropped)
+        for job, size in late + dropped:
+            rate = self.link.up.bytes_per_s
+            reason = f"the worker's link could not send the result of {size / 1000:,.0f} kB before the deadline."
+            # A result that only waited behind others says nothing about this creator's jobs.
+            if size * SECOND / rate < job.timeout_ms / 4:
+                log.warning("Gave back job %d: %s", job.id, reason)
+                self.give_back([job], reason)
+            else:
+                self.news.forget(job.id)
+                self.fail(job, Failure(f"{reason} Post it with a longer timeout."))
+        self.changed()
+
+    def refused(self, job: Job, reason: str) -> None:
+        """The market will not take this job's result."""
+        self._count += 1
+        self.fail(job, Failure(reason))
+
+    def forget(self, job: Job) -> None:
+        """A job that was running is no longer this worker's to answer."""
+        self.news.forget(job.id)
+        self._count -= 1
+        self.changed()
+
+    def drop(self, lost: list[Job]) -> list[Job]:
+        """Send no more of these finished jobs' results. Returns those that had not left yet."""
+        delayed = [job for job in lost if self._break_off(job)]
+        for job in delayed:
+            self.forget(job)
+        # The same id may have been claimed again since, and has another record then.
+        records = set(map(id, lost))
+        if ids := {job.id for job in self.answers.results_owed() if id(job) in records}:
+            self.answers.drop(ids)
+            self.changed()
+        return delayed
 
     def fail(self, job: Job, failure: Failure) -> None:
         """A pause stops only new claims. Held jobs still run: failing costs them no more than being given back."""
         log.warning("Gave back job %d: %s", job.id, printable(f"{failure.reason}\n{failure.details}"))
-        self.give_back([job], failure.reason)
+        if self.news.end(job.id):
+            self._after_news(job, partial(self.give_back, [job], failure.reason))
+        else:
+            self.give_back([job], failure.reason)
         for (creator, kind), seconds in self._pauses.failed(job).items():
             whose = "several creators" if creator is None else creator
             whom = "everybody" if creator is None else "that creator"
@@ -204,8 +356,8 @@ class HeldJobs:
     def waiting(self) -> list[Job]:
         return [*(job for job, _ in self.ready), *self._unfetched.values()]
 
-    def give_back_waiting(self, jobs: list[Job], why: str) -> None:
-        """Give back jobs that have not started, which is no failure."""
+    def release(self, jobs: list[Job], why: str) -> None:
+        """Give back jobs that have not started, which uses no retry."""
         if ids := {job.id for job in jobs}:
             log.info("Gave back %d jobs that had not started: %s.", len(jobs), why)
             kept = [work for work in self.ready if work[0].id not in ids]
@@ -213,23 +365,17 @@ class HeldJobs:
             self.ready.extend(kept)
             for id in ids:
                 self._unfetched.pop(id, None)
-            self.give_back(jobs, f"it was not started: {why}.")
+            for job in jobs:
+                self.answers.add_urgent(job, ReleaseJob(job.id, job.attempt, job.holder))
+            self._count -= len(jobs)
+            self.changed()
 
     def close(self) -> None:
         """Give back what is waiting, and from now on whatever arrives."""
         self._is_closed = True
         self._offer()
-
-    def next_answers(self, most: int) -> tuple[list[Instruction], list[bytes]]:
-        """As many answers as fit one transaction, with their attachments."""
-        sizes = list(accumulate(map(len, self._attachments[:most])))
-        count = min(bisect_left(sizes, BATCH_BYTES) + 1, len(sizes))
-        batch = self._answers[:count], self._attachments[:count]
-        del self._answers[:count], self._attachments[:count]
-        self._unsent_bytes -= sizes[count - 1]
-        self.prefetch.result_bytes = sizes[count - 1] // count
-        return batch
-
-    def add_answers_in_flight(self, count: int) -> None:
-        """Count answers as they are sent, and with a negative number, once the market has replied."""
-        self._answers_in_flight += count
+        uploads = [job for job in self.delayed() if self._delayed[job.id].file_bytes and self._break_off(job)]
+        owed = {job.id for job in self.answers.results_owed()} if self.backlog_s() > _BACKLOG_S else set()
+        unsent = [job for job, _ in self.answers.hurry(owed)]
+        self._count += len(unsent)
+        self.give_back(uploads + unsent, "the worker was shut down before its link had sent the result.")

@@ -6,7 +6,8 @@ from contextvars import Context
 from functools import partial
 from typing import Final
 
-from piecework.protocol.limits import MAX_PAGE, SECOND
+from piecework.protocol.costs import releases_left
+from piecework.protocol.limits import FREE_RELEASE_MS, MAX_PAGE, SECOND
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.units import show_duration
@@ -20,7 +21,7 @@ from piecework.worker.slot import Slot
 from piecework.worker.watchdog.watchdog import Watchdog
 
 # How long jobs that were claimed ahead may wait for work that has turned slow.
-_SURPLUS_S: Final = 2.0
+_SURPLUS_S: Final = 1.0
 _TOO_SLOW: Final = "the jobs before it took longer than expected"
 
 
@@ -65,9 +66,26 @@ class Pool:
         self._replace_retired()
         self._retired = [slot for slot in self._retired if slot.process and slot.process.ending is None]
         self._shed_surplus()
+        self._held.link.look(is_a_slot_waiting=any(not slot.running for slot in self._slots))
         if not self._is_checking and (jobs := self._late() + self._asked_about()):
             self._is_checking = True
             self._held.background.start(self._check_deadlines(jobs[:MAX_PAGE]))
+
+    def running(self) -> list[Job]:
+        return [job for slot in self._slots if (job := slot.running)]
+
+    def drop(self, lost: list[Job]) -> list[Job]:
+        """Stop those of these jobs that are running, with no answer, and return them."""
+        records, stopped = set(map(id, lost)), []
+        for slot in self._slots:
+            if id(slot.running) in records and (job := slot.retire()):
+                if id(job) in records:
+                    self._held.forget(job)
+                    stopped.append(job)
+                else:
+                    self._held.give_back([job], "its process was stopped for the job before it.")
+        self._replace_retired()
+        return stopped
 
     def _replace_retired(self) -> None:
         for at, slot in enumerate(self._slots):
@@ -80,12 +98,17 @@ class Pool:
         held, now, surplus = self._held, time.monotonic(), self._capacity.surplus()
         if (surplus <= 0 and not held.avoided.paused) or not self.is_up:
             self._within_capacity_at = now
-        elif now - self._within_capacity_at > _SURPLUS_S and self._failing_is_free:
-            spare = [job for job in held.waiting() if job.retry_count < job.max_retries]
+        elif now - self._within_capacity_at > _SURPLUS_S:
+            spare = [job for job in held.waiting() if self._is_free_to_release(job)]
             unwanted = [job for job in spare if held.avoided.covers(job)]
-            held.give_back_waiting(unwanted, "the worker has paused such jobs")
-            held.give_back_waiting(spare[-surplus:] if surplus > 0 and not unwanted else [], _TOO_SLOW)
+            held.release(unwanted, "the worker has paused such jobs")
+            held.release(spare[-surplus:] if surplus > 0 and not unwanted else [], _TOO_SLOW)
             self._within_capacity_at = now
+
+    def _is_free_to_release(self, job: Job) -> bool:
+        """A task's job cannot go to another worker."""
+        is_in_time = self._failing_is_free or self._held.running_ms() < job.claimed_ms + FREE_RELEASE_MS / 2
+        return is_in_time and not job.task and releases_left(job, self._held.session.address) > 0
 
     def _asked_about(self) -> list[Job]:
         """Running jobs whose handlers have looked at their deadlines."""
@@ -95,12 +118,15 @@ class Pool:
         return [job for slot in slots if (job := slot.running)]
 
     def _late(self) -> list[Job]:
-        """Running jobs whose time is up, and waiting ones that could not finish if they started now.
+        """Running jobs whose time is up, waiting ones that could not finish if they started now, and unsent results.
 
         Jobs that were claimed together share a deadline. Those stuck behind one that hangs get half of the margin,
         so that they can still run once it has been stopped.
         """
-        meters, now, running_ms = self._held.prefetch.meters, time.monotonic(), self._held.running_ms()
+        held, now = self._held, time.monotonic()
+        meters, link = held.prefetch.meters, held.link
+        # Asking the market and giving back take a round trip each, which a short margin does not cover on a slow link.
+        running_ms = held.running_ms() + min(3 * link.delay_s * SECOND, LONGEST_MARGIN_MS)
 
         def is_late(job: Job, ran_ms: float, needs_ms: float) -> bool:
             half_ms = margin_ms(job) / 2
@@ -109,19 +135,25 @@ class Pool:
         late = [
             job for slot in self._slots if (job := slot.running) and is_late(job, (now - slot.started_at) * SECOND, 0)
         ]
-        horizon_ms = running_ms + LONGEST_MARGIN_MS + max(meter.job_s for meter in meters.values()) * SECOND
-        return late + [
+        sending_s = held.backlog_s() + held.prefetch.result_bytes / link.up.bytes_per_s
+        horizon_ms = (
+            running_ms + LONGEST_MARGIN_MS + (max(meter.job_s for meter in meters.values()) + sending_s) * SECOND
+        )
+        late += [
             job
-            for job in self._held.waiting()
-            if job.due_ms <= horizon_ms and is_late(job, 0, min(meters[job.kind].job_s * SECOND, job.timeout_ms / 4))
+            for job in held.waiting()
+            if job.due_ms <= horizon_ms
+            and is_late(job, 0, min((meters[job.kind].job_s + sending_s) * SECOND, job.timeout_ms / 4))
         ]
+        owed = (*held.answers.results_owed(), *held.delayed())
+        return late + [job for job in owed if job.due_ms <= horizon_ms and is_late(job, 0, margin_ms(job) / 4)]
 
     async def _check_deadlines(self, jobs: list[Job]) -> None:
         """An outage or the creator may have moved a deadline, so the market is asked before a job is stopped."""
         held = self._held
         while jobs:
             checked = {job.id for job in jobs}
-            page = await held.connection.read(ListJobs(ids=tuple(checked)))
+            page = await held.link.hurry(held.connection.read(ListJobs(ids=tuple(checked))))
             current = {(job.id, job.attempt): job for job in held.ours(page.jobs)}
             for job in jobs:
                 job.due_ms = current.get((job.id, job.attempt), job).due_ms
@@ -134,7 +166,7 @@ class Pool:
         self._is_checking = False
 
     def _stop(self, ids: set[int]) -> None:
-        held = self._held
+        held, stopped = self._held, {job.id for job in self.running()}
         for slot in self._slots:
             if not (slot.running and slot.running.id in ids) or (job := slot.retire()) is None:
                 continue
@@ -145,7 +177,8 @@ class Pool:
                 held.give_back([job], reason)
             else:
                 held.fail(job, Failure(reason))
-        held.give_back_waiting([job for job in held.waiting() if job.id in ids], _TOO_SLOW)
+        held.release([job for job in held.waiting() if job.id in ids], _TOO_SLOW)
+        held.give_back_unsent(ids - stopped)
         self._replace_retired()
 
     def dismiss(self) -> None:

@@ -1,13 +1,20 @@
-"""How many jobs to claim ahead of the free slots: at most 100 ms of measured work."""
+"""How many jobs to claim ahead of the free slots: 100 ms of measured work, and enough to cover the round trip."""
 
+import math
 import time
 from collections.abc import Iterable
 from typing import Final
 
 from piecework.protocol.limits import MIB
+from piecework.worker.link import Link
 
 _AHEAD_S: Final = 0.1
 _MOST_AHEAD: Final = 3000
+# A round trip is worth covering if it is longer than this, and than this share of a job.
+_NEAR_S: Final = 0.02
+_WORTH_COVERING: Final = 0.03
+# The jobs ahead hold no more than the link carries in this time, or in that of a job.
+_TRANSFER_S: Final = 1.0
 _AHEAD_BYTES: Final = 32 * MIB
 # One quick job proves little, so each success allows only this many jobs ahead.
 _RAMP: Final = 4
@@ -48,9 +55,11 @@ class Meter:
 class Prefetch:
     """Measures each kind of job. `Capacity` turns that into room."""
 
-    def __init__(self, kinds: Iterable[str], concurrency: int) -> None:
+    def __init__(self, kinds: Iterable[str], concurrency: int, link: Link) -> None:
         self.meters = {kind: Meter() for kind in kinds}
-        self.concurrency = concurrency
+        self.concurrency, self._link = concurrency, link
+        # Of the latest job.
+        self.timeout_s = math.inf
         # The average size in the latest batch of each.
         self.payload_bytes = self.result_bytes = 0
 
@@ -60,25 +69,43 @@ class Prefetch:
         for kind in kinds:
             meter = self.meters[kind]
             meter.settle(now)
-            if now - meter.seen_at > _VALID_S:
+            if not self._is_fresh(meter, now):
                 meter.forget()
                 meter.seen_at = now
 
     def measured_kinds(self) -> list[str]:
-        """The kinds that have run or arrived within the last second."""
+        """The kinds that have just run or arrived."""
         now = time.monotonic()
         for meter in self.meters.values():
             meter.settle(now)
-        return [kind for kind, meter in self.meters.items() if now - meter.seen_at <= _VALID_S]
+        return [kind for kind, meter in self.meters.items() if self._is_fresh(meter, now)]
+
+    def _is_fresh(self, meter: Meter, now: float) -> bool:
+        far_s = self._far_s(meter.job_s)
+        return now - meter.seen_at <= _VALID_S + (far_s + meter.job_s if far_s else 0)
+
+    def _far_s(self, job_s: float) -> float:
+        """How long a claim takes, if that matters. It may have to wait for the reply to an earlier one."""
+        round_trip_s = self._link.round_trip_s
+        # A job that waits behind another uses up its own time.
+        matters = round_trip_s > max(_NEAR_S, _WORTH_COVERING * job_s) and 4 * job_s < self.timeout_s
+        return 2 * round_trip_s if matters else 0
+
+    def shortest_job_s(self) -> float:
+        return min((meter.job_s for meter in self.meters.values() if meter.job_s), default=0)
 
     def ahead(self, kinds: Iterable[str]) -> int:
         """How many jobs may wait for a slot, if all are like the slowest of `kinds`."""
         meters = [self.meters[kind] for kind in kinds]
         if not meters or not all(meter.successes for meter in meters):
             return 0
+        job_s = max(meter.job_s for meter in meters)
+        transfer_s = max(_TRANSFER_S, job_s)
         return int(
             min(
-                _AHEAD_S * self.concurrency / max(meter.job_s for meter in meters),
+                _AHEAD_S * self.concurrency / job_s + math.ceil(self._far_s(job_s) * self.concurrency / job_s),
+                self._link.up.carries(transfer_s) / (self.result_bytes + 1),
+                self._link.down.carries(transfer_s) / (self.payload_bytes + 1),
                 _RAMP * min(meter.successes for meter in meters),
                 _AHEAD_BYTES / (self.payload_bytes + self.result_bytes + 1),
                 _MOST_AHEAD,

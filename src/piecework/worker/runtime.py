@@ -14,6 +14,7 @@ from piecework.worker.capacity import Capacity
 from piecework.worker.claims import Claims
 from piecework.worker.connecting import open_session
 from piecework.worker.disputers import Disputers
+from piecework.worker.heartbeats import Heartbeats
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.holders import Holders, held_by
 from piecework.worker.logs import log
@@ -102,6 +103,7 @@ class Runtime:
         self._pool = Pool(
             held, capacity, self._launcher, self._watchdog, failing_is_free=not stake.terms.fail_slash_bps
         )
+        self._heartbeats = Heartbeats(held, self._pool, self._watchdog.pulse)
         cleanup.push_async_callback(self._close)
         self._adopted: set[int] = set()
         await self._adopt()
@@ -115,7 +117,7 @@ class Runtime:
 
     async def _start_slots(self) -> None:
         if self._plan.functions(asynchronous=True):
-            self._watchdog.start(self._plan, self._held.connection, self._held.holders.names)
+            self._watchdog.start(self._plan, self._held.connection, self._heartbeats.about_me())
             with suppress(BlockedTooLong):
                 for setup in self._plan.setups:
                     if inspect.isawaitable(outcome := self._watchdog.set_up(setup)):
@@ -146,6 +148,11 @@ class Runtime:
         if not self._is_working and self._pool.is_up:
             self._is_working = True
             log.info("Working on %s, %d at a time.", ", ".join(self._plan.handlers), self._plan.concurrency)
+        if self._watchdog.pulse.has_released[0]:
+            self._watchdog.pulse.has_released[0] = 0
+            self._held.doubt_waiting()
+        if self._held.news.by_job:
+            self._heartbeats.act()
         may_take = self._is_working and not self._is_draining
         self._bidder.act(keep_bids=not self._is_draining, may_bid=may_take)
         self._claims.act(may_claim=may_take and not self._pool.is_down)
@@ -163,8 +170,10 @@ class Runtime:
             self._watchdog.beat()
             self._advance_stop(now)
             self._pool.look()
+            self._heartbeats.look()
             held.changed()
             if self._is_drained:
+                await self._heartbeats.say_farewell()
                 held.holders.forget(held.holders.names)
                 log.info("Stopped. The stake stays in the queue until you run: piecework stake deregister")
                 return

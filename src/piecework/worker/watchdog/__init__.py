@@ -1,1 +1,1 @@
-"""A process that gives back a worker's jobs when an async handler blocks its event loop or kills it."""
+"""A process that speaks for a worker while an async handler blocks its event loop, or after one has killed it."""

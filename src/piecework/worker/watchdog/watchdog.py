@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Collection, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Final
 
+import msgspec
+
 from piecework.client.connection import Connection
+from piecework.protocol.queries import SendHeartbeat
 from piecework.worker.context import JobContext
 from piecework.worker.plan import Plan
 from piecework.worker.processes.channel import shared_file
@@ -39,7 +42,7 @@ class Watchdog:
     def beat(self) -> None:
         self.pulse.beat_at[0] = time.monotonic()
 
-    def start(self, plan: Plan, connection: Connection, holder_names: Collection[str]) -> None:
+    def start(self, plan: Plan, connection: Connection, heartbeat: SendHeartbeat) -> None:
         """It does nothing if the market is in this process, since that stalls and dies with the worker."""
         if connection.heads is None:
             return
@@ -52,7 +55,7 @@ class Watchdog:
             command, stdin=subprocess.PIPE, pass_fds=[self._memory], start_new_session=True
         )
         assert self._process.stdin is not None
-        pickle.dump((plan.url, connection.key.seed, plan.queue, holder_names), self._process.stdin)
+        pickle.dump((plan.url, connection.key.seed, msgspec.msgpack.encode(heartbeat)), self._process.stdin)
         self._process.stdin.flush()
 
     @types.coroutine
