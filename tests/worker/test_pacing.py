@@ -85,13 +85,14 @@ def line_up(harness, kind, slow, behind):
 
 def test_jobs_claimed_ahead_are_given_back_when_work_turns_slow(harness):
     options = [{"max_retries": 0}, {"max_retries": 0, "timeout": 5}, {"max_retries": 1}]
-    _, last_attempt, urgent, spare = line_up(harness, "wait", {}, options)
+    slow, *behind = line_up(harness, "wait", {}, options)
     worker = harness.script(SLEEPS)
-    eventually(lambda: (spare.state, urgent.state) == ("open", "expired"))
-    assert "not started" in urgent.error and last_attempt.state == "claimed"
+    eventually(lambda: all(job.released_by for job in map(harness.job_record, behind)))
+    assert [job.state for job in behind] == ["open"] * 3 and slow.state == "claimed"
     harness.release("slow.go")
-    assert last_attempt.result(60) is spare.result(60) is None
-    assert harness.record().slashed == 0 and "Gave back job" not in worker.output
+    assert [job.result(60) for job in behind] == [None] * 3
+    assert [harness.job_record(job).retry_count for job in behind] == [0] * 3
+    assert (harness.record().slashed, harness.record().given_back) == (0, 0) and "Gave back job" not in worker.output
 
 
 def test_jobs_behind_one_that_hangs_still_run_before_their_shared_deadline(harness):
