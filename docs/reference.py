@@ -13,10 +13,13 @@ from piecework.protocol import instructions
 from piecework.protocol.json_form import schemas
 from piecework.protocol.limits import SECOND
 from piecework.protocol.queries import QUERIES
+from piecework.protocol.records import KeyGrant, PublishedKind, Schedule
 from piecework.protocol.units import show_duration
 
 PAGE = Path(__file__).with_name("instructions.md")
 SDK_PAGE = PAGE.with_name("sdk.md")
+
+RECORDS = (KeyGrant, PublishedKind, Schedule)
 
 INTRODUCTION = """\
 # Instructions, reads and records
@@ -46,6 +49,8 @@ NOTES = {
     "submit_result": "A null `attempt` matches any.",
     "fail_job": "A null `attempt` matches any.",
     "release_job": "A null `attempt` or `holder` matches any.",
+    "grant": "A null `cap` is no limit, and with `per_ms` it starts afresh in each period. `expires_ms` is a time.",
+    "create_schedule": "The job's fields are as in `create_job`. `budget` is at least `reward`.",
     "create_task": "`min_results` is at most `seats`.",
     "open_bidding": "Null keeps the task's last `price` or `seats`.",
 }
@@ -53,16 +58,30 @@ NOTES = {
 
 def page() -> str:
     replies = [query.reply_type() for query in QUERIES]
-    _, declared = schemas([*instructions.INSTRUCTIONS.values(), *QUERIES, *replies], "{name}")
+    _, declared = schemas([*instructions.INSTRUCTIONS.values(), *QUERIES, *replies, *RECORDS], "{name}")
     parts = [INTRODUCTION, "## Instructions\n", 'Each is an object with its name in `"op"`.\n']
     for name, instruction in vars(instructions).items():
         if instruction in list(instructions.INSTRUCTIONS.values()):
             parts += _section(f"`{instruction.op()}`", declared[name], NOTES.get(instruction.op()))
     parts.append("## Reads\n")
     for query in QUERIES:
-        parts += _section(f"`GET {query.path}`", declared[query.__name__])
+        parts += _section(f"`{query.method} {query.path}`", declared[query.__name__])
     parts += ["## Records\n", "In MessagePack each is an array of these fields, in this order.\n"]
-    for record in ("Job", "Vote", "Task", "Bid", "Queue", "Terms", "Worker", "Account", "Totals", "Event"):
+    for record in (
+        "Job",
+        "Vote",
+        "Delay",
+        "Task",
+        "Bid",
+        "Queue",
+        "Terms",
+        "Worker",
+        "Account",
+        "Totals",
+        "Rotation",
+        "Event",
+        *(record.__name__ for record in RECORDS),
+    ):
         parts += _section(record, declared[record], defaults=False)
     return "\n".join(parts)
 
@@ -96,12 +115,20 @@ def _type(name: str, field: dict) -> str:
     match field:
         case {"anyOf": options}:
             return ", or ".join(_type(name, option) for option in options)
+        case {"$ref": "CreateJob"}:
+            return "[`create_job`](#create_job)"
         case {"$ref": record}:
             return f"[{record}](#{record.lower()})"
         case {"enum": values}:
             return ", ".join(f"`{value}`" for value in values)
         case {"format": "amount", "pattern": pattern}:
             return "amount, at least 1" if "?!" in pattern else "amount"
+        case {"format": "bytes"}:
+            return "bytes, as hex in JSON"
+        case {"pattern": pattern} if pattern.startswith("^[a-z]"):
+            return "up to 31 lower-case letters, digits and `. _ -`, the first a letter"
+        case {"pattern": pattern} if pattern.startswith("^http"):
+            return "an http or https URL"
         case {"format": "hash"}:
             return "hash"
         case {"type": "integer", "maximum": most}:

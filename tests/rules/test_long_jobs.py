@@ -6,7 +6,7 @@ from piecework.protocol.costs import cost_of
 from piecework.protocol.fields import meets
 from piecework.protocol.limits import MAX_OWN_RELEASES, MINUTE
 from piecework.protocol.queries import ListJobs
-from piecework.rules import claims
+from piecework.rules import retries
 from tests.rules.table import HASH, HOUR, STAKE, TIMEOUT
 
 
@@ -73,7 +73,7 @@ def test_one_account_cannot_release_for_ever_or_use_up_the_releases_of_another(t
 
 
 def test_many_accounts_cannot_either_and_the_last_one_loses_nothing(t, monkeypatch):
-    monkeypatch.setattr(claims, "MAX_RELEASES", 1)
+    monkeypatch.setattr(retries, "MAX_RELEASES", 1)
     t.open(t.wes, t.wyn, fail_slash_bps=5000)
     job = t.post(max_retries=0)
     for worker in (t.wes, t.wyn):

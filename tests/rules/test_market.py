@@ -89,6 +89,8 @@ def test_a_queue_has_these_terms_by_default(t):
         "lapse_cap_bps": 100_000,
         "others_first": True,
         "cancel_pay_bps": 5000,
+        "invite_creators": True,
+        "close_after_ms": None,
     }
 
 

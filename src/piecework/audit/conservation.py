@@ -36,6 +36,8 @@ def vault_complaint(market: Market) -> str | None:
         owed[worker.queue] += worker.stake
     for task in market.tasks.values():
         owed[task.queue] += rent[task.queue] + task.escrow
+    for schedule in market.schedules.values():
+        owed[schedule.job.queue] += schedule.escrow
     for job in market.jobs.values():
         if job.state not in LIVE:
             owed[job.queue] += rent[job.queue]

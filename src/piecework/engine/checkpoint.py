@@ -72,11 +72,8 @@ class Checkpointer:
         while len(self._unwritten) > skip_newest and self._unwritten[0].made_at <= cutoff:
             commit = self._unwritten.popleft()
             position, changed = commit.position, commit.delta
-            delta.accounts |= changed.accounts
-            delta.queues |= changed.queues
-            delta.workers |= changed.workers
-            delta.relations |= changed.relations
-            delta.activity |= changed.activity
+            for field, _ in RECORD_KINDS.values():
+                getattr(delta, field).update(getattr(changed, field))
             ids = list(filter(self.jobs.__contains__, changed.jobs))
             self.jobs.difference_update(ids)
             delta.jobs.update(zip(ids, map(market.jobs.get, ids), strict=True))
@@ -93,7 +90,7 @@ class Checkpointer:
         # A delta that was read during recovery has old copies of these, so take the current ones.
         for field, _ in RECORD_KINDS.values():
             current = getattr(market, field)
-            setattr(delta, field, {name: current[name] for name in getattr(delta, field)})
+            setattr(delta, field, {name: current.get(name) for name in getattr(delta, field)})
         rows = self._store.checkpoint(position, delta, transactions, subjects)
         self._is_packed = 10 * rows < len(delta.jobs) + len(delta.tasks)
         self._forget(delta)

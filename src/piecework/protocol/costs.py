@@ -54,6 +54,11 @@ def most_for_task(price: int, seats: int, rounds: int, terms: Terms) -> Cost:
     return Cost(seats * price + (seats - 1) * dispute_bond(price, terms), (1 + seats * rounds) * terms.job_rent)
 
 
+def schedule_escrow(budget: int, reward: int, terms: Terms) -> Cost:
+    """The budget, a rent for each job that it pays for, and one for the schedule."""
+    return Cost(budget, (budget // reward + 1) * terms.job_rent)
+
+
 def spent_on(job: Job, terms: Terms) -> int:
     """The part of its cost that is no longer in escrow for a worker to earn."""
     return 0 if job.state in ("open", "claimed", "submitted") else cost_of(job, terms)

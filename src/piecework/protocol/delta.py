@@ -2,11 +2,23 @@
 
 from msgspec import Struct
 
-from piecework.protocol.records import Account, Activity, Job, Queue, Relation, Task, Totals, Worker
+from piecework.protocol.records import (
+    Account,
+    Activity,
+    Job,
+    KeyGrant,
+    PublishedKind,
+    Queue,
+    Relation,
+    Schedule,
+    Task,
+    Totals,
+    Worker,
+)
 
 
 class Delta(Struct):
-    """Current values by key. None stands for a job or task that is gone, and 0 for a freed idempotency key.
+    """Current values by key. None stands for a record that is gone, and 0 for a freed idempotency key.
 
     `freed_keys` also has the keys that were freed and then taken again.
     """
@@ -21,6 +33,9 @@ class Delta(Struct):
     freed_keys: list[str] = []
     relations: dict[str, Relation] = {}
     activity: dict[str, Activity] = {}
+    grants: dict[str, KeyGrant | None] = {}
+    kinds: dict[str, PublishedKind | None] = {}
+    schedules: dict[str, Schedule | None] = {}
 
 
 def worker_key(queue: str, address: str) -> str:
@@ -29,6 +44,11 @@ def worker_key(queue: str, address: str) -> str:
 
 def relation_key(creator: str, worker: str) -> str:
     return f"{creator} {worker}"
+
+
+def owned_key(owner: str, name: str) -> str:
+    """The key of a published kind or of a schedule."""
+    return f"{owner} {name}"
 
 
 def job_key(queue: str, creator: str, idempotency_key: str) -> str:

@@ -4,6 +4,7 @@ from piecework.protocol.instructions import (
     ApproveResult,
     CloseBidding,
     CompleteTask,
+    EndJob,
     ExpireDispute,
     FailedBids,
     Instruction,
@@ -13,7 +14,7 @@ from piecework.protocol.instructions import (
 )
 from piecework.protocol.records import Job, Task
 
-_AFTER_DUE = {"claimed": ReclaimExpired, "submitted": ApproveResult, "disputed": ExpireDispute}
+_AFTER_DUE = {"open": EndJob, "claimed": ReclaimExpired, "submitted": ApproveResult, "disputed": ExpireDispute}
 
 
 def due_for_job(job: Job, running_ms: int) -> Instruction | None:

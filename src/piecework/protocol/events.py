@@ -48,7 +48,8 @@ class Event(Struct, array_like=True, gc=False):
     """One thing that happened. `wallet` is the address's balance after a debit or a credit.
 
     `detail` is the other party of a transfer, the memo of a burn, the queue of a stake or a task's new state. It is
-    "unstarted" for a job that was released, and "silent" for one whose heartbeats stopped.
+    "unstarted" for a job that was released, and "silent" for one whose heartbeats stopped. It is a schedule's name
+    where its escrow moves, and "rejected" for a job that was given back for good.
     """
 
     what: Debit | Credit | Note

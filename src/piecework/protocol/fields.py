@@ -4,7 +4,7 @@ No integer states an upper bound of 2^64 - 1, because MessagePack cannot carry a
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Final
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
@@ -20,11 +20,16 @@ BasisPoints = Annotated[int, Meta(ge=0, le=10_000)]
 Duration = Annotated[int, Meta(ge=0, le=MAX_DURATION_MS)]
 Slots = Annotated[int, Meta(ge=1, le=MAX_ACTIVE)]
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32), AS_HEX]
+Sealed = Annotated[bytes, Meta(max_length=255), Meta(extra={"json": "bytes"}, extra_json_schema={"format": "bytes"})]
 Address = Annotated[str, Meta(min_length=32, max_length=44)]
 # The look-ahead is there because Python's `$` also matches before a final newline.
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"^\w[\w.:/-]*$(?!\n)")]
 # A name that is only looked up needs no pattern: a malformed one is simply not found.
 QueueName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+# Shorter than any address, and of letters that cannot pass for one another.
+MemberName = Annotated[str, Meta(max_length=31, pattern=r"^[a-z][a-z0-9._-]*$(?!\n)")]
+Right = Literal["post", "review", "work", "rule", "read"]
+KeyRole = Literal["node", "operator"]
 IdempotencyKey = Annotated[str, Meta(min_length=1, max_length=MAX_KEY_CHARS)]
 
 # Something about a machine. Numbers stay within what every language's JSON reads exactly, which also keeps out NaN.

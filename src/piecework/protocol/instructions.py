@@ -13,24 +13,29 @@ from piecework.protocol.fields import (
     Duration,
     Hash,
     IdempotencyKey,
+    KeyRole,
+    MemberName,
     Name,
     Needs,
     Offers,
     Payment,
     QueueName,
+    Right,
+    Sealed,
     Slots,
 )
 from piecework.protocol.keys import public_key
 from piecework.protocol.limits import (
     DAY,
     DEFAULT_HEARTBEAT_MS,
-    MAX_ACTIVE,
+    MAX_AFTER,
     MAX_AVOIDED,
     MAX_CLAIM,
     MAX_DURATION_MS,
     MAX_KEY_CHARS,
     MAX_KINDS,
     MAX_NAMED,
+    MAX_RETRY_AFTER_MS,
     MAX_SEATS,
     MINUTE,
     SECOND,
@@ -41,6 +46,9 @@ Seats = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
 Memo = Annotated[str, Meta(max_length=MAX_KEY_CHARS)]
 Named = Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_NAMED)]
 Excluded = Annotated[tuple[Address, ...], Meta(max_length=MAX_NAMED)]
+Retries = Annotated[int, Meta(ge=0, le=100)]
+Priority = Annotated[int, Meta(ge=0, le=255)]
+SchemaText = Annotated[str, Meta(max_length=8000)]
 HashField = Literal["payload_hash", "hash", "reason_hash"]
 
 
@@ -118,6 +126,71 @@ class MarkRoot(Instruction, frozen=True):
     """The node marks this entry as one whose balances it will propose to the chain's vault."""
 
 
+# Keys and members
+
+
+class OnKey(Instruction, frozen=True):
+    key: Address
+
+    def __post_init__(self) -> None:
+        public_key(self.key)
+
+
+class Grant(OnKey, frozen=True):
+    """A member lets a key act for its account, or changes what it may do. No rule reads `secret`."""
+
+    can: Annotated[tuple[Right, ...], Meta(min_length=1, max_length=5)]
+    cap: Amount | None = None
+    per_ms: Annotated[int, Meta(ge=1, le=366 * DAY)] | None = None
+    expires_ms: Count | None = None
+    secret: Sealed | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.per_ms is not None and self.cap is None:
+            raise ValueError("a period needs a cap")
+
+
+class Revoke(OnKey, frozen=True):
+    """The account, or the key itself, ends a grant and the schedules that were made under it."""
+
+
+class RotateKey(OnKey, frozen=True):
+    """The operator replaces its own key or the node's. The account stays, and only the new key acts for it."""
+
+    role: KeyRole
+
+
+class NameMember(Instruction, frozen=True):
+    """The operator gives a member a name, or takes it away."""
+
+    member: Address
+    name: MemberName | None
+
+
+class RemoveMember(Instruction, frozen=True):
+    """The operator stops a member from posting, working and granting. It can still finish, and take its money out."""
+
+    member: Address
+
+
+class PublishKind(Instruction, frozen=True):
+    """A member describes a kind of work, in place of what it said before. All of it is text, and none is ever run."""
+
+    kind: Name
+    description: Annotated[str, Meta(max_length=2000)] = ""
+    payload_schema: SchemaText | None = None
+    result_schema: SchemaText | None = None
+    example: Annotated[str, Meta(max_length=4000)] | None = None
+    link: Annotated[str, Meta(max_length=500, pattern=r"^https?://[!-~]+$(?!\n)")] | None = None
+
+
+class UnpublishKind(Instruction, frozen=True):
+    """A member deletes its description of a kind."""
+
+    kind: Name
+
+
 # The market and its queues
 
 
@@ -150,6 +223,8 @@ class CreateQueue(Instruction, frozen=True):
     lapse_cap_bps: Count | None = 100_000
     others_first: bool = True
     cancel_pay_bps: BasisPoints = 5000
+    invite_creators: bool = True
+    close_after_ms: Annotated[int, Meta(ge=1, le=3660 * DAY)] | None = None
 
     def __post_init__(self) -> None:
         if len({public_key(arbiter) for arbiter in self.arbiters}) != len(self.arbiters):
@@ -166,10 +241,14 @@ class PauseQueue(OnQueue, frozen=True):
 
 
 class SetAccess(OnQueue, frozen=True):
-    """The operator lets a worker register, claim and bid, or stops it."""
+    """The operator lets a worker register, claim and bid, or stops it. With `posting`, it is stopped from posting too.
+
+    Allowing it also makes it a member, even if it was removed.
+    """
 
     worker: Address
     allowed: bool
+    posting: bool = True
 
     def __post_init__(self) -> None:
         public_key(self.worker)
@@ -219,17 +298,18 @@ class CreateJob(OnQueue, frozen=True):
     kind: Name
     reward: Payment
     timeout_ms: Timeout = 5 * MINUTE
-    max_retries: Annotated[int, Meta(ge=0, le=100)] = 3
-    priority: Annotated[int, Meta(ge=0, le=255)] = 0
+    max_retries: Retries = 3
+    priority: Priority = 0
     not_before: Count = 0
     review_ms: Duration | None = None
     idempotency_key: IdempotencyKey | None = None
     payload_hash: Hash | None = None
     workers: Named | None = None
     exclude: Excluded = ()
-    newcomer_limit: Annotated[int, Meta(ge=1, le=MAX_ACTIVE)] | None = None
+    newcomer_limit: Slots | None = None
     heartbeat_ms: Duration = DEFAULT_HEARTBEAT_MS
     needs: Needs | None = None
+    after: Annotated[tuple[Count, ...], Meta(max_length=MAX_AFTER)] = ()
 
 
 class SetBlock(Instruction, frozen=True):
@@ -285,12 +365,21 @@ class SubmitResult(OnJob, frozen=True):
 
 
 class FailJob(OnJob, frozen=True):
-    """The worker gives the job back before its deadline."""
+    """The worker gives the job back before its deadline.
+
+    With `final` it rejects the job as one that can never succeed, and with `retry_after_ms` it asks for a wait.
+    """
 
     attaches = "reason_hash"
 
     attempt: Count | None = None
     reason_hash: Hash | None = None
+    final: bool = False
+    retry_after_ms: Annotated[int, Meta(ge=0, le=MAX_RETRY_AFTER_MS)] | None = None
+
+
+class EndJob(OnJob, frozen=True):
+    """Anyone ends an open job that was rejected and that nobody else took, or that comes after one that failed."""
 
 
 class ReleaseJob(OnJob, frozen=True):
@@ -331,7 +420,51 @@ class ExpireDispute(OnJob, frozen=True):
 
 
 class CloseJob(OnJob, frozen=True):
-    """The creator takes back a finished job's rent, and its payload and result are deleted."""
+    """The creator, or anyone after `close_ms`, deletes a finished job. Its rent goes back to the creator."""
+
+
+# Schedules
+
+
+class CreateSchedule(OnQueue, frozen=True):
+    """A member escrows a budget, from which the node posts a job at each tick. No rule reads `cron` or `tz`."""
+
+    attaches = "payload_hash"
+
+    name: Name
+    kind: Name
+    reward: Payment
+    budget: Payment
+    cron: Annotated[str, Meta(min_length=1, max_length=MAX_KEY_CHARS)]
+    tz: Annotated[str, Meta(min_length=1, max_length=64)] = "UTC"
+    payload_hash: Hash | None = None
+    timeout_ms: Timeout = 5 * MINUTE
+    max_retries: Retries = 3
+    priority: Priority = 0
+    review_ms: Duration | None = None
+    workers: Named | None = None
+    exclude: Excluded = ()
+    newcomer_limit: Slots | None = None
+    heartbeat_ms: Duration = DEFAULT_HEARTBEAT_MS
+    needs: Needs | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget < self.reward:
+            raise ValueError("the budget must cover at least one reward")
+
+
+class RemoveSchedule(Instruction, frozen=True):
+    """The creator deletes a schedule, and takes back what is left of its escrow. The jobs that it posted go on."""
+
+    name: Name
+
+
+class FireSchedule(Instruction, frozen=True):
+    """The node posts a schedule's job, for a tick that is later than the last and not in the future."""
+
+    creator: Address
+    name: Name
+    tick_ms: Count
 
 
 # Bidding tasks
@@ -413,7 +546,7 @@ class ResetFailedBidsToCreated(OnTask, frozen=True):
 
 
 class CloseTask(OnTask, frozen=True):
-    """The creator takes back the rent of a task and its jobs, which are deleted."""
+    """The creator, or anyone after `close_ms`, deletes a task and its jobs. Their rents go back to the creator."""
 
 
 def _leaves(base: type[Instruction]) -> list[type[Instruction]]:

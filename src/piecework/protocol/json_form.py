@@ -12,6 +12,7 @@ from piecework.protocol.errors import Refused
 
 _DECIMAL = re.compile(r"[0-9]{1,20}")
 _HEX = re.compile(r"[0-9a-f]{64}")
+_BYTES = re.compile(r"(?:[0-9a-f]{2})*")
 
 
 def _form_of(declared: inspect.Type) -> str | None:
@@ -24,7 +25,7 @@ def _form_of(declared: inspect.Type) -> str | None:
 
 @cache
 def field_forms(struct: type[Struct]) -> dict[str, str | None]:
-    """For each field: `decimal` for an amount, `hex` for a hash, or None."""
+    """For each field: `decimal` for an amount, `hex` for a hash, `bytes` for other bytes, or None."""
     declared = inspect.type_info(struct)
     assert isinstance(declared, inspect.StructType)
     return {field.name: _form_of(field.type) for field in declared.fields}
@@ -57,6 +58,8 @@ def from_json(struct: type[Struct], fields: Mapping[str, Any], *, amounts_as_tex
             continue
         if form == "hex":
             converted[name] = bytes.fromhex(_matching(_HEX, value, f"{name} is 64 lower-case hex digits."))
+        elif form == "bytes":
+            converted[name] = bytes.fromhex(_matching(_BYTES, value, f"{name} is pairs of lower-case hex digits."))
         elif form == "decimal" and amounts_as_text:
             converted[name] = int(_matching(_DECIMAL, value, f'{name} is base units in a string, such as "250000".'))
     return converted
@@ -99,6 +102,11 @@ def _describe_forms(schema: Any) -> None:
                 schema["default"] = str(schema["default"])
         elif schema.get("format") == "hash":
             schema |= {"pattern": f"^{_HEX.pattern}$", "minLength": 64, "maxLength": 64, "contentEncoding": "base16"}
+        elif schema.get("format") == "bytes":
+            schema |= {"pattern": f"^{_BYTES.pattern}$", "contentEncoding": "base16"}
+            if "maxLength" in schema:
+                # It was counted in base64, which has four characters for three bytes.
+                schema["maxLength"] = schema["maxLength"] // 4 * 6
         schema = list(schema.values())
     if isinstance(schema, list):
         for part in schema:

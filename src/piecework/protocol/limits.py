@@ -25,6 +25,15 @@ MAX_RELEASES: Final = 100
 # For how long after its claim a job is released for nothing, in a queue that charges for giving back.
 FREE_RELEASE_MS: Final = MINUTE
 DEFAULT_HEARTBEAT_MS: Final = 2 * MINUTE
+MAX_RETRY_AFTER_MS: Final = DAY
+# The jobs that one job comes after, and the unfinished jobs that come after one.
+MAX_AFTER: Final = 1000
+MAX_DEPENDENTS: Final = 10_000
+# For each account.
+MAX_GRANTS: Final = 1000
+MAX_PUBLISHED_KINDS: Final = 50
+MAX_SCHEDULES: Final = 100
+MAX_ROTATIONS: Final = 100
 MAX_SEATS: Final = 3
 MAX_ROUNDS: Final = 100
 # In a market on a chain, so that the proof of a balance fits a transaction there.

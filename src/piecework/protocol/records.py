@@ -8,8 +8,8 @@ from typing import Final, Literal
 
 from msgspec import Struct
 
-from piecework.protocol.fields import Address, Amount, Hash
-from piecework.protocol.instructions import ClaimJob
+from piecework.protocol.fields import Address, Amount, Hash, KeyRole, Right, Sealed
+from piecework.protocol.instructions import ClaimJob, CreateJob
 from piecework.protocol.units import Token
 
 JobState = Literal["open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"]
@@ -31,6 +31,14 @@ class Genesis(Struct, frozen=True):
     vault: Address | None = None
 
 
+class Rotation(Struct, array_like=True, frozen=True, gc=False):
+    """From `time_ms` on, `key` alone signs for the account that the genesis names in this role."""
+
+    role: KeyRole
+    key: Address
+    time_ms: int
+
+
 class Totals(Struct, array_like=True, gc=False):
     """The counters of a whole market."""
 
@@ -41,10 +49,12 @@ class Totals(Struct, array_like=True, gc=False):
     last_task: int = 0
     marks: int = 0
     credited: Amount = 0
+    rotations: tuple[Rotation, ...] = ()
+    last_schedule: int = 0
 
 
 class Account(Struct, array_like=True, gc=False):
-    """A wallet, and its owner's record as a creator. `escrowed` is its rewards, rents, bonds and bidding escrow.
+    """A wallet, and its owner's record as a creator. `escrowed` is its rewards, rents, bonds and other escrow.
 
     A dispute has lapsed if it ended with no ruling.
     """
@@ -60,6 +70,85 @@ class Account(Struct, array_like=True, gc=False):
     withdrawn: Amount = 0
     disputes_open: int = 0
     disputes_lapsed: int = 0
+    name: str | None = None
+    removed: bool = False
+
+
+class KeyGrant(Struct, array_like=True, gc=False):
+    """What a key may do for an account. `spent` counts against `cap`, in the period that began at `period_ms`."""
+
+    key: Address
+    account: Address
+    can: tuple[Right, ...]
+    cap: Amount | None = None
+    per_ms: int | None = None
+    expires_ms: int | None = None
+    spent: Amount = 0
+    period_ms: int = 0
+    secret: Sealed | None = None
+    revoked: bool = False
+
+    @property
+    def owner(self) -> str:
+        return self.account
+
+    def is_live(self, now_ms: int) -> bool:
+        return not self.revoked and (self.expires_ms is None or now_ms <= self.expires_ms)
+
+    def period_at(self, now_ms: int) -> int:
+        """When the present period began."""
+        if self.per_ms is None or now_ms < self.period_ms:
+            return self.period_ms
+        return now_ms - (now_ms - self.period_ms) % self.per_ms
+
+    def spent_at(self, now_ms: int) -> int:
+        return self.spent if self.period_at(now_ms) == self.period_ms else 0
+
+    def left_at(self, now_ms: int) -> int | None:
+        """What it may still spend, or None for no limit."""
+        return None if self.cap is None else max(0, self.cap - self.spent_at(now_ms))
+
+
+class PublishedKind(Struct, array_like=True, frozen=True, gc=False):
+    """One member's description of a kind. It is that member's word, and only text."""
+
+    publisher: Address
+    kind: str
+    description: str
+    payload_schema: str | None
+    result_schema: str | None
+    example: str | None
+    link: str | None
+    published_ms: int
+
+    @property
+    def owner(self) -> str:
+        return self.publisher
+
+
+class Schedule(Struct, array_like=True, gc=False):
+    """Posts `job` at each tick. `escrow` is `left` of the budget, a rent for each job that this pays for, and its own.
+
+    `last_tick_ms` starts as the time when it was made.
+    """
+
+    id: int
+    creator: Address
+    name: str
+    cron: str
+    tz: str
+    job: CreateJob
+    budget: Amount
+    left: Amount
+    escrow: Amount
+    last_tick_ms: int
+    posted_by: Address | None = None
+    fired: int = 0
+    last_job: int = 0
+
+    @property
+    def owner(self) -> str:
+        return self.creator
 
 
 class Terms(Struct, array_like=True, frozen=True):
@@ -85,6 +174,8 @@ class Terms(Struct, array_like=True, frozen=True):
     lapse_cap_bps: int | None = None
     others_first: bool = False
     cancel_pay_bps: int = 10_000
+    invite_creators: bool = False
+    close_after_ms: int | None = None
 
 
 class Queue(Struct, array_like=True, gc=False):
@@ -108,6 +199,7 @@ class Queue(Struct, array_like=True, gc=False):
     disputes_open: int = 0
     disputes_lapsed: int = 0
     disputes_ruled: int = 0
+    scheduled: Amount = 0
 
     @property
     def rents(self) -> int:
@@ -118,7 +210,8 @@ class Queue(Struct, array_like=True, gc=False):
 class Worker(Struct, array_like=True, gc=False):
     """An account's stake, load and record in one queue. `allowed` is None until the operator has said.
 
-    `lapse_pay` is what counts against the queue's `lapse_cap_bps`.
+    `lapse_pay` is what counts against the queue's `lapse_cap_bps`. `barred` says that it may not post here, and
+    `removed` is a copy of its account's.
     """
 
     queue: str
@@ -141,6 +234,8 @@ class Worker(Struct, array_like=True, gc=False):
     disputes_lapsed: int = 0
     disputes_won: int = 0
     lapse_pay: Amount = 0
+    barred: bool = False
+    removed: bool = False
 
     @property
     def free_stake(self) -> int:
@@ -181,12 +276,23 @@ class Vote(Struct, array_like=True, frozen=True, gc=False):
     worker_wins: bool
 
 
+class Delay(Struct, array_like=True, frozen=True, gc=False):
+    """A wait that a worker asked for, which keeps the job from its own account."""
+
+    worker: Address
+    until_ms: int
+
+
 class Job(Struct, array_like=True, gc=False):
-    """A piece of paid work. `due_ms` ends its claim, review or arbitration, and is 0 in the other states.
+    """A piece of paid work. `due_ms` ends its claim, review or arbitration, or says when an open job is to be ended.
 
     `failed_by` has the accounts that gave it back or missed its deadline, each once, and `released_by` an account for
     each time that it was released. `heartbeats` says that its present holder promised them, and `extended_ms` is what
     the creator has added to such a holder's deadline.
+
+    `posted_by` is the granted key that posted it, and `schedule` the name of the schedule that did. `close_ms`, unless
+    it is 0, is when anyone may close it, on the clock of `due_ms`. `waiting_for` counts the jobs of `after` that are
+    not completed, and `failed_after` is one of them that never will be.
     """
 
     id: int
@@ -225,6 +331,23 @@ class Job(Struct, array_like=True, gc=False):
     extended_ms: int = 0
     needs: dict[str, str | int | float] | None = None
     released_by: tuple[Address, ...] = ()
+    posted_by: Address | None = None
+    close_ms: int = 0
+    rejected_by: Address | None = None
+    delay: Delay | None = None
+    after: tuple[int, ...] = ()
+    waiting_for: int = 0
+    failed_after: int = 0
+    schedule: str | None = None
+
+    @property
+    def rejected(self) -> bool:
+        """Whether it ended with no result, after a worker had said that it can never succeed."""
+        return self.rejected_by is not None and self.state == "expired" and not self.contested
+
+    def delayed_for(self, now_ms: int) -> str | None:
+        """The account that has to wait for it, if one does."""
+        return self.delay.worker if self.delay is not None and now_ms < self.delay.until_ms else None
 
     @property
     def attempt(self) -> int:
@@ -276,6 +399,8 @@ class Task(Struct, array_like=True, gc=False):
     heartbeat_ms: int = 0
     needs: dict[str, str | int | float] | None = None
     released_by: tuple[Address, ...] = ()
+    posted_by: Address | None = None
+    close_ms: int = 0
 
     def count(self, *states: JobState) -> int:
         total = 0

@@ -10,6 +10,7 @@ VAULT_PARTS: Final = {
     "rewards": "rewards",
     "stakes": "stakes",
     "bidding": "bidding escrow",
+    "scheduled": "schedules",
     "bonds": "dispute bonds",
     "rents": "rents",
 }
@@ -23,6 +24,7 @@ def queue_status(queue: Queue) -> str:
 def vault_parts(queue: Queue) -> dict[str, int]:
     """What a queue's vault holds, under the keys of `VAULT_PARTS`."""
     others = {"stakes": queue.stakes, "bidding": queue.bidding, "bonds": queue.bonds, "rents": queue.rents}
+    others["scheduled"] = queue.scheduled
     return {"rewards": queue.vault - sum(others.values()), **others}
 
 
@@ -69,7 +71,10 @@ def describe_terms(terms: Terms, token: Token, show_address: Callable[[str], obj
         "retry back-off": show_duration(terms.retry_backoff_ms),
         "retries": "go to other workers first" if terms.others_first else "go to any worker",
         "fair share": "at equal reward, creators take turns" if terms.fair_share else "no",
-        "invite only": "yes" if terms.invite_only else "no",
+        "invite only": ("yes" if terms.invite_creators else "for workers") if terms.invite_only else "no",
+        "finished jobs": f"are deleted after {show_duration(terms.close_after_ms)}"
+        if terms.close_after_ms
+        else "stay until their creator closes them",
     }
 
 

@@ -11,7 +11,6 @@ from piecework.protocol.instructions import (
     ResetAcceptingBidsToCreated,
     WithdrawBid,
 )
-from piecework.protocol.keys import short
 from piecework.protocol.limits import MAX_ROUNDS
 from piecework.protocol.records import Bid, Job, Queue, Task, TaskState, Worker
 from piecework.protocol.transactions import Outcome
@@ -20,6 +19,7 @@ from piecework.rules.guards import (
     require_creator_until_due,
     require_in_time,
     require_passed,
+    require_poster,
     require_unpaused,
     wrong_state,
 )
@@ -31,10 +31,11 @@ from piecework.rules.workers import registered_worker, require_access, require_r
 
 def open_bidding(market: Market, signer: str, order: OpenBidding) -> None:
     task = market.task(order.task)
-    require_creator(task, signer)
+    require_creator(market, task, signer)
     if task.state != "created":
         raise wrong_state(task, "created")
     queue = market.queue(task.queue)
+    require_poster(market, queue, signer)
     require_unpaused(queue)
     if task.round == MAX_ROUNDS:
         raise Refused("wrong_state", f"task {task.id} has had its {MAX_ROUNDS} rounds. Close it and create another.")
@@ -44,6 +45,9 @@ def open_bidding(market: Market, signer: str, order: OpenBidding) -> None:
     escrow = seats * (price + queue.terms.job_rent)
     market.require_funds(signer, escrow, "the escrow for every seat's price and rent")
 
+    if task.posted_by != market.acting_key:
+        # Two keys have now paid for it, so its refunds can free the cap of neither.
+        task.posted_by = None
     task.price = task.ceiling = price
     task.seats = seats
     task.round += 1
@@ -61,10 +65,10 @@ def place_bid(market: Market, signer: str, order: PlaceBid) -> Outcome:
     require_unpaused(queue)
     require_in_time(market, task, "bidding window")
     worker = registered_worker(market, queue, signer)
-    require_access(queue, worker)
+    require_access(market, queue, worker)
     require_match(market, task, signer, order.offers)
     if signer in task.delivered:
-        raise Refused("already_delivered", f"{short(signer)} has submitted a result for task {task.id} already.")
+        raise Refused("already_delivered", f"{market.who(signer)} has submitted a result for task {task.id} already.")
 
     seated = _seat_of(task, signer)
     if seated is not None:
@@ -118,7 +122,7 @@ def withdraw_bid(market: Market, signer: str, order: WithdrawBid) -> None:
     task = _bidding_task(market, order.task)
     seated = _seat_of(task, signer)
     if seated is None:
-        raise Refused("not_found", f"{short(signer)} has no seat in task {task.id}.")
+        raise Refused("not_found", f"{market.who(signer)} has no seat in task {task.id}.")
 
     _unseat(market, market.queue(task.queue), task, seated, "bid_withdrawn")
 
@@ -148,7 +152,7 @@ def failed_bids(market: Market, signer: str, order: FailedBids) -> None:
 
 def cancel_bid(market: Market, signer: str, order: CancelBid) -> None:
     task = _bidding_task(market, order.task)
-    require_creator(task, signer)
+    require_creator(market, task, signer)
 
     task.called_off = True
     _unwind(market, task, "cancelled", signer)
@@ -156,7 +160,7 @@ def cancel_bid(market: Market, signer: str, order: CancelBid) -> None:
 
 def reset_accepting_bids_to_created(market: Market, signer: str, order: ResetAcceptingBidsToCreated) -> None:
     task = _bidding_task(market, order.task)
-    require_creator(task, signer)
+    require_creator(market, task, signer)
 
     _unwind(market, task, "created", signer)
 
@@ -207,4 +211,4 @@ def _end_round(market: Market, queue: Queue, task: Task, rewards: int) -> None:
     beyond_rent = task.escrow - len(task.bids) * queue.terms.job_rent
     queue.bidding -= beyond_rent
     task.escrow = 0
-    market.refund("escrow_returned", queue, task.creator, beyond_rent - rewards, 0, task.id)
+    market.refund("escrow_returned", queue, task, beyond_rent - rewards)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Final
 from piecework.protocol.delta import worker_key
 from piecework.protocol.fields import Offers, meets
 from piecework.protocol.limits import MAX_INTEGER
-from piecework.protocol.records import Activity, Job, Queue, Worker
+from piecework.protocol.records import LIVE, Activity, Job, Queue, Worker
+from piecework.rules.dependents import Dependents
 from piecework.rules.ranking import Front, Ranked, Ranking, front_of, step
 
 if TYPE_CHECKING:
@@ -36,11 +37,26 @@ class Lane(Ranked):
     cancelled stays until it comes to the top.
     """
 
-    __slots__ = ("excluded", "failed_by", "key", "lowest_id", "needs", "owners", "place", "ranks", "released_by")
+    __slots__ = (
+        "delayed_for",
+        "excluded",
+        "failed_by",
+        "key",
+        "lowest_id",
+        "needs",
+        "owners",
+        "place",
+        "ranks",
+        "rejected_by",
+        "released_by",
+    )
 
-    def __init__(self, key: object, job: Job, named: str | None, owner: str, excluded: frozenset[str]) -> None:
+    def __init__(
+        self, key: object, job: Job, named: str | None, owner: str, excluded: frozenset[str], delayed_for: str | None
+    ) -> None:
         self.key, self.excluded, self.failed_by, self.released_by = key, excluded, job.failed_by, job.released_by
         self.place, self.needs, self.lowest_id = (job.queue, named, job.kind, owner), job.needs, MAX_INTEGER
+        self.rejected_by, self.delayed_for = job.rejected_by, delayed_for
         self.ranks: list[int] = []
         # One in the scope of its kind and one in that of any kind. With needs, such a pair for each machine that fits.
         self.owners: list[_Owner] = []
@@ -60,6 +76,8 @@ def _place_of(j: Job) -> object:
         j.failed_by,
         j.released_by,
         j.needs,
+        j.rejected_by,
+        j.delay,
     )
 
 
@@ -110,6 +128,7 @@ class Book:
         self._machines: dict[Traits, Offers] = {}
         self._delayed: list[tuple[int, int]] = []
         self._abandoned = 0
+        self.dependents = Dependents()
         # The lanes that gained a job since the engine last took this.
         self.fresh: set[Lane] = set()
 
@@ -119,28 +138,40 @@ class Book:
             for job in alike:
                 if job.not_before > now_ms:
                     heappush(self._delayed, (job.not_before, job.id))
-                else:
+                elif not job.waiting_for:
                     ids.append(job.id)
+            if job.delay is not None and job.delayed_for(now_ms):
+                # Afterwards they belong in a lane that the worker who asked for the wait may take from.
+                for id in ids:
+                    heappush(self._delayed, (job.delay.until_ms, id))
             # One integer sorts as (highest reward, highest priority, lowest id), in a third of a tuple's memory.
             worth = (job.reward << 8 | job.priority) << 64
             for named in (job.workers or (None,)) if ids else ():
-                self._add(self._lane_for(job, named), ids, worth)
+                self._add(self._lane_for(job, named, job.delayed_for(now_ms)), ids, worth)
             if job.workers:
                 # Whoever takes such a job leaves its rank in the lanes of the other named workers.
                 self._abandoned += len(ids)
 
-    def _lane_for(self, job: Job, named: str | None) -> Lane:
+    def _lane_for(self, job: Job, named: str | None, delayed_for: str | None) -> Lane:
         # Only workers count, or a batch that excluded a new address in each job would have a lane for each.
         excluded = frozenset([one for one in job.exclude if worker_key(job.queue, one) in self._workers])
         # Whether a worker that failed a job has to leave it to others depends on who else could take it.
         came_back = job.failed_by or job.released_by
-        retry = came_back and (job.failed_by, job.released_by, job.reward, job.workers, job.exclude)
+        retry = came_back and (
+            job.failed_by,
+            job.released_by,
+            job.rejected_by,
+            delayed_for,
+            job.reward,
+            job.workers,
+            job.exclude,
+        )
         needs = job.needs and frozenset(job.needs.items())
         key = (job.queue, job.kind, job.creator, named, excluded, job.newcomer_limit, retry, needs)
         lane = self._lanes.get(key)
         if lane is None:
             owner = job.creator if self._queues[job.queue].terms.fair_share else ""
-            lane = self._lanes[key] = Lane(key, job, named, owner, excluded)
+            lane = self._lanes[key] = Lane(key, job, named, owner, excluded, delayed_for)
             if not needs:
                 self._show(lane, None)
                 return lane
@@ -226,6 +257,10 @@ class Book:
             self._drop(lane)
         self._delayed.clear()
         self.fresh.clear()
+        self.dependents.clear()
+        for job in self._jobs.values():
+            if job.after and job.state in LIVE:
+                self.dependents.add(job)
         self.offer((job for job in self._jobs.values() if job.state == "open" and not job.task), now_ms)
         self._abandoned = 0
 
@@ -257,6 +292,10 @@ class Book:
                 and job.not_before <= now_ms
                 and job.failed_by == lane.failed_by
                 and job.released_by == lane.released_by
+                and (
+                    not job.failed_by
+                    or (job.rejected_by, job.delayed_for(now_ms)) == (lane.rejected_by, lane.delayed_for)
+                )
             ):
                 return job
             heappop(ranks)

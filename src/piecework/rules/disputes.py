@@ -4,16 +4,16 @@ from piecework.protocol.costs import dispute_bond, lapse_pay
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import DisputeResult, ExpireDispute, ResolveDispute
-from piecework.protocol.keys import short
 from piecework.protocol.records import Job, Queue, Vote
 from piecework.rules.guards import require_creator, require_in_time, require_passed, wrong_state
 from piecework.rules.market import Market
+from piecework.rules.pipelines import end_unfinished
 from piecework.rules.settlement import complete, decide, expire, pay, take_slash, worker_of
 
 
 def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
     job = market.job(order.job)
-    require_creator(job, signer)
+    require_creator(market, job, signer)
     if job.state != "submitted":
         raise wrong_state(job, "submitted")
     require_in_time(market, job, "review")
@@ -39,12 +39,12 @@ def resolve_dispute(market: Market, arbiter: str, order: ResolveDispute) -> None
     job = market.job(order.job)
     queue = market.queue(job.queue)
     if arbiter not in queue.terms.arbiters:
-        raise Refused("not_allowed", f"{short(arbiter)} is not an arbiter of queue {queue.name}. Use one's key.")
+        raise Refused("not_allowed", f"{market.who(arbiter)} is not an arbiter of queue {queue.name}. Use one's key.")
     if job.state != "disputed":
         raise wrong_state(job, "disputed")
     require_in_time(market, job, "arbitration")
     if any(vote.arbiter == arbiter for vote in job.votes):
-        raise Refused("already_voted", f"{short(arbiter)} has voted on job {job.id}, and a vote is final.")
+        raise Refused("already_voted", f"{market.who(arbiter)} has voted on job {job.id}, and a vote is final.")
 
     job.votes += (Vote(arbiter, order.worker_wins),)
     market.rewrite(job)
@@ -71,13 +71,13 @@ def expire_dispute(market: Market, cranker: str, order: ExpireDispute) -> None:
     worker = worker_of(market, queue, job)
     decide(market, worker, [job], completed=False)
     paid = lapse_pay(job, queue.terms, worker.stake, worker.lapse_pay)
-    market.refund("dispute_split", queue, job.creator, job.reward - paid, job.id, job.task)
+    market.refund("dispute_split", queue, job, job.reward - paid)
     _award_bond(market, queue, job, job.creator)
     if paid:
         pay(market, queue, worker, [job], [paid])
     if queue.terms.lapse_cap_bps is not None:
         worker.lapse_pay += paid
-    market.move_job(queue, job, "expired")
+    end_unfinished(market, queue, job, "expired")
     _count_open(market, queue, job, -1)
     queue.disputes_lapsed += 1
     if job.worker != job.creator:

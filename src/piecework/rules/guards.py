@@ -1,5 +1,6 @@
 """Guards that several rules share."""
 
+from piecework.protocol.delta import worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import short
 from piecework.protocol.limits import DEFAULT_HEARTBEAT_MS, MAX_ACCOUNTS
@@ -14,7 +15,7 @@ def name_of(subject: Job | Task) -> str:
 
 def require_operator(market: Market, signer: str) -> None:
     if signer != market.genesis.operator:
-        raise Refused("not_allowed", f"only the operator ({short(market.genesis.operator)}) may. Use: --key operator")
+        raise Refused("not_allowed", f"only the operator ({short(market.operator)}) may. Use: --key operator")
 
 
 def require_node(market: Market, signer: str) -> None:
@@ -28,12 +29,21 @@ def require_accounts(market: Market, *addresses: str) -> None:
         raise Refused("at_capacity", f"this market has its {MAX_ACCOUNTS:,} accounts. Use a key that has one.")
 
 
-def require_member(market: Market, signer: str) -> Account:
-    account = market.accounts.get(signer)
-    if account is None or not account.member:
+def require_own_key(market: Market, address: str) -> None:
+    """Refuse a key that only signs for another account, since what it was given would be out of anyone's reach."""
+    grant = market.grants.get(address)
+    present = {market.operator: market.genesis.operator, market.node: market.genesis.node}
+    if (account := grant.account if grant else present.get(address, address)) != address:
         raise Refused(
-            "not_allowed", f"{short(signer)} is not a member. Ask the operator to run: piecework invite {signer}"
+            "not_allowed", f"{short(address)} is a key of {market.who(account)}, not an account. Use {account}."
         )
+
+
+def require_member(market: Market, signer: str, *, even_removed: bool = False) -> Account:
+    account = market.accounts.get(signer)
+    if account is None or not account.member or (account.removed and not even_removed):
+        why = "was removed from this market" if account and account.removed else "is not a member"
+        raise Refused("not_allowed", f"{market.who(signer)} {why}. Ask the operator to run: piecework invite {signer}")
     return account
 
 
@@ -43,10 +53,29 @@ def require_party(market: Market, queue: Queue, signer: str) -> Account:
     if signer in queue.terms.arbiters:
         raise Refused(
             "conflict_of_interest",
-            f"{short(signer)} is an arbiter of queue {queue.name}, so it cannot create or work there. Use another key.",
+            f"{market.who(signer)} is an arbiter of queue {queue.name}, so it cannot create or work there. "
+            "Use another key.",
         )
     market.changed.accounts[signer] = account
     return account
+
+
+def require_poster(market: Market, queue: Queue, signer: str) -> Account:
+    """The account of a member that may post in `queue`."""
+    account = require_party(market, queue, signer)
+    known = market.workers.get(worker_key(queue.name, signer))
+    by_invitation = queue.terms.invite_only and queue.terms.invite_creators
+    if (known is not None and known.barred) or (by_invitation and not (known and known.allowed)):
+        raise no_access(market, queue, signer)
+    return account
+
+
+def no_access(market: Market, queue: Queue, address: str) -> Refused:
+    return Refused(
+        "not_allowed",
+        f"{market.who(address)} has no access to queue {queue.name}. "
+        f"Ask the operator to run: piecework invite {address} --queue {queue.name}",
+    )
 
 
 def require_unpaused(queue: Queue) -> None:
@@ -78,15 +107,20 @@ def checked_heartbeat(queue: Queue, heartbeat_ms: int) -> int:
     )
 
 
-def require_creator(subject: Job | Task, signer: str) -> None:
+def require_creator(market: Market, subject: Job | Task, signer: str) -> None:
     if signer != subject.creator:
-        raise Refused("not_allowed", f"only the creator of {name_of(subject)} ({short(subject.creator)}) may.")
+        raise Refused("not_allowed", f"only the creator of {name_of(subject)} ({market.who(subject.creator)}) may.")
 
 
 def require_creator_until_due(market: Market, subject: Job | Task, signer: str, period: str) -> None:
     if signer != subject.creator and not market.has_passed(subject.due_ms):
         left = show_duration(subject.due_ms - market.due_in(0))
         raise Refused("not_allowed", f"only the creator of {name_of(subject)} may until its {period} ends, in {left}.")
+
+
+def require_closer(market: Market, subject: Job | Task, signer: str) -> None:
+    if signer != subject.creator and not (subject.close_ms and market.has_passed(subject.close_ms)):
+        require_creator(market, subject, signer)
 
 
 def require_standalone(job: Job) -> None:

@@ -16,10 +16,11 @@ from piecework.protocol.units import show_duration
 from piecework.rules.bulk import ByQueue, InBulk
 from piecework.rules.guards import (
     checked_heartbeat,
+    require_closer,
     require_creator,
     require_creator_until_due,
     require_in_time,
-    require_party,
+    require_poster,
     require_standalone,
     require_timeout,
     require_unpaused,
@@ -27,32 +28,45 @@ from piecework.rules.guards import (
 )
 from piecework.rules.market import Market
 from piecework.rules.matching import checked_addresses
+from piecework.rules.pipelines import count_awaited, end_unfinished, require_unneeded
 from piecework.rules.settlement import complete, lots, pay, unbind, worker_of
 
 
+def checked_periods(queue: Queue, order: CreateJob) -> tuple[int, int]:
+    """The job's review and heartbeat."""
+    heartbeat_ms, least_ms, longest_ms = order.heartbeat_ms, queue.terms.min_timeout_ms, queue.terms.review_ms
+    if order.timeout_ms < least_ms or heartbeat_ms < least_ms:
+        require_timeout(queue, order.timeout_ms)
+        heartbeat_ms = checked_heartbeat(queue, heartbeat_ms)
+    if order.review_ms is not None and order.review_ms > longest_ms:
+        raise Refused("invalid", f"a review in queue {queue.name} lasts at most {show_duration(longest_ms)}.")
+    return longest_ms if order.review_ms is None else order.review_ms, heartbeat_ms
+
+
 @contextmanager
-def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[CreateJob], Outcome]]:
+def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[CreateJob], Outcome]]:
     queue = market.queue(name)
-    terms, creator = queue.terms, require_party(market, queue, signer)
+    terms, creator = queue.terms, require_poster(market, queue, signer)
     first_id, wallet_before = market.totals.last_job + 1, creator.wallet
     posted: list[Job] = []
+    posted_by, cap_left = market.acting_key, market.cap_left()
+    # What has to stay in the wallet, because of the signing key's cap.
+    floor = 0 if cap_left is None else max(0, wallet_before - cap_left)
+
+    def find(id: int) -> Job:
+        return posted[id - first_id] if 0 <= id - first_id < len(posted) else market.job(id)
 
     def post(order: CreateJob) -> Outcome:
         key = order.idempotency_key and job_key(name, signer, order.idempotency_key)
         if key and (existing := market.keys.get(key)):
-            return _repeat(market.jobs[existing] if existing < first_id else posted[existing - first_id], order)
+            return _repeat(find(existing), order)
         require_unpaused(queue)
-        heartbeat_ms = order.heartbeat_ms
-        if order.timeout_ms < terms.min_timeout_ms or heartbeat_ms < terms.min_timeout_ms:
-            require_timeout(queue, order.timeout_ms)
-            heartbeat_ms = checked_heartbeat(queue, heartbeat_ms)
-        review_ms = terms.review_ms if order.review_ms is None else order.review_ms
-        if review_ms > terms.review_ms:
-            raise Refused("invalid", f"a review in queue {name} lasts at most {show_duration(terms.review_ms)}.")
+        review_ms, heartbeat_ms = checked_periods(queue, order)
         cost = order.reward + terms.job_rent
-        if creator.wallet < cost:
-            parts = f"{market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
-            market.require_funds(signer, cost, f"a job with {parts}")
+        if creator.wallet - floor < cost:
+            purpose = f"a job with {market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
+            market.require_cap(cost, purpose, pending=wallet_before - creator.wallet)
+            market.require_funds(signer, cost, purpose)
 
         id = first_id + len(posted)
         job = Job(
@@ -71,12 +85,16 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
         )
         job.newcomer_limit = order.newcomer_limit
         job.heartbeat_ms = heartbeat_ms
+        job.posted_by = posted_by
         if order.needs:
             # The jobs of a batch share one dictionary, which is larger than a job.
             job.needs = posted[-1].needs if posted and posted[-1].needs == order.needs else order.needs
         if order.workers or order.exclude:
             job.workers = order.workers and checked_addresses(order.workers)
             job.exclude = checked_addresses(order.exclude)
+        if order.after:
+            job.after, job.waiting_for = order.after, count_awaited(market, signer, order.after, find)
+            market.book.dependents.add(job)
         market.debit("posted", creator, cost, id)
         posted.append(job)
         if key:
@@ -92,23 +110,29 @@ def _posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Creat
         market.attachments["payloads"] |= payloads
 
 
-create_job = ByQueue(_posting)
+create_job = ByQueue(posting)
 
 
 def _repeat(job: Job, order: CreateJob) -> Outcome:
-    if (job.kind, job.reward, job.payload_hash) == (order.kind, order.reward, order.payload_hash):
+    if (job.kind, job.reward, job.payload_hash, job.after) == (
+        order.kind,
+        order.reward,
+        order.payload_hash,
+        order.after,
+    ):
         return Outcome(job=job.id, existing=True)
     return Outcome(
         job=job.id,
         code="key_conflict",
-        message=f"job {job.id} has this key, with another kind, reward or payload. Close it, or use another key.",
+        message=f"job {job.id} has this key, with another kind, reward, payload or `after`. "
+        "Close it, or use another key.",
     )
 
 
 def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
     job = market.job(order.job)
     require_standalone(job)
-    require_creator(job, signer)
+    require_creator(market, job, signer)
     if job.state == "claimed" and order.running:
         require_in_time(market, job, "deadline")
     elif job.state != "open":
@@ -122,13 +146,13 @@ def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
             pay(market, queue, worker, [job], [paid])
     else:
         market.book.abandon()
-    market.end_escrow("cancelled", queue, job.creator, job.reward - paid, job.id, 0)
-    market.move_job(queue, job, "cancelled")
+    market.end_escrow("cancelled", queue, job, job.reward - paid)
+    end_unfinished(market, queue, job, "cancelled")
 
 
 def extend_deadline(market: Market, signer: str, order: ExtendDeadline) -> None:
     job = market.job(order.job)
-    require_creator(job, signer)
+    require_creator(market, job, signer)
     if job.state != "claimed":
         raise wrong_state(job, "claimed")
     require_in_time(market, job, "deadline")
@@ -162,9 +186,11 @@ approve_result = InBulk(_accept_approval, approve)
 def close_job(market: Market, signer: str, order: CloseJob) -> None:
     job = market.job(order.job)
     require_standalone(job)
-    require_creator(job, signer)
+    require_closer(market, job, signer)
     if job.state not in TERMINAL:
         raise wrong_state(job, *TERMINAL)
+    if market.book.dependents:
+        require_unneeded(market, job)
 
     if job.payload_hash is not None:
         market.attachments["payloads"][job.id] = None
@@ -175,7 +201,7 @@ def close_job(market: Market, signer: str, order: CloseJob) -> None:
 
 def close(market: Market, queue: Queue, job: Job) -> None:
     """Return a finished job's rent, and delete it with what its worker and its dispute added."""
-    market.end_escrow("closed", queue, job.creator, queue.terms.job_rent, job.id, job.task)
+    market.end_escrow("closed", queue, job, queue.terms.job_rent)
     market.remove_job(queue, job)
     if job.result_hash is not None:
         market.attachments["results"][job.id] = None

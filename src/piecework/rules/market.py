@@ -6,21 +6,30 @@ from piecework.protocol.attachments import Role
 from piecework.protocol.delta import Delta, relation_key, worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Credit, Debit, Event
+from piecework.protocol.fields import KeyRole
 from piecework.protocol.keys import short
+from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import (
+    TERMINAL,
     Account,
     Activity,
     Genesis,
     Job,
     JobState,
+    KeyGrant,
+    PublishedKind,
     Queue,
     Relation,
+    Rotation,
+    Schedule,
     Task,
     TaskState,
     Totals,
     Worker,
 )
+from piecework.protocol.units import show_duration
 from piecework.rules.book import Book, Lane
+from piecework.rules.owned import Owned
 
 
 class Effects:
@@ -56,6 +65,13 @@ class Market:
         # The workers that each creator has blocked: an index of `relations`.
         self.blocked: dict[str, set[str]] = {}
         self.activity: dict[str, Activity] = {}
+        self.grants: Owned[KeyGrant] = Owned()
+        self.kinds: Owned[PublishedKind] = Owned()
+        self.schedules: Owned[Schedule] = Owned()
+        # The address of each name: an index of `accounts`.
+        self.names: dict[str, str] = {}
+        # The grant under which the present transaction was signed. Only what limits a key reads it.
+        self.acting: KeyGrant | None = None
         self.jobs: dict[int, Job] = {}
         self.tasks: dict[int, Task] = {}
         self.keys: dict[str, int] = {}
@@ -85,12 +101,22 @@ class Market:
     def standing_records(self) -> Delta:
         """Every record but the jobs and tasks."""
         return Delta(
-            self.totals, self.accounts, self.queues, self.workers, relations=self.relations, activity=self.activity
+            self.totals,
+            self.accounts,
+            self.queues,
+            self.workers,
+            relations=self.relations,
+            activity=self.activity,
+            grants={**self.grants},
+            kinds={**self.kinds},
+            schedules={**self.schedules},
         )
 
     def install(self, delta: Delta) -> None:
         """Load stored records. Rebuild the book afterwards."""
         self.totals = self.changed.totals = delta.totals
+        for address, account in delta.accounts.items():
+            self.index_name(self.accounts.get(address, account), account.name)
         self.accounts.update(delta.accounts)
         self.queues.update(delta.queues)
         self.workers.update(delta.workers)
@@ -98,6 +124,9 @@ class Market:
         for relation in delta.relations.values():
             self.index_block(relation)
         self.activity.update(delta.activity)
+        for field in ("grants", "kinds", "schedules"):
+            for key, record in getattr(delta, field).items():
+                getattr(self, field).put(key, record)
         self.keys.update(delta.keys)
         for id, job in delta.jobs.items():
             if job is None:
@@ -122,6 +151,101 @@ class Market:
 
     def has_passed(self, due_ms: int) -> bool:
         return self.now_ms - self.totals.outage_ms > due_ms
+
+    # Keys
+
+    @property
+    def rotations(self) -> tuple[Rotation, ...]:
+        return self.totals.rotations
+
+    @property
+    def operator(self) -> str:
+        """The operator's present key. Its account is `genesis.operator` for good."""
+        return self._key_of("operator")
+
+    @property
+    def node(self) -> str:
+        """The node's present key. Its account is `genesis.node` for good."""
+        return self._key_of("node")
+
+    def _key_of(self, role: KeyRole) -> str:
+        first: str = getattr(self.genesis, role)
+        return next((one.key for one in reversed(self.rotations) if one.role == role), first)
+
+    def account_of(self, key: str, now_ms: int | None = None) -> str:
+        """The account that a key acts for. Refuses a key that was revoked or replaced, or that has expired."""
+        if (grant := self.grants.get(key)) is not None:
+            if grant.is_live(self.now_ms if now_ms is None else now_ms):
+                return grant.account
+            ended, owner = "was revoked" if grant.revoked else "has expired", self.who(grant.account)
+            raise Refused("not_allowed", f"the grant of key {short(key)} {ended}. Ask {owner} for another.")
+        if self.totals.rotations:
+            for present, account in (self.operator, self.genesis.operator), (self.node, self.genesis.node):
+                if key == present:
+                    return account
+                if key == account:
+                    raise Refused("not_allowed", f"key {short(key)} was replaced by {present}. Use that one.")
+        return key
+
+    @property
+    def acting_key(self) -> str | None:
+        return None if self.acting is None else self.acting.key
+
+    def who(self, address: str) -> str:
+        """An account, as messages show it."""
+        account = self.accounts.get(address)
+        return (account and account.name) or short(address)
+
+    def index_name(self, account: Account, name: str | None) -> None:
+        """Note that an account is about to get this name."""
+        if account.name is not None and self.names.get(account.name) == account.address:
+            del self.names[account.name]
+        if name is not None:
+            self.names[name] = account.address
+
+    def put(self, field: str, key: str, record: KeyGrant | PublishedKind | Schedule | None) -> None:
+        """Store a grant, a published kind or a schedule, or with None delete it."""
+        getattr(self, field).put(key, record)
+        getattr(self.changed, field)[key] = record
+
+    # The caps of granted keys
+
+    def cap_left(self) -> int | None:
+        """What the signing key may still spend, or None for no limit."""
+        return None if self.acting is None else self.acting.left_at(self.now_ms)
+
+    def require_cap(self, amount: int, purpose: str, pending: int = 0) -> None:
+        """`pending` has been spent and not yet charged."""
+        grant, left = self.acting, self.cap_left()
+        if grant is None or left is None or amount <= left - pending:
+            return
+        way_out = f"Ask {self.who(grant.account)} to raise it."
+        if grant.per_ms is not None:
+            wait_ms = grant.period_at(self.now_ms) + grant.per_ms - self.now_ms
+            way_out += f" It starts afresh in {show_duration(wait_ms)}."
+        raise Refused(
+            "insufficient_funds",
+            f"{purpose} needs {self.show(amount)}, but key {short(grant.key)} has {self.show(left - pending)} left of "
+            f"its cap of {self.show(grant.cap or 0)}.\n{way_out}",
+        )
+
+    def charge(self, amount: int) -> None:
+        """Count spending against the cap of the signing key, if it is a granted one."""
+        if amount and (grant := self.acting) is not None:
+            grant.spent = min(MAX_INTEGER, grant.spent_at(self.now_ms) + amount)
+            grant.period_ms = grant.period_at(self.now_ms)
+            self.changed.grants[grant.key] = grant
+
+    def free_cap(self, work: Job | Task, amount: int) -> None:
+        """Give a refund back to the key that was charged for it, if that was in the key's present period."""
+        if isinstance(work, Job):
+            if work.schedule is not None:
+                return
+            work = self.tasks[work.task] if work.task else work
+        grant = self.grants.get(work.posted_by or "")
+        if grant is not None and grant.account == work.creator and work.created_ms >= grant.period_ms:
+            grant.spent = max(0, grant.spent - amount)
+            self.changed.grants[grant.key] = grant
 
     # Look-ups
 
@@ -177,6 +301,7 @@ class Market:
     # Money
 
     def require_funds(self, address: str, amount: int, purpose: str) -> None:
+        self.require_cap(amount, purpose)
         account = self.accounts.get(address)
         wallet = account.wallet if account else 0
         if wallet >= amount:
@@ -189,7 +314,7 @@ class Market:
         )
         raise Refused(
             "insufficient_funds",
-            f"{purpose} needs {self.show(amount)}, but {short(address)} has {self.show(wallet)}.\n{way_out}",
+            f"{purpose} needs {self.show(amount)}, but {self.who(address)} has {self.show(wallet)}.\n{way_out}",
         )
 
     def debit(
@@ -205,15 +330,25 @@ class Market:
         account.wallet = wallet = account.wallet + amount
         self.record(Event(what, account.address, job, amount, wallet, task, detail))
 
-    def escrow(self, what: Debit, queue: Queue, creator: Account, amount: int, job: int, task: int = 0) -> None:
+    def escrow(
+        self,
+        what: Debit,
+        queue: Queue,
+        creator: Account,
+        amount: int,
+        job: int,
+        task: int = 0,
+        detail: str | None = None,
+    ) -> None:
         """Move money from a creator's wallet to the vault."""
-        self.debit(what, creator, amount, job, task)
+        self.debit(what, creator, amount, job, task, detail)
         self.hold(queue, creator, amount)
 
     def hold(self, queue: Queue, creator: Account, amount: int) -> None:
         """Put in the vault what `debit` has taken from a creator's wallet."""
         creator.escrowed += amount
         queue.vault += amount
+        self.charge(amount)
 
     def release(self, what: Credit, queue: Queue, to: str, amount: int, job: int, task: int) -> None:
         """Move money from the vault to a wallet."""
@@ -222,17 +357,21 @@ class Market:
             assert queue.vault >= 0, "a vault is never overdrawn"
             self.credit(what, self.account(to), amount, job, task)
 
-    def refund(self, what: Credit, queue: Queue, creator: str, amount: int, job: int, task: int) -> None:
+    def refund(self, what: Credit, queue: Queue, work: Job | Task, amount: int) -> None:
         """Return a creator's own escrow to its wallet."""
-        self.account(creator).escrowed -= amount
-        self.release(what, queue, creator, amount, job, task)
+        if amount:
+            self.end_escrow(what, queue, work, amount)
 
-    def end_escrow(self, what: Credit, queue: Queue, creator: str, amount: int, job: int, task: int) -> None:
+    def end_escrow(self, what: Credit, queue: Queue, work: Job | Task, amount: int) -> None:
         """A refund that is recorded even when it is 0, since its event is what says that the job or task ended."""
-        account = self.account(creator)
+        account = self.account(work.creator)
         account.escrowed -= amount
         queue.vault -= amount
+        assert queue.vault >= 0, "a vault is never overdrawn"
+        job, task = (work.id, work.task) if isinstance(work, Job) else (0, work.id)
         self.credit(what, account, amount, job, task)
+        if task or work.posted_by:
+            self.free_cap(work, amount)
 
     # Jobs and tasks
 
@@ -260,7 +399,7 @@ class Market:
     def transition(self, queue: Queue, jobs: list[Job], state: JobState) -> None:
         """Move jobs that are all in one state, the cheap way: only the fields of a transition are stored for recovery.
 
-        Those are listed in store/pending.py, and include every new field. To change any other, call `rewrite` too.
+        Those are listed in store/pending.py. To change any other, call `rewrite` too.
         """
         self._move(queue, jobs, state)
         self._effects.transitioned += jobs
@@ -277,6 +416,17 @@ class Market:
                 counts = self._task_counts(job)
                 counts[before] -= 1
                 counts[state] = counts.get(state, 0) + 1
+        if queue.terms.close_after_ms is not None and state in TERMINAL:
+            self._close_later(jobs, self.due_in(queue.terms.close_after_ms))
+
+    def _close_later(self, jobs: list[Job], close_ms: int) -> None:
+        for job in jobs:
+            if not job.task:
+                job.close_ms = close_ms
+                self.rewrite(job)
+            elif (task := self.tasks[job.task]).close_ms:
+                # A failed task can still have results under review, and its time counts from the last of them.
+                task.close_ms = close_ms
 
     def remove_job(self, queue: Queue, job: Job) -> None:
         queue.jobs[job.state] -= 1
@@ -301,6 +451,8 @@ class Market:
         queue.tasks[state] += 1
         task.state = state
         task.due_ms = due_ms
+        keep_ms = queue.terms.close_after_ms
+        task.close_ms = self.due_in(keep_ms) if keep_ms and state in ("completed", "failed", "cancelled") else 0
         self.changed.tasks[task.id] = task
         self.record(Event("task_moved", by, task=task.id, detail=state))
 

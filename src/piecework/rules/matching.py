@@ -11,7 +11,7 @@ from piecework.protocol.delta import relation_key
 from piecework.protocol.errors import Code, Refused
 from piecework.protocol.fields import Needs, Offers, meets
 from piecework.protocol.instructions import ClaimJob, SetBlock
-from piecework.protocol.keys import public_key, short
+from piecework.protocol.keys import public_key
 from piecework.protocol.limits import MAX_BLOCKED, MAX_INTEGER, SECOND
 from piecework.protocol.records import Job, PastClaim, Queue, Task
 from piecework.rules.guards import name_of, require_member
@@ -29,14 +29,14 @@ def _creator_and_kind(job: Job) -> tuple[str, str]:
 
 
 def set_block(market: Market, creator: str, order: SetBlock) -> None:
-    require_member(market, creator)
+    require_member(market, creator, even_removed=True)
     if not market.is_member(order.worker):
         raise Refused("not_found", f"{order.worker} is not a member, so nothing was changed. Check the address.")
     blocked = market.blocked.get(creator, ())
     if order.blocked == (order.worker in blocked):
         return
     if order.blocked and len(blocked) >= MAX_BLOCKED:
-        raise Refused("at_capacity", f"{short(creator)} has blocked {MAX_BLOCKED:,} accounts. Unblock one first.")
+        raise Refused("at_capacity", f"{market.who(creator)} has blocked {MAX_BLOCKED:,} accounts. Unblock one first.")
 
     relation = market.relation(creator, order.worker)
     relation.blocked = order.blocked
@@ -67,7 +67,7 @@ def require_match(market: Market, work: Job | Task, worker: str, offers: Offers 
     # Bidders take `not_allowed` to mean the whole queue, and would stop all work while such an auction lasts.
     code: Code = "conflict_of_interest" if isinstance(work, Task) else "not_allowed"
     if not is_welcome(market, work, worker):
-        raise Refused(code, f"the creator of {name_of(work)} keeps it from {short(worker)}. Take other work.")
+        raise Refused(code, f"the creator of {name_of(work)} keeps it from {market.who(worker)}. Take other work.")
     if not meets(offers, work.needs):
         raise Refused(code, f"{name_of(work)} needs {work.needs}, which this machine does not offer. Take other work.")
 
@@ -101,6 +101,47 @@ def wanted_lately(
     return latest is not None and latest.time_ms >= since_ms and wants(latest.claim, creator, kind, reward, needs)
 
 
+def _room(market: Market, job: Job, worker: str) -> int:
+    if job.newcomer_limit is None or job.creator == worker:
+        return MAX_INTEGER
+    relation = market.relations.get(relation_key(job.creator, worker))
+    # Each completed job gives one back.
+    return job.newcomer_limit - (relation.undecided - relation.completed if relation else 0)
+
+
+def others_at_work(
+    market: Market, queue: Queue, job: Job, tried: tuple[str, ...], *, or_busy: bool = False
+) -> Iterator[str]:
+    """The accounts, apart from `tried`, that are taking jobs with claims that would take `job`.
+
+    With `or_busy`, also those that made such a claim longer ago and still hold a job.
+    """
+    lately_ms = market.due_in(-AT_WORK_MS)
+    for key, other in market.activity.items():
+        if other.queue != job.queue or other.address in tried or not other.claims:
+            continue
+        worker = market.workers[key]
+        since_ms = 0 if or_busy and worker.active else lately_ms
+        if (
+            wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward, job.needs)
+            and may_work(queue, worker)
+            and is_welcome(market, job, other.address)
+            and _room(market, job, other.address) > 0
+        ):
+            yield other.address
+
+
+def others_could_take(market: Market, queue: Queue, job: Job, tried: tuple[str, ...]) -> bool:
+    """Whether any account apart from `tried` has a stake in the queue and is welcome to the job."""
+    return any(
+        worker.queue == queue.name
+        and worker.address not in tried
+        and may_work(queue, worker)
+        and is_welcome(market, job, worker.address)
+        for worker in market.workers.values()
+    )
+
+
 class Claimant:
     """An account with one claim: says which open jobs it may take."""
 
@@ -123,34 +164,27 @@ class Claimant:
             return "not_allowed", "is one that this claim avoids."
         if self.room_for(job) <= 0:
             return "at_capacity", "limits how many results can await its creator. Wait until one is approved."
+        if not (job.failed_by or job.released_by):
+            return None
+        if self.address == job.rejected_by:
+            return "not_allowed", "was rejected by this account, which does not get it again."
+        if self.address == job.delayed_for(self._market.now_ms):
+            return "too_early", "is kept from this account for as long as it asked to wait."
         # An account that failed the job gives way to one that only released it, and both to one that has not had it.
         tried = job.failed_by if self.address in job.failed_by else job.failed_by + job.released_by
-        if self.address in tried and self.queue.terms.others_first and any(self._others_at_work(job, tried)):
+        if (
+            self.address in tried
+            and self.queue.terms.others_first
+            and any(others_at_work(self._market, self.queue, job, tried))
+        ):
             return "too_early", "came back from this account, and another that is at work comes first."
         return None
 
     def room_for(self, job: Job) -> int:
         """How many more jobs like this one its `newcomer_limit` allows."""
-        if job.newcomer_limit is None or job.creator == self.address:
+        if job.newcomer_limit is None:
             return MAX_INTEGER
-        relation = self._market.relations.get(relation_key(job.creator, self.address))
-        # Each completed job gives one back.
-        used = relation.undecided - relation.completed if relation else 0
-        return job.newcomer_limit - used - self.limited_taken.get(job.creator, 0)
-
-    def _others_at_work(self, job: Job, tried: tuple[str, ...]) -> Iterator[str]:
-        """The accounts, apart from `tried`, that are taking jobs with claims that would take `job`."""
-        market, since_ms = self._market, self._market.due_in(-AT_WORK_MS)
-        for key, other in market.activity.items():
-            if (
-                other.queue == job.queue
-                and other.address not in tried
-                and wanted_lately(other.claims, since_ms, job.creator, job.kind, job.reward, job.needs)
-                and may_work(self.queue, market.workers[key])
-                and is_welcome(market, job, other.address)
-                and Claimant(market, self.queue, other.address, self.claim).room_for(job) > 0
-            ):
-                yield other.address
+        return _room(self._market, job, self.address) - self.limited_taken.get(job.creator, 0)
 
     def note_taken(self, jobs: list[Job]) -> None:
         """Remember what later claims need to know of this one. Call it before the queue has counted `jobs`."""

@@ -2,9 +2,9 @@
 
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import Burn, CreditDeposit, MarkRoot, Mint, Transfer, Withdraw
-from piecework.protocol.keys import short
 from piecework.protocol.limits import MAX_INTEGER
-from piecework.rules.guards import require_accounts, require_node, require_operator
+from piecework.rules.grants import end_grant
+from piecework.rules.guards import require_accounts, require_node, require_operator, require_own_key
 from piecework.rules.market import Market
 
 
@@ -12,6 +12,7 @@ def mint(market: Market, operator: str, order: Mint) -> None:
     require_operator(market, operator)
     _require_credit_market(market, "piecework vault deposit")
     _require_room(market, market.totals.supply, order.amount)
+    require_own_key(market, order.to)
 
     account = market.account(order.to)
     account.member = True
@@ -28,6 +29,7 @@ def burn(market: Market, holder: str, order: Burn) -> None:
 
 
 def transfer(market: Market, holder: str, order: Transfer) -> None:
+    require_own_key(market, order.to)
     if not market.is_member(order.to):
         raise Refused("not_found", f"{order.to} is not a member, so nothing was sent. Check the address.")
     market.require_funds(holder, order.amount, "the transfer")
@@ -41,14 +43,19 @@ def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
     _require_vault(market, "piecework mint")
     credited = market.accounts[order.to].credited if order.to in market.accounts else 0
     if order.total <= credited:
-        raise Refused("already_exists", f"{short(order.to)} has been credited {market.show(credited)} already.")
+        raise Refused("already_exists", f"{market.who(order.to)} has been credited {market.show(credited)} already.")
     amount = order.total - credited
     _require_room(market, market.totals.credited, amount)
     require_accounts(market, order.to)
 
-    account = market.account(order.to)
+    # A deposit cannot be refused, and anyone can grant an unused key, so the depositor gets an account of its own.
+    if (grant := market.grants.get(order.to)) is not None:
+        end_grant(market, grant)
+        market.put("grants", grant.key, None)
+    market.account(order.to).credited = order.total
+    # The operator's present key could never spend from any wallet but the operator's.
+    account = market.account(market.genesis.operator if order.to == market.operator else order.to)
     account.member = True
-    account.credited = order.total
     market.totals.credited += amount
     market.totals.supply += amount
     market.credit("deposited", account, amount)

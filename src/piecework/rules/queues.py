@@ -5,8 +5,9 @@ from typing import get_args
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateQueue, PauseQueue, Resume, SetAccess
 from piecework.protocol.records import JobState, Queue, TaskState, Terms
-from piecework.rules.guards import require_accounts, require_node, require_operator
+from piecework.rules.guards import require_accounts, require_node, require_operator, require_own_key
 from piecework.rules.market import Market
+from piecework.rules.members import set_removed
 from piecework.rules.workers import worker_record
 
 
@@ -25,6 +26,8 @@ def create_queue(market: Market, operator: str, order: CreateQueue) -> None:
     if order.queue in market.queues:
         raise Refused("already_exists", f"queue {order.queue} exists, and its terms cannot change. Use another name.")
     require_accounts(market, *order.arbiters)
+    for arbiter in order.arbiters:
+        require_own_key(market, arbiter)
 
     one_token = 10**market.genesis.token.decimals
     terms = {name: getattr(order, name) for name in Terms.__struct_fields__}
@@ -50,9 +53,12 @@ def pause_queue(market: Market, operator: str, order: PauseQueue) -> None:
 def set_access(market: Market, operator: str, order: SetAccess) -> None:
     require_operator(market, operator)
     queue = market.queue(order.queue)
+    require_own_key(market, order.worker)
     if order.allowed:
         require_accounts(market, order.worker)
 
-    worker_record(market, queue, order.worker).allowed = order.allowed
+    worker = worker_record(market, queue, order.worker)
+    worker.allowed, worker.barred = order.allowed, order.posting and not order.allowed
     if order.allowed:
         market.account(order.worker).member = True
+        set_removed(market, order.worker, removed=False)

@@ -13,6 +13,7 @@ from piecework.protocol.instructions import ClaimJob, PlaceBid
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Job, Queue, Worker
 from piecework.rules.market import Market
+from piecework.rules.pipelines import end_unfinished, note_completed
 from piecework.rules.workers import room
 
 
@@ -141,6 +142,8 @@ def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> No
         worker.completed += len(lot)
         worker.lapse_pay = worker.lapse_pay and max(0, worker.lapse_pay - sum(rewards))
     market.transition(queue, lot, "completed")
+    if market.book.dependents:
+        note_completed(market, lot)
 
 
 def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: int) -> int:
@@ -158,5 +161,5 @@ def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: i
 
 
 def expire(market: Market, queue: Queue, job: Job) -> None:
-    market.refund("expired", queue, job.creator, job.reward, job.id, job.task)
-    market.move_job(queue, job, "expired")
+    market.refund("expired", queue, job, job.reward)
+    end_unfinished(market, queue, job, "expired")

@@ -16,8 +16,9 @@ from piecework.protocol.records import CLOSABLE, LIVE, JobState, Task
 from piecework.protocol.transactions import Outcome
 from piecework.rules.guards import (
     checked_heartbeat,
+    require_closer,
     require_creator,
-    require_party,
+    require_poster,
     require_timeout,
     require_unpaused,
     wrong_state,
@@ -29,7 +30,7 @@ from piecework.rules.matching import checked_addresses
 
 def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
     queue = market.queue(order.queue)
-    creator = require_party(market, queue, signer)
+    creator = require_poster(market, queue, signer)
     key = order.idempotency_key and task_key(queue.name, signer, order.idempotency_key)
     if key and (existing := market.keys.get(key)):
         return _repeat(market.tasks[existing], order)
@@ -58,6 +59,7 @@ def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
         exclude=exclude,
         heartbeat_ms=heartbeat_ms,
         needs=order.needs or None,
+        posted_by=market.acting_key,
     )
     queue.tasks["created"] += 1
     market.escrow("task_created", queue, creator, queue.terms.job_rent, 0, id)
@@ -104,7 +106,7 @@ def complete_task(market: Market, signer: str, order: CompleteTask) -> None:
     if task.state != "submitted":
         raise wrong_state(task, "submitted")
     if task.count("submitted"):
-        require_creator(task, signer)
+        require_creator(market, task, signer)
     _require_no_job(task, "disputed")
     _require_enough_results(task)
 
@@ -115,7 +117,7 @@ def complete_task(market: Market, signer: str, order: CompleteTask) -> None:
 
 def reset_failed_bids_to_created(market: Market, signer: str, order: ResetFailedBidsToCreated) -> None:
     task = market.task(order.task)
-    require_creator(task, signer)
+    require_creator(market, task, signer)
     if task.state not in ("failed", "cancelled"):
         raise wrong_state(task, "failed", "cancelled")
 
@@ -124,7 +126,7 @@ def reset_failed_bids_to_created(market: Market, signer: str, order: ResetFailed
 
 def close_task(market: Market, signer: str, order: CloseTask) -> None:
     task = market.task(order.task)
-    require_creator(task, signer)
+    require_closer(market, task, signer)
     if task.state not in CLOSABLE:
         raise wrong_state(task, *CLOSABLE)
     _require_no_job(task, *LIVE)
@@ -132,7 +134,7 @@ def close_task(market: Market, signer: str, order: CloseTask) -> None:
     queue = market.queue(task.queue)
     for id in task.jobs:
         close(market, queue, market.jobs[id])
-    market.end_escrow("task_closed", queue, signer, queue.terms.job_rent, 0, task.id)
+    market.end_escrow("task_closed", queue, task, queue.terms.job_rent)
     market.remove_task(queue, task)
     if task.payload_hash is not None:
         market.attachments["task_payloads"][task.id] = None

@@ -6,18 +6,8 @@ from typing import Any, Final, TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from piecework.protocol.instructions import (
-    CancelJob,
-    ClaimJob,
-    CreateJob,
-    CreateQueue,
-    CreateTask,
-    Instruction,
-    PlaceBid,
-    ReclaimSilent,
-    ReleaseJob,
-    SetBlock,
-)
+from piecework.protocol import instructions as i
+from piecework.protocol.instructions import Instruction
 from piecework.protocol.records import Account, Job, Queue, Worker
 from piecework.protocol.transactions import Message, Outcome, fields_sent, read_instructions
 
@@ -25,26 +15,35 @@ Record = TypeVar("Record")
 
 EARLIER_VERSIONS: Final = (1,)
 
+_ADDED_AFTER_1: Final = (
+    *(i.SetBlock, i.ReleaseJob, i.ReclaimSilent, i.EndJob, i.CreateSchedule, i.RemoveSchedule, i.FireSchedule),
+    *(i.Grant, i.Revoke, i.RotateKey, i.NameMember, i.RemoveMember, i.PublishKind, i.UnpublishKind),
+)
+_TERMS_OF_1: Final = {
+    "fair_share": False,
+    "lapse_cap_bps": None,
+    "others_first": False,
+    "cancel_pay_bps": 10_000,
+    "invite_creators": False,
+    "close_after_ms": None,
+}
 # Version 1 refused an instruction that had any of these fields. Every instruction has an "op".
 _UNKNOWN_TO_1: Final[dict[type, set[str]]] = {
-    CreateQueue: {"fair_share", "lapse_cap_bps", "others_first", "cancel_pay_bps"},
-    CreateJob: {"workers", "exclude", "newcomer_limit", "heartbeat_ms", "needs"},
-    CreateTask: {"workers", "exclude", "heartbeat_ms", "needs"},
-    ClaimJob: {"avoid", "avoid_kinds", "heartbeats", "offers"},
-    PlaceBid: {"heartbeats", "offers"},
-    CancelJob: {"running"},
-    **{added: {"op"} for added in (SetBlock, ReleaseJob, ReclaimSilent)},
+    i.CreateQueue: set(_TERMS_OF_1),
+    i.SetAccess: {"posting"},
+    i.CreateJob: {"workers", "exclude", "newcomer_limit", "heartbeat_ms", "needs", "after"},
+    i.CreateTask: {"workers", "exclude", "heartbeat_ms", "needs"},
+    i.ClaimJob: {"avoid", "avoid_kinds", "heartbeats", "offers"},
+    i.PlaceBid: {"heartbeats", "offers"},
+    i.CancelJob: {"running"},
+    i.FailJob: {"final", "retry_after_ms"},
+    **{added: {"op"} for added in _ADDED_AFTER_1},
 }
 _DEFAULTS_OF_1: Final[dict[type, dict[str, Any]]] = {
-    CreateQueue: {
-        "dispute_bond_bps": 0,
-        "fair_share": False,
-        "lapse_cap_bps": None,
-        "others_first": False,
-        "cancel_pay_bps": 10_000,
-    },
-    CreateJob: {"heartbeat_ms": 0},
-    CreateTask: {"heartbeat_ms": 0},
+    i.CreateQueue: {"dispute_bond_bps": 0, **_TERMS_OF_1},
+    i.SetAccess: {"posting": False},
+    i.CreateJob: {"heartbeat_ms": 0},
+    i.CreateTask: {"heartbeat_ms": 0},
 }
 # What the rules now note as they run a log of version 1, and its own release did not store. No outcome in a queue of
 # that version depends on these.

@@ -3,9 +3,8 @@
 from piecework.protocol.delta import worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import AddStake, DeregisterWorker, RegisterWorker, UpdateWorker, WithdrawStake
-from piecework.protocol.keys import short
 from piecework.protocol.records import Queue, Worker
-from piecework.rules.guards import require_party
+from piecework.rules.guards import no_access, require_party
 from piecework.rules.market import Market
 
 
@@ -13,9 +12,9 @@ def register_worker(market: Market, signer: str, order: RegisterWorker) -> None:
     queue = market.queue(order.queue)
     require_party(market, queue, signer)
     known = market.workers.get(worker_key(queue.name, signer))
-    require_access(queue, known or Worker(queue.name, signer))
+    require_access(market, queue, known or Worker(queue.name, signer))
     if known is not None and known.registered:
-        raise Refused("already_exists", f"{short(signer)} is registered in queue {queue.name} already.")
+        raise Refused("already_exists", f"{market.who(signer)} is registered in queue {queue.name} already.")
     if order.stake < queue.terms.min_stake:
         least = market.show(queue.terms.min_stake)
         raise Refused("stake_too_low", f"queue {queue.name} asks a stake of {least}, not {market.show(order.stake)}.")
@@ -83,26 +82,22 @@ def registered_worker(market: Market, queue: Queue, address: str) -> Worker:
     if known is None or not known.registered:
         raise Refused(
             "not_registered",
-            f"{short(address)} has no stake in queue {queue.name}. `piecework worker` registers by itself.",
+            f"{market.who(address)} has no stake in queue {queue.name}. `piecework worker` registers by itself.",
         )
     return worker_record(market, queue, address)
 
 
 def has_access(queue: Queue, worker: Worker) -> bool:
-    return not queue.terms.invite_only if worker.allowed is None else worker.allowed
+    return not worker.removed and (not queue.terms.invite_only if worker.allowed is None else worker.allowed)
 
 
 def may_work(queue: Queue, worker: Worker) -> bool:
     return worker.registered and has_access(queue, worker)
 
 
-def require_access(queue: Queue, worker: Worker) -> None:
+def require_access(market: Market, queue: Queue, worker: Worker) -> None:
     if not has_access(queue, worker):
-        raise Refused(
-            "not_allowed",
-            f"{short(worker.address)} has no access to queue {queue.name}. "
-            f"Ask the operator to run: piecework invite {worker.address} --queue {queue.name}",
-        )
+        raise no_access(market, queue, worker.address)
 
 
 def room(queue: Queue, worker: Worker) -> tuple[int, int]:
@@ -115,7 +110,7 @@ def require_room(market: Market, queue: Queue, worker: Worker) -> None:
     if slots <= 0:
         raise Refused(
             "at_capacity",
-            f"{short(worker.address)} holds {worker.active} jobs and its limit is {worker.max_active}. "
+            f"{market.who(worker.address)} holds {worker.active} jobs and its limit is {worker.max_active}. "
             "Finish one, or raise max_active.",
         )
     if spare_stake >= 0:
@@ -123,14 +118,15 @@ def require_room(market: Market, queue: Queue, worker: Worker) -> None:
     missing = market.genesis.token.to_text(-spare_stake)
     raise Refused(
         "stake_too_low",
-        f"{short(worker.address)} has a free stake of {market.show(max(0, worker.free_stake))}, and queue {queue.name} "
-        f"asks {market.show(queue.terms.min_stake)}. Finish a job, or run: "
+        f"{market.who(worker.address)} has a free stake of {market.show(max(0, worker.free_stake))}, "
+        f"and queue {queue.name} asks {market.show(queue.terms.min_stake)}. Finish a job, or run: "
         f"piecework stake add {missing} --queue {queue.name}",
     )
 
 
 def _stake(market: Market, queue: Queue, worker: Worker, amount: int) -> None:
     market.debit("staked", market.account(worker.address), amount, detail=queue.name)
+    market.charge(amount)
     worker.stake += amount
     queue.stakes += amount
     queue.vault += amount

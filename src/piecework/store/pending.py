@@ -14,15 +14,16 @@ from piecework.store.encoding import decompress
 
 # A job that was only claimed, submitted or approved is stored as a transition, which halves the bytes. A transition has
 # these fields, and then every field that was added to `Job` after format 3, so that recovery cannot lose a new one.
-_FORMAT_3_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash")
-_FORMAT_3_JOB_FIELDS: Final = 31
-_NEWER_FIELDS: Final = Job.__struct_fields__[_FORMAT_3_JOB_FIELDS:]
+_FORMAT_3_TRANSITION: Final = ("id", "state", "due_ms", "worker", "holder", "slash", "result_hash", "heartbeats")
+_NEWER_FIELDS: Final = Job.__struct_fields__[Job.__struct_fields__.index("schedule") + 1 :]
 _TYPES: Final = {field.name: field.type for field in fields(Job)}
 
 
 def transitions_of(jobs: list[Job]) -> list[Any]:
     # Spelled out, since `attrgetter` takes over twice as long.
-    rows: list[Any] = [(j.id, j.state, j.due_ms, j.worker, j.holder, j.slash, j.result_hash) for j in jobs]
+    rows: list[Any] = [
+        (j.id, j.state, j.due_ms, j.worker, j.holder, j.slash, j.result_hash, j.heartbeats) for j in jobs
+    ]
     for name in _NEWER_FIELDS:
         rows = [(*row, getattr(job, name)) for row, job in zip(rows, jobs, strict=True)]
     return rows

@@ -11,7 +11,19 @@ from msgspec import Struct
 from piecework.protocol.attachments import Role
 from piecework.protocol.delta import Delta
 from piecework.protocol.log import StoredEntry
-from piecework.protocol.records import Account, Activity, Job, Queue, Relation, Task, Totals, Worker
+from piecework.protocol.records import (
+    Account,
+    Activity,
+    Job,
+    KeyGrant,
+    PublishedKind,
+    Queue,
+    Relation,
+    Schedule,
+    Task,
+    Totals,
+    Worker,
+)
 from piecework.store import schema
 from piecework.store.database import Database, FormatError, NoMarket, Write
 from piecework.store.encoding import encode, encode_compressed
@@ -29,6 +41,9 @@ RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
     "worker": ("workers", Worker),
     "relation": ("relations", Relation),
     "activity": ("activity", Activity),
+    "grant": ("grants", KeyGrant),
+    "kind": ("kinds", PublishedKind),
+    "schedule": ("schedules", Schedule),
 }
 
 # A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
@@ -164,12 +179,13 @@ class Store:
     ) -> int:
         """Write records, and delete `pending` up to `position`. Returns the number of packed rows written."""
         write = Write()
-        groups: dict[str, Mapping[str, Struct]] = {"totals": {"": delta.totals}}
+        groups: dict[str, Mapping[str, Struct | None]] = {"totals": {"": delta.totals}}
         groups |= {kind: getattr(delta, field) for kind, (field, _) in RECORD_KINDS.items()}
-        write.insert(
-            schema.RECORDS,
-            [(kind, name, encode(record)) for kind, group in groups.items() for name, record in group.items()],
-        )
+        named = [(kind, name, record) for kind, group in groups.items() for name, record in group.items()]
+        write.insert(schema.RECORDS, [(kind, name, encode(record)) for kind, name, record in named if record])
+        for kind, name, record in named:
+            if record is None:
+                write.execute("DELETE FROM records WHERE kind = ? AND name = ?", kind, name)
         numbered: list[tuple[PackedTable[Any], Mapping[int, Any]]] = [
             (self.jobs, delta.jobs),
             (self.tasks, delta.tasks),
