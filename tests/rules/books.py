@@ -6,6 +6,7 @@ LIVE = ("open", "claimed", "submitted", "disputed")
 
 
 def check_books(snapshot):
+    """`snapshot` is from `table.snapshot_of`, or has no schedule."""
     assert sum(snapshot["wallets"].values()) + sum(snapshot["vaults"].values()) == snapshot["supply"]
     escrowed = Counter()
     for queue in snapshot["queues"].values():
@@ -21,11 +22,24 @@ def check_books(snapshot):
     for task in snapshot["tasks"].values():
         _check_task(task, [job for job in jobs if job["task"] == task["id"]])
     for job in jobs:
-        assert bool(job["due_ms"]) == (job["state"] in ("claimed", "submitted", "disputed"))
+        assert bool(job["due_ms"]) == (job["state"] in ("claimed", "submitted", "disputed") or _is_ending(job))
+        if job["state"] in LIVE:
+            _check_after(job, [snapshot["jobs"][id] for id in set(job["after"])] if not job["failed_after"] else None)
         assert job["retry_count"] <= job["max_retries"]
         assert not job["heartbeats"] or job["state"] == "claimed" or _is_bid(job)
         assert bool(job["retry_count"]) <= len(set(job["failed_by"])) == len(job["failed_by"]) <= job["retry_count"] + 1
         assert not job["task"] or job["task"] in snapshot["tasks"]
+
+
+def _is_ending(job):
+    return job["state"] == "open" and bool(job["rejected_by"] or job["failed_after"])
+
+
+def _check_after(job, earlier):
+    assert job["state"] == "open" or not job["waiting_for"]
+    if earlier is not None:
+        assert job["waiting_for"] == sum(one["state"] != "completed" for one in earlier)
+        assert all(one["state"] in (*LIVE, "completed") and one["creator"] == job["creator"] for one in earlier)
 
 
 def _name(worker):
@@ -60,6 +74,12 @@ def _check_vault(snapshot, queue):
         assert task["escrow"] == escrow
         escrowed[task["creator"]] += rent + escrow
         bidding += escrow and escrow - rent * len(task["bids"])
+    schedules = [one for one in snapshot.get("schedules", {}).values() if one.job.queue == name]
+    for one in schedules:
+        assert one.left == one.budget - one.fired * one.job.reward >= 0
+        assert one.escrow == one.left + (one.left // one.job.reward + 1) * rent
+        escrowed[one.creator] += one.escrow
+    assert queue["scheduled"] == sum(one.escrow for one in schedules)
     stakes = sum(snapshot["stakes"][name].values())
     assert (queue["stakes"], queue["bonds"], queue["bidding"]) == (stakes, bonds, bidding)
     assert queue["vault"] == stakes + escrowed.total()

@@ -1,7 +1,7 @@
 import pytest
 
 from piecework.testing import Sandbox
-from tests.rules.table import Table
+from tests.rules.table import Table, snapshot_of
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def t(database):
     """Every example ends with a crash, a checkpoint and another crash, none of which may change a thing."""
     with Sandbox(database) as box:
         yield Table(box)
-        before = box.snapshot()
+        before = snapshot_of(box)
         for upset in (box.restart, box.checkpoint, box.restart):
             upset()
-            assert box.snapshot() == before
+            assert snapshot_of(box) == before

@@ -1,6 +1,7 @@
 """A small market to work examples in. Every instruction is followed by a check of the books."""
 
 from contextlib import contextmanager
+from copy import copy
 
 import pytest
 
@@ -14,17 +15,27 @@ TIMEOUT, REVIEW, ARBITRATION, BIDDING = 60_000, 100_000, 200_000, 10_000
 TERMS = {"min_stake": 1000, "job_rent": RENT, "review_ms": REVIEW, "arbitration_ms": ARBITRATION, "dispute_bond_bps": 0}
 
 
+def snapshot_of(box):
+    """The sandbox's snapshot with the records that it leaves out."""
+    market = box._market.node.service().engine.market
+    owned = {
+        field: {key: copy(record) for key, record in getattr(market, field).items()}
+        for field in ("grants", "kinds", "schedules")
+    }
+    return box.snapshot() | owned | {"names": dict(market.names), "rotations": market.rotations}
+
+
 class Person:
     """`person.cancel_job(job=1)` sends that instruction."""
 
     def __init__(self, table, name):
         self._table, self._client = table, table.box.client(name)
-        self.address = self._client.address
+        self.address = table.box.key(name).address
 
     def __getattr__(self, op):
         def send(**fields):
             outcome = self._client.send(op, **fields)
-            check_books(self._table.box.snapshot())
+            check_books(snapshot_of(self._table.box))
             return outcome
 
         return send
@@ -113,11 +124,11 @@ class Table:
         assert changes == expected
 
     def refuses(self, code, send, **fields):
-        before = self.box.snapshot()
+        before = snapshot_of(self.box)
         with pytest.raises(piecework.Refused) as refusal:
             send(**fields)
         assert refusal.value.code == code, refusal.value
-        assert self.box.snapshot() == before
+        assert snapshot_of(self.box) == before
         return str(refusal.value)
 
 

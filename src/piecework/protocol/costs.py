@@ -32,6 +32,13 @@ def releases_left(work: Job | Task, worker: str) -> int:
     return MAX_OWN_RELEASES - work.released_by.count(worker)
 
 
+def has_lapsed(job: Job, terms: Terms) -> bool:
+    """Whether it ended in a dispute on which the arbiters did not rule."""
+    if job.state != "expired" or not job.contested:
+        return False
+    return sum(not vote.worker_wins for vote in job.votes) < terms.arbiter_threshold
+
+
 def lapse_pay(job: Job, terms: Terms, stake: int, paid_before: int) -> int:
     """What a dispute with no ruling pays the worker: half of the reward, as far as the queue's cap allows.
 
@@ -71,8 +78,8 @@ def cost_of(job: Job, terms: Terms) -> int:
     if job.state == "cancelled":
         # It still has its worker if it was running. A task's job is cancelled only while it is a bid.
         return cancel_pay(job, terms) if job.worker and not job.task else 0
-    if job.contested and sum(not vote.worker_wins for vote in job.votes) < terms.arbiter_threshold:
-        # The arbiters did not rule. The job does not say whether the cap kept the worker's part below a half.
+    if has_lapsed(job, terms):
+        # The job does not say whether the cap kept the worker's part below a half.
         return job.reward - job.reward // 2
     return 0
 

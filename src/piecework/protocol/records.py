@@ -14,6 +14,7 @@ from piecework.protocol.units import Token
 
 JobState = Literal["open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"]
 TaskState = Literal["created", "accepting_bids", "bidding_closed", "submitted", "completed", "failed", "cancelled"]
+Setback = Literal["failed", "rejected", "timed_out", "silent", "released"]
 
 LIVE: Final[tuple[JobState, ...]] = ("open", "claimed", "submitted", "disputed")
 TERMINAL: Final[tuple[JobState, ...]] = ("completed", "expired", "cancelled")
@@ -292,7 +293,8 @@ class Job(Struct, array_like=True, gc=False):
 
     `posted_by` is the granted key that posted it, and `schedule` the name of the schedule that did. `close_ms`, unless
     it is 0, is when anyone may close it, on the clock of `due_ms`. `waiting_for` counts the jobs of `after` that are
-    not completed, and `failed_after` is one of them that never will be.
+    not completed, and `failed_after` is one of them that never will be. `setback` is how its latest claim to bring no
+    result ended.
     """
 
     id: int
@@ -338,12 +340,13 @@ class Job(Struct, array_like=True, gc=False):
     after: tuple[int, ...] = ()
     waiting_for: int = 0
     failed_after: int = 0
+    setback: Setback | None = None
     schedule: str | None = None
 
     @property
     def rejected(self) -> bool:
-        """Whether it ended with no result, after a worker had said that it can never succeed."""
-        return self.rejected_by is not None and self.state == "expired" and not self.contested
+        """Whether it ended because a worker said that it can never succeed."""
+        return self.setback == "rejected" and self.state == "expired" and not self.contested
 
     def delayed_for(self, now_ms: int) -> str | None:
         """The account that has to wait for it, if one does."""

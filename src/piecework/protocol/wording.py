@@ -1,9 +1,10 @@
-"""The words for a queue's terms and for vaults, which the command line, the worker and the dashboard share."""
+"""The words for a queue's terms, for vaults and for endings, which all the fronts share."""
 
 from collections.abc import Callable
 from typing import Final
 
-from piecework.protocol.records import Account, Queue, Terms
+from piecework.protocol.costs import has_lapsed
+from piecework.protocol.records import Account, Job, Queue, Setback, Task, Terms
 from piecework.protocol.units import Token, show_duration
 
 VAULT_PARTS: Final = {
@@ -15,6 +16,32 @@ VAULT_PARTS: Final = {
     "rents": "rents",
 }
 FROZEN: Final = "frozen for good. Get your tokens out: piecework vault escape"
+_SETBACKS: Final[dict[Setback | None, str]] = {
+    "failed": "failed",
+    "rejected": "rejected",
+    "timed_out": "timed out",
+    "silent": "went silent",
+    "released": "never started",
+}
+
+
+def ending(work: Job | Task, terms: Terms) -> str | None:
+    """How a job or a task ended, in plain words, or None if it has not. Of several attempts, the last one counts."""
+    if work.state == "completed":
+        return "completed"
+    if isinstance(work, Task):
+        cancelled = "cancelled" if work.called_off else "too few bids"
+        return {"cancelled": cancelled, "failed": "too few results"}.get(work.state)
+    if work.state == "cancelled":
+        if work.task:
+            return "its bidding was stopped"
+        return "a dependency failed" if work.failed_after else "cancelled while running" if work.worker else "cancelled"
+    if work.state != "expired":
+        return None
+    if work.contested:
+        return "dispute lapsed" if has_lapsed(work, terms) else "lost a dispute"
+    # A server of an earlier release does not say which it was.
+    return _SETBACKS.get(work.setback, "expired")
 
 
 def queue_status(queue: Queue) -> str:

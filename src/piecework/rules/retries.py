@@ -5,7 +5,7 @@ from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.instructions import EndJob, FailJob, ReclaimExpired, ReclaimSilent, ReleaseJob
 from piecework.protocol.limits import FREE_RELEASE_MS, HOUR, MAX_RELEASES
-from piecework.protocol.records import Delay, Job, Queue, Worker
+from piecework.protocol.records import Delay, Job, Queue, Setback, Worker
 from piecework.protocol.units import show_duration
 from piecework.rules.claims import held_job, require_attempt
 from piecework.rules.guards import (
@@ -41,7 +41,7 @@ def _give_back(market: Market, job: Job, order: FailJob) -> None:
     _charge_for_giving_back(market, queue, worker, job)
     if job.worker != job.creator:
         worker.given_back += 1
-    _count_failure(worker, job)
+    _count_failure(worker, job, "rejected" if order.final else "failed")
     if order.final:
         _reject(market, queue, job, worker.address)
     else:
@@ -83,6 +83,7 @@ def end_job(market: Market, cranker: str, order: EndJob) -> None:
         job.due_ms = market.due_in(min(HOUR, max(AT_WORK_MS, market.now_ms - job.not_before)))
         market.rewrite(job)
     else:
+        job.setback = "rejected"
         expire(market, queue, job)
         market.book.abandon()
 
@@ -110,6 +111,7 @@ def release_job(market: Market, signer: str, order: ReleaseJob) -> None:
     if market.has_passed(job.claimed_ms + FREE_RELEASE_MS):
         _charge_for_giving_back(market, queue, worker, job)
     unbind(worker, job)
+    job.setback = "released"
     is_free = len(work.released_by) < MAX_RELEASES
     if is_free:
         work.released_by += (worker.address,)
@@ -125,7 +127,7 @@ def reclaim_expired(market: Market, cranker: str, order: ReclaimExpired) -> None
     require_passed(market, job, "deadline")
     require_accounts(market, cranker)
 
-    _reclaim(market, cranker, job, None)
+    _reclaim(market, cranker, job, "timed_out")
 
 
 def reclaim_silent(market: Market, node: str, order: ReclaimSilent) -> None:
@@ -139,7 +141,8 @@ def reclaim_silent(market: Market, node: str, order: ReclaimSilent) -> None:
     _reclaim(market, node, job, "silent")
 
 
-def _reclaim(market: Market, cranker: str, job: Job, detail: str | None) -> None:
+def _reclaim(market: Market, cranker: str, job: Job, setback: Setback) -> None:
+    detail = setback if setback == "silent" else None
     queue = market.queue(job.queue)
     worker = worker_of(market, queue, job)
     market.record(Event("timed_out", worker.address, job.id, task=job.task, detail=detail))
@@ -149,7 +152,7 @@ def _reclaim(market: Market, cranker: str, job: Job, detail: str | None) -> None
     market.release("slash_award", queue, job.creator, slashed - crank_share, job.id, job.task)
     if job.worker != job.creator:
         worker.expired += 1
-    _count_failure(worker, job)
+    _count_failure(worker, job, setback)
     _retry_or_expire(market, queue, job, 0)
 
 
@@ -160,7 +163,8 @@ def _claimed_job(market: Market, id: int) -> Job:
     return job
 
 
-def _count_failure(worker: Worker, job: Job) -> None:
+def _count_failure(worker: Worker, job: Job, setback: Setback) -> None:
+    job.setback = setback
     unbind(worker, job)
     if worker.address not in job.failed_by:
         job.failed_by += (worker.address,)

@@ -20,9 +20,9 @@ from piecework.rules.market import Market
 
 Apply = Callable[[Market, str, Iterable[Any], list[Outcome]], None]
 
-_REVIEWING: Final = (i.ApproveResult, i.DisputeResult, i.CloseJob, i.CompleteTask, i.CloseTask)
+_REVIEWING: Final = (i.ApproveResult, i.DisputeResult, i.CancelJob, i.CloseJob, i.CompleteTask, i.CloseTask)
 _MANAGING: Final = (
-    *(i.CancelJob, i.ExtendDeadline, i.RemoveSchedule, i.OpenBidding, i.CloseBidding, i.CancelBid),
+    *(i.ExtendDeadline, i.RemoveSchedule, i.OpenBidding, i.CloseBidding, i.CancelBid),
     *(i.ResetAcceptingBidsToCreated, i.ResetFailedBidsToCreated),
 )
 _WORKING: Final = (i.ClaimJob, i.SubmitResult, i.FailJob, i.ReleaseJob, i.PlaceBid, i.WithdrawBid, i.UpdateWorker)

@@ -51,7 +51,7 @@ _NOT_STORED_BY_1: Final[dict[type, tuple[str, ...]]] = {
     Account: ("disputes_open", "disputes_lapsed"),
     Queue: ("disputes_open", "disputes_lapsed", "disputes_ruled"),
     Worker: ("disputes_open", "disputes_lapsed", "disputes_won"),
-    Job: ("failed_by",),
+    Job: ("failed_by", "setback"),
 }
 
 
