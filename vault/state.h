@@ -7,6 +7,7 @@ enum {
   MAX_DEPTH = 24,    /* So does a proof this deep. */
   MIN_DELAYS_PER_ESCAPE = 10,
   MAX_ESCAPE_S = 365 * 24 * 60 * 60,
+  SLOTS_PER_S = 2, /* A running cluster makes more, so slots hold a deadline back only after a halt. */
 };
 
 /* Numbered clear of the System and Token programs' errors, which reach the caller the same way. */
@@ -58,13 +59,18 @@ typedef struct {
   u64 position;
 } Root;
 
+/* After a halt the clock leaps, and slots do not. So a deadline has passed only once both have reached it. */
+typedef struct {
+  u64 s, slot;
+} Moment;
+
 typedef struct {
   u64 kind;
   Terms terms;
   Root root;
-  u64 root_since;
+  Moment root_since;
   Root pending;
-  u64 pending_until; /* 0 when no root is pending. */
+  Moment pending_until; /* Zeros when no root is pending. */
   u64 deposited, paid;
   u64 is_frozen;
 } Vault;

@@ -16,22 +16,32 @@ typedef struct {
   Derived reserve;
 } Transfer;
 
+static Moment after(const Moment *start, u64 seconds) {
+  return (Moment){start->s + seconds, start->slot + seconds * SLOTS_PER_S};
+}
+
+static bool has_reached(const Moment *now, const Moment *deadline) {
+  return now->s >= deadline->s && now->slot >= deadline->slot;
+}
+
 /* Time acts without anybody calling, so every instruction first applies what has happened since the last one. */
-static void catch_up(Vault *vault, u64 now) {
-  u64 escape_after_s = vault->terms.escape_after_s;
-  bool beats_freeze = vault->pending_until < vault->root_since + escape_after_s;
-  if (vault->pending_until && now >= vault->pending_until && beats_freeze) {
+static void catch_up(Vault *vault, const Moment *now) {
+  Moment freeze = after(&vault->root_since, vault->terms.escape_after_s);
+  if (vault->pending_until.s && !has_reached(&vault->pending_until, &freeze)) {
+    /* The freeze waits for this root. Otherwise its fate would depend on when somebody happened to call. */
+    if (!has_reached(now, &vault->pending_until)) return;
     vault->root = vault->pending;
     vault->root_since = vault->pending_until;
-    vault->pending_until = 0;
+    vault->pending_until = (Moment){};
+    freeze = after(&vault->root_since, vault->terms.escape_after_s);
   }
-  if (now >= vault->root_since + escape_after_s) {
+  if (has_reached(now, &freeze)) {
     vault->is_frozen = true;
-    vault->pending_until = 0;
+    vault->pending_until = (Moment){};
   }
 }
 
-static u64 open_vault(const Call *call, const Account *account, u64 now, Vault **vault) {
+static u64 open_vault(const Call *call, const Account *account, const Moment *now, Vault **vault) {
   REQUIRE(same(account->owner, &call->program) && account->size == sizeof(Vault), WRONG_ACCOUNT);
   *vault = account->data;
   REQUIRE((*vault)->kind == KIND_VAULT && account->is_writable, WRONG_ACCOUNT);
@@ -58,12 +68,12 @@ static u64 open_receipt(const Call *call, const Key *owner, Receipt **receipt) {
   return OK;
 }
 
-/* Checks every account of a transfer between the vault and `owner`, who is the signer if null. */
-static u64 open_transfer(const Call *call, const Key *owner, u64 now, Transfer *transfer) {
+/* Checks every account of a transfer between the vault and the signer. */
+static u64 open_transfer(const Call *call, const Moment *now, Transfer *transfer) {
   const Account *accounts = call->accounts;
   REQUIRE(call->account_count == TRANSFER_ACCOUNTS, BAD_INSTRUCTION);
   REQUIRE(accounts[SIGNER].is_signer, MISSING_SIGNATURE);
-  if (!owner) owner = accounts[SIGNER].key;
+  const Key *owner = accounts[SIGNER].key;
 
   TRY(check_programs(&accounts[TOKEN_PROGRAM_ACCOUNT], &accounts[SYSTEM_PROGRAM_ACCOUNT]));
   TRY(open_vault(call, &accounts[VAULT], now, &transfer->vault));
@@ -119,7 +129,7 @@ static u64 check_terms(const Terms *terms) {
   return OK;
 }
 
-static u64 initialize(const Call *call, const Terms *terms, u64 size, u64 now) {
+static u64 initialize(const Call *call, const Terms *terms, u64 size, const Moment *now) {
   REQUIRE(size == sizeof(Terms) && call->account_count == 6, BAD_INSTRUCTION);
   const Account *payer = &call->accounts[0], *account = &call->accounts[1], *mint = &call->accounts[3];
   REQUIRE(payer->is_signer, MISSING_SIGNATURE);
@@ -139,14 +149,14 @@ static u64 initialize(const Call *call, const Terms *terms, u64 size, u64 now) {
   Vault *vault = account->data;
   vault->kind = KIND_VAULT;
   sol_memcpy_(&vault->terms, terms, sizeof(Terms));
-  vault->root_since = now;
+  vault->root_since = *now;
   return OK;
 }
 
-static u64 deposit(const Call *call, const Deposit *order, u64 size, u64 now) {
+static u64 deposit(const Call *call, const Deposit *order, u64 size, const Moment *now) {
   REQUIRE(size == sizeof(Deposit) && order->amount >= 1, BAD_INSTRUCTION);
   Transfer transfer;
-  TRY(open_transfer(call, nullptr, now, &transfer));
+  TRY(open_transfer(call, now, &transfer));
   REQUIRE(!transfer.vault->is_frozen, FROZEN);
   /* Lets a holder who never heard back sign the same deposit again without paying twice. */
   REQUIRE(order->deposited_before == transfer.receipt->deposited, STALE_DEPOSIT);
@@ -157,43 +167,45 @@ static u64 deposit(const Call *call, const Deposit *order, u64 size, u64 now) {
   return move_tokens(call, &call->accounts[TOKENS], &call->accounts[RESERVE], order->amount, nullptr);
 }
 
-static u64 propose(const Call *call, const Root *root, u64 size, u64 now) {
+static u64 propose(const Call *call, const Root *root, u64 size, const Moment *now) {
   REQUIRE(size == sizeof(Root) && call->account_count >= 1, BAD_INSTRUCTION);
   Vault *vault;
   TRY(open_vault(call, &call->accounts[0], now, &vault));
   REQUIRE(count_signing_witnesses(call, &vault->terms) >= vault->terms.threshold, TOO_FEW_WITNESSES);
   REQUIRE(!vault->is_frozen, FROZEN);
-  REQUIRE(!vault->pending_until, ROOT_PENDING);
+  REQUIRE(!vault->pending_until.s, ROOT_PENDING);
   REQUIRE(root->position >= vault->root.position, STALE_ROOT);
 
   vault->pending = *root;
-  vault->pending_until = now + vault->terms.veto_delay_s;
+  vault->pending_until = after(now, vault->terms.veto_delay_s);
   return OK;
 }
 
 /* It names its root, so a veto that arrives late cannot drop the good root that followed. */
-static u64 veto(const Call *call, const Root *root, u64 size, u64 now) {
+static u64 veto(const Call *call, const Root *root, u64 size, const Moment *now) {
   REQUIRE(size == sizeof(Root) && call->account_count == 2, BAD_INSTRUCTION);
   Vault *vault;
   TRY(open_vault(call, &call->accounts[0], now, &vault));
   REQUIRE(count_signing_witnesses(call, &vault->terms) >= 1, TOO_FEW_WITNESSES);
-  REQUIRE(vault->pending_until && compare(root, &vault->pending, sizeof(Root)) == 0, NOT_PENDING);
+  REQUIRE(vault->pending_until.s && compare(root, &vault->pending, sizeof(Root)) == 0, NOT_PENDING);
 
-  vault->pending_until = 0;
+  vault->pending_until = (Moment){};
   return OK;
 }
 
-static u64 withdraw(const Call *call, const Proof *proof, u64 size, u64 now) {
+static u64 withdraw(const Call *call, const Proof *proof, u64 size, const Moment *now) {
   REQUIRE(size >= sizeof(Leaf), BAD_INSTRUCTION);
   Transfer transfer;
-  TRY(open_transfer(call, &proof->leaf.owner, now, &transfer));
+  TRY(open_transfer(call, now, &transfer));
   TRY(check_proof(proof, size, &transfer.vault->root));
+  /* Anybody can open a token account in a holder's name, so only the holder may say which one is paid. */
+  REQUIRE(same(&proof->leaf.owner, call->accounts[SIGNER].key), BAD_PROOF);
   return pay_up_to(call, &transfer, proof->leaf.withdrawn);
 }
 
-static u64 escape(const Call *call, const Proof *proof, u64 size, u64 now) {
+static u64 escape(const Call *call, const Proof *proof, u64 size, const Moment *now) {
   Transfer transfer;
-  TRY(open_transfer(call, nullptr, now, &transfer));
+  TRY(open_transfer(call, now, &transfer));
   REQUIRE(transfer.vault->is_frozen, NOT_FROZEN);
   const Key *owner = call->accounts[SIGNER].key;
   u64 deposited = transfer.receipt->deposited;
@@ -225,13 +237,14 @@ u64 entrypoint(u8 *input) {
 
   Clock clock;
   TRY(sol_get_clock_sysvar(&clock));
+  Moment now = {clock.unix_time, clock.slot};
   switch (data[0]) {
-    case INITIALIZE: return initialize(&call, &arguments.terms, size, clock.unix_time);
-    case DEPOSIT: return deposit(&call, &arguments.deposit, size, clock.unix_time);
-    case PROPOSE: return propose(&call, &arguments.root, size, clock.unix_time);
-    case VETO: return veto(&call, &arguments.root, size, clock.unix_time);
-    case WITHDRAW: return withdraw(&call, &arguments.proof, size, clock.unix_time);
-    case ESCAPE: return escape(&call, &arguments.proof, size, clock.unix_time);
+    case INITIALIZE: return initialize(&call, &arguments.terms, size, &now);
+    case DEPOSIT: return deposit(&call, &arguments.deposit, size, &now);
+    case PROPOSE: return propose(&call, &arguments.root, size, &now);
+    case VETO: return veto(&call, &arguments.root, size, &now);
+    case WITHDRAW: return withdraw(&call, &arguments.proof, size, &now);
+    case ESCAPE: return escape(&call, &arguments.proof, size, &now);
     default: return BAD_INSTRUCTION;
   }
 }

@@ -10,9 +10,10 @@ from solders.transaction_metadata import FailedTransactionMetadata
 from piecework.protocol.keys import Key
 from piecework.solana import instructions
 from piecework.solana.accounts import Addresses, Receipt, Terms, VaultState
-from piecework.solana.chain import MAX_TRANSACTION_BYTES
+from piecework.solana.clock import SLOTS_PER_S, Moment
 from piecework.solana.errors import Reason
 from piecework.solana.program import program_bytes
+from piecework.solana.transactions import MAX_TRANSACTION_BYTES
 from piecework.solana.tree import Balance, Leaf, Proof, Root, Tree
 from tests.solana.svm import SOL, Mint, held, new_svm, pub, set_time, signed
 
@@ -61,7 +62,7 @@ class BareVault:
         self.svm, self.program, self.witnesses = new_svm(), Pubkey.new_unique(), witnesses
         self.svm.add_program(self.program, program_bytes())
         self.keys = {pub(key): key for key in (PAYER, *HOLDERS, *witnesses)}
-        self.now = START
+        self.now, self.slot = START, self.svm.get_clock().slot + 10 * ESCAPE
         self.wait(0)
         self.mint = Mint(self.svm)
         for key in self.keys:
@@ -84,9 +85,11 @@ class BareVault:
     def use(self, terms):
         self.terms, self.at = terms, Addresses(str(self.program), terms)
 
-    def wait(self, seconds):
+    def wait(self, seconds, slots=None):
+        """By default, with just as many slots as the program asks for."""
         self.now += seconds
-        set_time(self.svm, self.now)
+        self.slot += seconds * SLOTS_PER_S if slots is None else slots
+        set_time(self.svm, self.now, self.slot)
 
     def send(self, *orders, payer=PAYER):
         """OK, a Reason, another program's error code or the runtime's error. Whoever is asked to sign does."""
@@ -121,9 +124,9 @@ class BareVault:
     def veto(self, root, signer=WITNESSES[-1]):
         return instructions.veto(self.at, pub(signer), root)
 
-    def withdraw(self, proof, signer=None):
+    def withdraw(self, proof):
         owner = Pubkey.from_string(proof.owner)
-        return instructions.withdraw(self.at, pub(signer) if signer else owner, self.mint.account_of(owner), proof)
+        return instructions.withdraw(self.at, owner, self.mint.account_of(owner), proof)
 
     def escape(self, holder, proof):
         return instructions.escape(self.at, pub(holder), self.mint.account_of(pub(holder)), proof)
@@ -134,7 +137,7 @@ class BareVault:
 
     def state(self):
         data = self.svm.get_account(self.at.vault).data
-        return VaultState.unpack(data, now_s=self.now, reserves=held(self.svm, self.at.reserve))
+        return VaultState.unpack(data, now=Moment(self.now, self.slot), reserves=held(self.svm, self.at.reserve))
 
     def receipt(self, holder):
         account = self.svm.get_account(self.at.receipt(pub(holder)))

@@ -73,7 +73,7 @@ class Deployment:
 
     def on_chain(self, act):
         async def run():
-            async with Chain(self.rpc.url, poll_s=0.01) as chain:
+            async with Chain(self.rpc.truthful_url, poll_s=0.01) as chain:
                 return await act(await Vault.open(chain, self.address))
 
         return asyncio.run(run())

@@ -8,8 +8,8 @@ from solders.token.state import TokenAccount
 from solders.transaction import Transaction
 from solders.transaction_metadata import FailedTransactionMetadata
 from spl.token import instructions as token
-from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
-from spl.token.models import InitializeMintParams, MintToParams
+from spl.token.constants import ACCOUNT_LEN, MINT_LEN, TOKEN_PROGRAM_ID
+from spl.token.models import FreezeAccountParams, InitializeAccountParams, InitializeMintParams, MintToParams
 
 from piecework.protocol.keys import Key
 
@@ -24,8 +24,9 @@ def pub(key):
     return Pubkey(key.public)
 
 
-def set_time(svm, seconds):
+def set_time(svm, seconds, slot=None):
     clock = svm.get_clock()
+    clock.slot = clock.slot if slot is None else slot
     clock.unix_timestamp = seconds
     svm.set_clock(clock)
 
@@ -68,6 +69,21 @@ class Mint:
         )
         run(self.svm, [opening, token.mint_to(minting)], self.authority)
         return account
+
+    def open_side_account(self, owner):
+        """A token account in the owner's name, which takes no signature of the owner's."""
+        key, rent = Key.generate(), self.svm.minimum_balance_for_rent_exemption(ACCOUNT_LEN)
+        paying = {"from_pubkey": pub(self.authority), "to_pubkey": pub(key), "lamports": rent}
+        creation = create_account(paying | {"space": ACCOUNT_LEN, "owner": self.program})
+        start = InitializeAccountParams(program_id=self.program, account=pub(key), mint=self.key, owner=owner)
+        run(self.svm, [creation, token.initialize_account(start)], self.authority, key)
+        return pub(key)
+
+    def freeze(self, account):
+        order = FreezeAccountParams(
+            program_id=self.program, account=account, mint=self.key, authority=pub(self.authority)
+        )
+        run(self.svm, [token.freeze_account(order)], self.authority)
 
     def balance(self, owner):
         return held(self.svm, self.account_of(owner))

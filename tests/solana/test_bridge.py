@@ -30,7 +30,7 @@ def figures(server):
 async def start(stack, server, vault, rpc):
     await server.start()
     stack.push_async_callback(server.close)
-    running = Bridge(server, NODE, vault.address, []).start(Chain(rpc.url), 0.02)
+    running = Bridge(server, NODE, vault.address, []).start(Chain(rpc.url, poll_s=0.02), 0.02)
     stack.push_async_callback(asyncio.wait, [running])
     stack.callback(running.cancel)
 

@@ -1,4 +1,4 @@
-"""The vault's client, through solana-py and the local RPC node."""
+"""The vault's client, through the local RPC service."""
 
 import asyncio
 import math
@@ -11,16 +11,18 @@ from msgspec.structs import replace
 from solders.account import Account
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
+from solders.sysvar import CLOCK
 
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import Key
 from piecework.solana.accounts import MAX_WITNESSES, Addresses, Receipt, pubkey
-from piecework.solana.chain import Chain
+from piecework.solana.chain import Chain, read_clock
 from piecework.solana.errors import ChainUnavailable, Reason, TransactionFailed, VaultError, VaultRefused
 from piecework.solana.tree import MAX_DEPTH, Tree
 from piecework.solana.vault import Proposal, Vault
 from tests.solana.bare_vault import ALICE, BOB, CAROL, PAYER, WITNESSES, deep_proof, keys, tree_of
 from tests.solana.cluster import BLOCKHASH_LIFE
+from tests.solana.local_rpc import NO_FAULTS
 from tests.solana.svm import SOL, pub
 from tests.solana.vaults import new_vault, post_root
 
@@ -59,10 +61,11 @@ async def test_from_deposit_to_escape(rpc, vault, mint):
     await vault.veto(WITNESSES[2], theft)
     await post_root(vault, TREE.root, WITNESSES[0], WITNESSES[:2])
     carols = TREE.prove(CAROL.address)
-    assert await refusal(vault.withdraw(PAYER, carols)) == Reason.BAD_PROOF
+    assert await refusal(vault.withdraw(CAROL, carols)) == Reason.BAD_PROOF
     rpc.advance(HOUR)
     assert (await vault.state()).root == TREE.root
-    assert [await vault.withdraw(PAYER, carols), await vault.withdraw(CAROL, carols)] == [30, 0]
+    assert await refusal(vault.withdraw(PAYER, carols)) == Reason.BAD_PROOF
+    assert [await vault.withdraw(CAROL, carols), await vault.withdraw(CAROL, carols)] == [30, 0]
     assert await vault.withdraw(BOB, TREE.prove(BOB.address)) == 0
     assert await refusal(vault.escape(CAROL, carols)) == Reason.NOT_FROZEN
 
@@ -81,8 +84,11 @@ async def test_two_withdrawals_at_once_pay_once(rpc, vault, mint):
     await vault.deposit(ALICE, 100)
     await post_root(vault, TREE.root, PAYER, WITNESSES)
     rpc.advance(HOUR)
-    paid = await asyncio.gather(*(vault.withdraw(payer, TREE.prove(CAROL.address)) for payer in (PAYER, BOB)))
-    assert (sorted(paid), rpc.tokens(CAROL, mint)) == ([0, 30], 30)
+    with rpc.svm():
+        destinations = [str(mint.open_side_account(pub(CAROL))) for _ in range(2)]
+    paid = await asyncio.gather(*(vault.withdraw(CAROL, TREE.prove(CAROL.address), to=to) for to in destinations))
+    assert sorted(paid) == [0, 30]
+    assert [await vault.token_balance(CAROL.address, at=to) for to in destinations] == paid
 
 
 async def test_the_largest_transactions_pass_a_node(rpc, chain, mint):
@@ -91,7 +97,7 @@ async def test_the_largest_transactions_pass_a_node(rpc, chain, mint):
     await vault.deposit(ALICE, 100)
     await post_root(vault, proof.root, PAYER, witnesses)
     rpc.advance(HOUR + WEEK)
-    assert [await vault.withdraw(PAYER, proof), await vault.escape(CAROL, proof)] == [30, 70]
+    assert [await vault.withdraw(CAROL, proof), await vault.escape(CAROL, proof)] == [30, 70]
     with pytest.raises(TransactionFailed, match="1233 bytes"):
         await chain.send([Instruction(pubkey(vault.program), bytes(1063), [])], PAYER)
 
@@ -123,7 +129,7 @@ async def test_a_witness_signs_from_afar_and_for_nothing_else(rpc, chain, vault)
 async def test_a_proposal_expires(rpc, vault):
     proposal = await vault.draft(TREE.root, PAYER.address, [key.address for key in WITNESSES])
     with rpc.svm():
-        rpc.cluster.add_block(slots=BLOCKHASH_LIFE)
+        rpc.cluster.add_block(blocks=BLOCKHASH_LIFE + 1)
     with pytest.raises(TransactionFailed, match="expired"):
         await vault.propose(proposal, PAYER, {key.address: vault.endorse(proposal, key) for key in WITNESSES})
 
@@ -138,31 +144,31 @@ async def test_a_deposit_counts_only_once_it_is_final(rpc, vault, mint, survives
     assert (await vault.receipts(), await vault.receipt(ALICE.address)) == ({}, Receipt(ALICE.address))
     assert ((await vault.state()).reserves, depositing.done()) == (0, False)
 
+    if not survives:
+        rpc.least_price = math.inf
+        rpc.roll_back()
+    rpc.lag_s = 0
     if survives:
-        rpc.lag_s = 0
         assert await depositing == (await vault.receipt(ALICE.address)).deposited == 5
         return
-    rpc.roll_back()
-    with rpc.svm():
-        rpc.cluster.add_block(slots=BLOCKHASH_LIFE)
-    rpc.lag_s = 0
     with pytest.raises(TransactionFailed, match="expired"):
         await depositing
     assert (await vault.receipts(), rpc.tokens(ALICE, mint)) == ({}, 1000)
 
 
 async def test_lost_replies_never_make_a_second_deposit(rpc, vault):
-    rpc.replies_to_lose = ["sendTransaction"]
-    assert await vault.deposit(ALICE, 5) == 5
     rpc.replies_to_lose = ["sendTransaction"] * 2
-    with pytest.raises(ChainUnavailable, match="may still land"):
-        await vault.deposit(ALICE, 5, after=5)
+    assert await vault.deposit(ALICE, 5) == 5
+    rpc.faults, rpc.replies_to_lose = NO_FAULTS, ["sendTransaction"] * 1000
+    async with Chain(rpc.url, poll_s=0.01, patience_s=0.1) as impatient:
+        with pytest.raises(ChainUnavailable, match="may still land"):
+            await (await Vault.open(impatient, vault.address)).deposit(ALICE, 5, after=5)
     assert await refusal(vault.deposit(ALICE, 5, after=5)) == Reason.STALE_DEPOSIT
     assert (await vault.state()).reserves == 10
 
 
 async def test_a_failure_after_preflight_is_explained_too(rpc, vault):
-    rpc.methods.preflight = False
+    rpc.preflight = False
     assert await refusal(vault.veto(WITNESSES[0], TREE.root)) == Reason.NOT_PENDING
 
 
@@ -210,10 +216,10 @@ async def test_deposits_that_cannot_work_say_why(rpc, vault, mint):
     ],
 )
 async def test_a_broken_node_is_named_without_its_api_key(rpc, reply):
-    rpc.answer = lambda request: reply
-    async with Chain(f"{rpc.url}/?api-key=secret") as chain:
+    rpc.answer = lambda *_: reply
+    async with Chain(f"{rpc.url}/?api-key=secret", poll_s=0.01) as chain:
         with pytest.raises(ChainUnavailable, match=r"127\.0\.0\.1") as caught:
-            await chain.now_s()
+            await chain.accounts(CLOCK)
     assert "secret" not in str(caught.value)
 
 
@@ -225,12 +231,15 @@ def test_what_is_not_a_url_is_refused(url):
 
 async def test_another_process_sees_the_same_clock(rpc, chain):
     script = """import asyncio, sys
-from piecework.solana.chain import Chain
+from solders.sysvar import CLOCK
+from piecework.solana.chain import Chain, read_clock
 async def main():
     async with Chain(sys.argv[1]) as chain:
-        print(await chain.now_s())
+        print(read_clock(*await chain.accounts(CLOCK)).s)
 asyncio.run(main())"""
-    before = await chain.now_s()
+    before = read_clock(*await chain.accounts(CLOCK)).s
     rpc.advance(WEEK)
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, rpc.url, stdout=PIPE)
-    assert before + WEEK <= int((await process.communicate())[0]) <= await chain.now_s()
+    seen = int((await process.communicate())[0])
+    rpc.advance(0)
+    assert before + WEEK <= seen <= read_clock(*await chain.accounts(CLOCK)).s

@@ -24,6 +24,7 @@ def market(site, rpc):
 def refusal(market, capsys, monkeypatch):
     monkeypatch.setenv("PIECEWORK_URL", market.site.url)
     monkeypatch.setenv("PIECEWORK_RPC", market.rpc.url)
+    monkeypatch.setenv("PIECEWORK_RPC_POLL", "20ms")
     monkeypatch.setenv("PIECEWORK_KEY", "alice")
 
     def refusal(*arguments):

@@ -1,17 +1,24 @@
 """Deploying through the real loader, and refusing programs and vaults that cannot be trusted."""
 
+import asyncio
+import os
+from collections import Counter
+
 import pytest
+from msgspec.structs import replace
 from solders.account import Account
 from solders.pubkey import Pubkey
 from solders.system_program import transfer
+from solders.sysvar import RENT
 from spl.token.constants import TOKEN_2022_PROGRAM_ID
 
-from piecework.solana import program as loader
-from piecework.solana.accounts import Addresses, Terms, pubkey
-from piecework.solana.chain import MAINNET_GENESIS
+from piecework.solana import deploy as loader
+from piecework.solana.accounts import VAULT_LAYOUT, Addresses, Terms, pubkey
+from piecework.solana.chain import MAINNET_GENESIS, Chain
+from piecework.solana.deploy import deploy_program, deploy_vault
 from piecework.solana.errors import TransactionFailed, UnsafeVault, VaultError, VaultRefused
 from piecework.solana.instructions import account
-from piecework.solana.program import LOADER, code_address, deploy_program, program_bytes, verify_program
+from piecework.solana.program import LOADER, code_address, program_bytes, verify_program
 from piecework.solana.vault import Vault
 from tests.solana.bare_vault import ALICE, BOB, PAYER, WITNESSES
 from tests.solana.svm import SOL, pub
@@ -58,11 +65,75 @@ async def test_deploying_needs_exactly_what_it_says(rpc, chain):
 
 async def test_a_failed_deployment_gives_the_rent_back(rpc, chain):
     rpc.fund(PAYER)
-    rpc.methods.drops = lambda transaction: len(transaction.message.instructions) == 3
+    rpc.shuts_out = lambda transaction: RENT in transaction.message.account_keys
     with pytest.raises(TransactionFailed, match="expired"):
         await deploy_program(chain, PAYER)
-    (wallet,) = await chain.accounts(pub(PAYER))
-    assert 10 * SOL - wallet.lamports < 200_000
+    assert 10 * SOL - rpc.lamports(pub(PAYER)) < 200_000
+
+
+class Killed(BaseException):
+    """Nothing catches it, so the code stops where it stands."""
+
+
+async def deploy(rpc, terms, payer, said):
+    """As the command does it: with a new connection and a new id for the market."""
+    asked = replace(terms, market=os.urandom(32))
+    async with Chain(rpc.url, poll_s=0.002) as chain, deploy_vault(chain, asked, payer, None, said.append) as vault:
+        return vault
+
+
+def locked_up(rpc, owner):
+    """The sizes of the program's accounts that hold rent."""
+    with rpc.svm() as svm:
+        return Counter(len(one.data) for _, one in svm.get_program_accounts(owner) if one.lamports)
+
+
+async def test_a_deployment_that_is_killed_after_every_transaction_goes_on_and_strands_nothing(rpc, monkeypatch):
+    rpc.fund(PAYER)
+    terms, said, broadcast, kills = terms_for(rpc.new_mint()), [], Chain._broadcast, 0
+    before = locked_up(rpc, LOADER)
+
+    async def dying(chain, transaction, **options):
+        landed = len(rpc.cluster.outcomes)
+        await broadcast(chain, transaction, **options)
+        if len(rpc.cluster.outcomes) > landed:
+            raise Killed
+
+    monkeypatch.setattr(Chain, "_broadcast", dying)
+    while True:
+        try:
+            vault = await deploy(rpc, terms, PAYER, said)
+            break
+        except Killed:
+            kills += 1
+    assert kills >= 16
+    assert "run the same command again" in said[0]
+    assert locked_up(rpc, pubkey(vault.program)) == {VAULT_LAYOUT.size: 1}
+    assert locked_up(rpc, LOADER) - before == {36: 1, 45 + len(program_bytes()): 1}
+
+    monkeypatch.setattr(Chain, "_broadcast", broadcast)
+    second = await deploy(rpc, terms, PAYER, said)
+    assert (second.program, second.address == vault.address) == (vault.program, False)
+
+
+async def test_a_deployment_that_is_cancelled_gives_the_rent_back(rpc, chain):
+    rpc.fund(PAYER)
+    deploying = asyncio.create_task(deploy_program(chain, PAYER))
+    while len(rpc.cluster.outcomes) < 3 and not deploying.done():
+        await asyncio.sleep(0.001)
+    deploying.cancel()
+    await asyncio.wait([deploying])
+    assert deploying.cancelled()
+    assert 10 * SOL - rpc.lamports(pub(PAYER)) < 200_000
+
+
+async def test_lamports_sent_ahead_do_not_block_a_deployment(rpc, chain):
+    rpc.fund(PAYER)
+    address = loader._Deployment(chain, PAYER, None)._address
+    with rpc.svm() as svm:
+        for key in address("buffer"), code_address(address("program0")), address("program1"):
+            svm.airdrop(key, 10**6)
+    assert await deploy_program(chain, PAYER) == str(address("program1"))
 
 
 async def test_mainnet_is_refused_before_anything_is_sent(rpc, chain):
@@ -109,8 +180,10 @@ async def test_only_the_whole_program_passes(rpc, chain):
         ("reserve", 72, b"\1\0\0\0" + BOB.public, "somebody besides"),
         ("reserve", 129, b"\1\0\0\0" + BOB.public, "somebody besides"),
         ("vault", 456, (2**40).to_bytes(8, "little"), "future"),
-        ("vault", 536, (2**40).to_bytes(8, "little"), "future"),
-        ("vault", 544, b"\5", "holds 0 base units of the 5"),
+        ("vault", 464, (2**40).to_bytes(8, "little"), "future"),
+        ("vault", 544, (2**40).to_bytes(8, "little"), "future"),
+        ("vault", 544, b"\1" + bytes(7) + (2**40).to_bytes(8, "little"), "future"),
+        ("vault", 560, b"\5", "holds 0 base units of the 5"),
     ],
 )
 async def test_no_deposit_goes_to_a_vault_that_earlier_code_has_rigged(rpc, chain, name, at, data, message):

@@ -24,7 +24,7 @@ STATUS = {"slot": int, "confirmations": None, "err": None, "status": {"Ok": None
 
 def call(rpc, method, *params):
     body = json.dumps({"jsonrpc": "2.0", "id": 7, "method": method, "params": params}).encode()
-    with urllib.request.urlopen(rpc.url, body) as response:
+    with urllib.request.urlopen(rpc.truthful_url, body) as response:
         reply = json.load(response)
     assert (reply.pop("jsonrpc"), reply.pop("id"), len(reply)) == ("2.0", 7, 1)
     return reply["result"] if "result" in reply else reply["error"]
@@ -63,7 +63,10 @@ def funded(rpc):
 def test_reads(rpc):
     rpc.fund(BOB, mint := rpc.new_mint(), 5)
     assert Hash.from_string(call(rpc, "getGenesisHash"))
-    assert shape(call(rpc, "getBlockHeight")) is int
+    counts = dict.fromkeys(("absoluteSlot", "blockHeight", "epoch", "slotIndex", "slotsInEpoch"), int)
+    assert shape(call(rpc, "getEpochInfo")) == counts | {"transactionCount": None}
+    assert call(rpc, "getEpochInfo", {"minContextSlot": 2**40})["code"] == -32016
+    assert call(rpc, "getSignatureStatuses", [], {"searchTransactionHistory": True})["code"] == -32011
     assert call(rpc, "getMinimumBalanceForRentExemption", 165) == 2_039_280
     assert shape(call(rpc, "getLatestBlockhash")) == in_context({"blockhash": str, "lastValidBlockHeight": int})
     assert shape(call(rpc, "getMultipleAccounts", [ALICE.address, CAROL.address])) == in_context([ACCOUNT, None])

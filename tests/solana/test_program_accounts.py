@@ -12,8 +12,7 @@ from solders.sysvar import CLOCK
 from spl.token.constants import TOKEN_2022_PROGRAM_ID
 
 from piecework.solana.errors import Reason
-from piecework.solana.tree import Balance, Tree
-from tests.solana.bare_vault import ALICE, BOB, CAROL, ESCAPE, FUNDS, OK, PAYER, BareVault, altered, tree_of
+from tests.solana.bare_vault import ALICE, BOB, CAROL, ESCAPE, FUNDS, OK, BareVault, altered, tree_of
 from tests.solana.svm import SOL, Mint, pub
 
 NAMES = ["initialize", "deposit", "propose", "veto", "withdraw", "escape"]
@@ -109,7 +108,7 @@ def test_tokens_move_only_to_and_from_the_owners_account_of_the_vaults_mint(name
     assert bare.send(altered(order, TOKENS, pubkey=foreign)) == Reason.WRONG_MINT
     bobs = altered(order, TOKENS, pubkey=bare.mint.account_of(pub(BOB)))
     assert bare.send(bobs) == Reason.WRONG_OWNER
-    assert bare.send(altered(order, SIGNER, pubkey=pub(BOB))) == (OK if name == "withdraw" else Reason.WRONG_OWNER)
+    assert bare.send(altered(order, SIGNER, pubkey=pub(BOB))) == Reason.WRONG_OWNER
     assert bare.send(altered(bobs, SIGNER, pubkey=pub(BOB))) in (Reason.WRONG_OWNER, Reason.WRONG_ACCOUNT)
     assert bare.tokens(BOB) == FUNDS - 200
 
@@ -127,9 +126,8 @@ def test_copies_that_even_have_the_right_owner_are_refused(name):
 
 def test_the_reserve_cannot_be_paid_from_itself(bare):
     bare.do(bare.deposit(ALICE, 100))
-    tree = Tree([Balance(str(bare.at.reserve), withdrawn=50)])
-    bare.settle(tree.root)
-    order = bare.withdraw(tree.prove(str(bare.at.reserve)), signer=PAYER)
+    bare.settle(TREE.root)
+    order = bare.withdraw(TREE.prove(ALICE.address))
     assert bare.send(altered(order, TOKENS, pubkey=bare.at.reserve)) == Reason.WRONG_ACCOUNT
 
 

@@ -27,11 +27,11 @@ FUNDS = 2**60
 
 
 class Model:
-    """The design in plain terms: it lives through every second, keeps whole trees and knows no hashes."""
+    """The design in plain terms: it lives through every second and slot, keeps whole trees and knows no hashes."""
 
     def __init__(self):
         self.tree, self.pending, self.frozen = Tree(), None, False
-        self.now = self.since = self.proposed_at = START
+        self.now = self.since = self.due = START, 0
         self.deposited, self.paid = Counter(), Counter()
 
     @property
@@ -41,13 +41,15 @@ class Model:
     def tokens(self, holder):
         return FUNDS - self.deposited[holder] + self.paid[holder]
 
-    def wait(self, seconds):
-        for _ in range(seconds):
-            self.now += 1
-            if self.now - self.since == ESCAPE:
+    def wait(self, seconds, slots):
+        """The seconds pass before the slots, as in a leap, and nothing may depend on that order."""
+        for step in [(1, 0)] * seconds + [(0, 1)] * slots:
+            self.now = self.now[0] + step[0], self.now[1] + step[1]
+            is_in_time = self.pending and not has_passed(self.since, ESCAPE, self.due)
+            if is_in_time and has_passed(self.due, 0, self.now):
+                self.tree, self.pending, self.since, is_in_time = self.pending, None, self.due, False
+            if not is_in_time and has_passed(self.since, ESCAPE, self.now):
                 self.frozen, self.pending = True, None
-            if self.pending and self.now - self.proposed_at == DELAY:
-                self.tree, self.pending, self.since = self.pending, None, self.now
 
     def deposit(self, holder, amount):
         if self.frozen:
@@ -66,7 +68,7 @@ class Model:
             return Reason.ROOT_PENDING
         if tree.root.position < self.tree.root.position:
             return Reason.STALE_ROOT
-        self.pending, self.proposed_at = tree, self.now
+        self.pending, self.due = tree, (self.now[0] + DELAY, self.now[1] + 2 * DELAY)
         return OK
 
     def veto(self, tree, signer):
@@ -74,7 +76,7 @@ class Model:
             return Reason.TOO_FEW_WITNESSES
         if tree is not self.pending:
             return Reason.NOT_PENDING
-        self.pending = None
+        self.pending, self.frozen = None, has_passed(self.since, ESCAPE, self.now)
         return OK
 
     def withdraw(self, holder, tree):
@@ -101,6 +103,10 @@ class Model:
             return TOKEN_INSUFFICIENT_FUNDS
         self.paid[holder] = total
         return OK
+
+
+def has_passed(start, seconds, now):
+    return now[0] >= start[0] + seconds and now[1] >= start[1] + 2 * seconds
 
 
 def balance_in(tree, holder):
@@ -134,14 +140,16 @@ def move(rng, bare, model, trees):
         tree = model.pending or tree
         return name, bare.send(bare.veto(tree.root, signer)), model.veto(tree, signer)
     if name == "withdraw" and balance_in(tree, holder):
-        order = bare.withdraw(tree.prove(holder.address), signer=rng.choice(HOLDERS))
+        order = bare.withdraw(tree.prove(holder.address))
         return name, bare.send(order), model.withdraw(holder, tree)
     if name == "escape":
         return name, bare.send(bare.escape(holder, tree.prove(holder.address))), model.escape(holder, tree)
-    to_freeze = model.since + ESCAPE - model.now
+    to_freeze = model.since[0] + ESCAPE - model.now[0]
     edges = [to_freeze - DELAY - 1, to_freeze - DELAY, to_freeze - 1, to_freeze]
     seconds = max(1, rng.choice([1, DELAY - 1, DELAY] * 4 + [rng.choice(edges)]))
-    return "wait", bare.wait(seconds), model.wait(seconds)
+    to_last_slot = model.since[1] + 2 * ESCAPE - model.now[1]
+    slots = max(1, rng.choice([2 * seconds] * 8 + [1, 2 * seconds - 1, 5 * seconds, to_last_slot - 2 * DELAY - 1]))
+    return "wait", bare.wait(seconds, slots), model.wait(seconds, slots)
 
 
 def test_the_program_and_the_model_agree():
@@ -153,7 +161,7 @@ def test_the_program_and_the_model_agree():
             assert outcome == expected, (seed, step, name)
             seen.add((name, outcome))
             state = bare.state()
-            assert (state.root, state.root_since_s, state.frozen) == (model.tree.root, model.since, model.frozen)
+            assert (state.root, state.root_since_s, state.frozen) == (model.tree.root, model.since[0], model.frozen)
             assert state.pending == (model.pending and model.pending.root)
             assert state.reserves == state.deposited - state.paid == model.reserves
         for holder in HOLDERS:

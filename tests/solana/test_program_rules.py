@@ -6,9 +6,8 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 from solders.pubkey import Pubkey
-from spl.token.instructions import freeze_account
-from spl.token.models import FreezeAccountParams
 
+from piecework.solana import instructions
 from piecework.solana.accounts import MAX_ESCAPE_S, MAX_WITNESSES, Receipt
 from piecework.solana.errors import Reason
 from piecework.solana.tree import MAX_DEPTH, Tree
@@ -34,7 +33,7 @@ from tests.solana.bare_vault import (
     keys,
     tree_of,
 )
-from tests.solana.svm import pub, run
+from tests.solana.svm import held, pub
 
 MOST = 2**64 - 1
 FIRST, SECOND, THIRD = (key.public for key in WITNESSES)
@@ -43,7 +42,7 @@ FIRST, SECOND, THIRD = (key.public for key in WITNESSES)
 def test_initialize_fixes_the_terms_once(bare):
     state = bare.state()
     assert (state.terms, state.root, state.pending, state.frozen) == (bare.terms, Tree().root, None, False)
-    assert state.freezes_at_s == START + ESCAPE
+    assert state.freezes_at.s == START + ESCAPE
     assert bare.send(bare.initialize()) == Reason.ALREADY_INITIALIZED
 
 
@@ -133,7 +132,39 @@ def test_one_witness_stops_a_false_root_up_to_the_last_second(bare):
     assert (bare.send(bare.veto(theft.root)), bare.send(bare.veto(theft.root))) == (OK, Reason.NOT_PENDING)
     bare.wait(DELAY)
     assert bare.send(bare.withdraw(theft.prove(BOB.address))) == Reason.BAD_PROOF
-    assert bare.state().freezes_at_s == START + ESCAPE
+    assert bare.state().freezes_at.s == START + ESCAPE
+
+
+@pytest.mark.parametrize("leap_s", [DELAY, 3 * ESCAPE])
+def test_a_leap_of_the_clock_neither_ends_the_veto_window_nor_freezes_the_vault(bare, leap_s):
+    bare.do(bare.deposit(ALICE, 100))
+    theft, true = tree_of({BOB: (0, 100, 0)}), tree_of({ALICE: (100, 100, 0)})
+    bare.do(bare.propose(theft.root))
+    bare.wait(leap_s, slots=2 * DELAY - 1)
+    assert bare.send(bare.withdraw(theft.prove(BOB.address))) == Reason.BAD_PROOF
+    assert bare.send(bare.escape(ALICE, Tree().prove(ALICE.address))) == Reason.NOT_FROZEN
+    bare.do(bare.veto(theft.root))
+    bare.settle(true.root)
+    bare.do(bare.withdraw(true.prove(ALICE.address)))
+    assert not bare.state().frozen
+
+
+def test_fast_slots_do_not_shorten_the_veto_window(bare):
+    root = tree_of({BOB: (0, 100, 0)}).root
+    bare.do(bare.propose(root))
+    bare.wait(DELAY - 1, slots=10 * ESCAPE)
+    assert bare.send(bare.veto(root)) == OK
+
+
+def test_only_the_holder_collects_its_withdrawal(bare):
+    bare.do(bare.deposit(ALICE, 100))
+    tree = tree_of({ALICE: (100, 40, 60)})
+    bare.settle(tree.root)
+    proof, side_account = tree.prove(ALICE.address), bare.mint.open_side_account(pub(ALICE))
+    for destination, reason in (side_account, Reason.WRONG_OWNER), (bare.mint.account_of(pub(BOB)), Reason.BAD_PROOF):
+        assert bare.send(instructions.withdraw(bare.at, pub(BOB), destination, proof)) == reason
+    bare.do(instructions.withdraw(bare.at, pub(ALICE), side_account, proof))
+    assert held(bare.svm, side_account) == 40
 
 
 def test_positions_never_go_back_and_an_idle_market_stays_alive(bare):
@@ -150,7 +181,7 @@ def test_withdrawals_pay_once_and_only_against_the_root_in_effect(bare):
     bare.do(bare.deposit(ALICE, 100))
     old, new = tree_of({ALICE: (100, 0, 70), BOB: (0, 30, 0)}), tree_of({ALICE: (100, 0, 50), BOB: (0, 45, 5)}, 2)
     bare.settle(old.root)
-    order = bare.withdraw(old.prove(BOB.address), signer=PAYER)
+    order = bare.withdraw(old.prove(BOB.address))
     assert bare.send(order, order) == Reason.NOTHING_OWED
     assert (bare.send(order), bare.send(order)) == (OK, Reason.NOTHING_OWED)
     assert bare.send(bare.withdraw(old.prove(ALICE.address))) == Reason.NOTHING_OWED
@@ -168,7 +199,7 @@ def test_a_proof_with_any_byte_changed_is_refused(bare):
     for at in range(1, len(order.data)):
         data = bytearray(order.data)
         data[at] ^= 1
-        assert bare.send(altered(order, data=bytes(data))) == (Reason.WRONG_OWNER if at <= 32 else Reason.BAD_PROOF)
+        assert bare.send(altered(order, data=bytes(data))) == Reason.BAD_PROOF
     assert bare.send(altered(order, data=order.data[:-32])) == Reason.BAD_PROOF
     assert bare.send(altered(order, data=order.data + bytes(32))) == Reason.BAD_PROOF
     assert bare.send(altered(order, data=order.data + b"\0")) == Reason.BAD_INSTRUCTION
@@ -261,11 +292,7 @@ def test_a_payment_that_the_token_refuses_is_still_owed(bare):
     bare.do(bare.deposit(ALICE, 100))
     tree = tree_of({ALICE: (100, 100, 0), BOB: (0, 101, 0)})
     bare.settle(tree.root)
-    mint = bare.mint
-    order = FreezeAccountParams(
-        program_id=mint.program, account=mint.account_of(pub(ALICE)), mint=mint.key, authority=pub(mint.authority)
-    )
-    run(bare.svm, [freeze_account(order)], mint.authority)
+    bare.mint.freeze(bare.mint.account_of(pub(ALICE)))
     assert bare.send(bare.withdraw(tree.prove(ALICE.address))) == TOKEN_ACCOUNT_FROZEN
     assert bare.send(bare.withdraw(tree.prove(BOB.address))) == TOKEN_INSUFFICIENT_FUNDS
     assert bare.receipt(ALICE).paid == bare.receipt(BOB).paid == bare.state().paid == 0
@@ -278,7 +305,7 @@ def test_the_deepest_proof_and_the_most_witnesses_fit_a_transaction():
     proof = deep_proof(BOB, (0, 30, 70), MAX_DEPTH)
     bare.settle(proof.root)
     assert bare.size == 1148
-    bare.do(bare.withdraw(proof, signer=PAYER))
+    bare.do(bare.withdraw(proof), payer=BOB)
     assert bare.size == 1226
     assert bare.result.compute_units_consumed() < 100_000
     bare.wait(ESCAPE)

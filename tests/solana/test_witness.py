@@ -172,13 +172,14 @@ async def test_the_least_balance_pays_for_a_veto_in_every_quarter_delay_until_th
 
     with scripted.rpc.svm() as svm:
         rent = svm.minimum_balance_for_rent_exemption(0)
-    least = rent + (before - lamports()) * 4 * scripted.vault.terms.escape_after_s // DELAY_S
+    # With slots of 200 ms a quarter of the delay passes 2.5 times as fast, and a busy chain can make one veto dear.
+    least = rent + (before - lamports()) * 10 * scripted.vault.terms.escape_after_s // DELAY_S + 500_000
     lamports(least)
     await scripted.watch()
     assert scripted.witness.report().alarm is None
     lamports(least - 1)
     await scripted.watch()
-    assert "needs 0.00425088 SOL" in scripted.witness.report().alarm
+    assert "needs 0.01819088 SOL" in scripted.witness.report().alarm
 
 
 async def test_one_inconsistent_read_of_the_chain_is_got_over(scripted, monkeypatch):

@@ -13,6 +13,7 @@ from piecework.protocol.instructions import ClaimJob, CreateJob, CreateQueue, Re
 from piecework.protocol.queries import GetLog
 from piecework.solana.files import vault_folder
 from tests.solana.bare_vault import ALICE
+from tests.solana.local_rpc import Faults
 from tests.solana.scripted_market import DELAY_S, OPERATOR
 
 DELAY_MS = DELAY_S * 1000
@@ -28,7 +29,9 @@ async def scripted(scripted):
 @pytest.fixture
 def pass_a_delay(scripted, monkeypatch):
     """Moves the chain's clock and the witness's, and not the server's."""
-    monkeypatch.setattr("piecework.solana.witness.follower._clocks_ms", lambda state: (state.now_s * 1000,) * 2)
+    # A leap would move the witness's clock as well.
+    scripted.rpc.faults = Faults(halts=0)
+    monkeypatch.setattr("piecework.solana.witness.follower.clocks_ms", lambda state: (state.now_s * 1000,) * 2)
     return lambda: scripted.rpc.advance(DELAY_S)
 
 

@@ -52,7 +52,9 @@ def server_urls(client: Client) -> list[str]:
 class Cluster:
     rpc: Annotated[
         str | None,
-        Parameter(metavar="URL", env_var="PIECEWORK_RPC", help="A Solana RPC node that you trust."),
+        Parameter(
+            metavar="URL", env_var="PIECEWORK_RPC", help="A Solana RPC node that you trust, or several with commas."
+        ),
     ] = None
     rpc_poll: Annotated[
         Duration, Parameter(env_var="PIECEWORK_RPC_POLL", help="How often to look at the chain while waiting.")

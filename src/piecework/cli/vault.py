@@ -29,6 +29,7 @@ from piecework.protocol.wording import FROZEN
 
 if TYPE_CHECKING:
     from piecework.solana.accounts import Terms, VaultState
+    from piecework.solana.clock import Moment
     from piecework.solana.session import VaultSession
 
 app = App(name="vault", help="Move real tokens in and out of a market that a vault on Solana backs.")
@@ -43,6 +44,11 @@ Leaves = Annotated[
         show_default=False,
         help="Another place to look for the leaves or your proof. May be given many times.",
     ),
+]
+
+Destination = Annotated[
+    str | None,
+    Parameter(metavar="ADDRESS", help="A token account of yours to be paid at. Default: your associated one."),
 ]
 
 
@@ -106,7 +112,7 @@ async def deploy(
 ) -> None:
     """Make a vault for a new market, and print its address. Its terms never change. Refused on mainnet.
 
-    The key pays in SOL, and gets no power over the vault.
+    The key pays in SOL, and gets no power over the vault. If it is cut short, run it again.
 
     Args:
         mint: The token, which must be a classic SPL Token.
@@ -114,11 +120,11 @@ async def deploy(
         threshold: How many witnesses must sign a root. Default: a bare majority.
         veto_delay: How long any witness can veto a root. At least 10m.
         escape_after: How long the vault goes without a new root before it freezes. At least 10 veto delays.
-        program: The program of an earlier vault, to save deploying it again.
+        program: A program that another key has deployed. Default: this key's own, which is deployed only once.
     """
     async with cluster.connect() as chain:
         from piecework.solana.accounts import Terms
-        from piecework.solana.vault import deploy_vault
+        from piecework.solana.deploy import deploy_vault
 
         if veto_delay < _SHORTEST_DELAY:
             raise UsageError("--veto-delay is at least 10m, so that a witness has time to land a veto.")
@@ -130,11 +136,13 @@ async def deploy(
             veto_delay_s=int(veto_delay.total_seconds()),
             escape_after_s=int(escape_after.total_seconds()),
         )
-        vault = await deploy_vault(chain, terms, load_key(client.key), program, say)
-    if json:
-        print_json({"vault": vault.address, "program": vault.program, "market": terms.market.hex()})
-    else:
-        print(vault.address)
+        async with deploy_vault(chain, terms, load_key(client.key), program, say) as vault:
+            if json:
+                print_json({"vault": vault.address, "program": vault.program, "market": vault.terms.market.hex()})
+            else:
+                print(vault.address)
+            # The note of this deployment is deleted next, so the user must have the address by then.
+            sys.stdout.flush()
     say(
         "The program is unaudited: use test tokens only. The escape time is running, so start these soon:\n"
         f"  piecework witness {vault.address} --key KEY --url MARKET_URL   # each witness\n"
@@ -149,8 +157,12 @@ async def status(*, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
         await _keep_proofs(session)
         state = await session.vault.state(final=False)
         doubts, yours = await session.doubts(state), await session.holdings(state)
+    if not session.vault.takes_deposits:
+        from piecework.solana.vault import FIRST_PROGRAM
+
+        say(f"warning: this vault's program {FIRST_PROGRAM}")
     if options.json:
-        facts = {"vault": session.vault.address, "program": session.vault.program, "freezes_at_s": state.freezes_at_s}
+        facts = {"vault": session.vault.address, "program": session.vault.program, "freezes_at_s": state.freezes_at.s}
         amounts = {name: None if units is None else session.token.to_text(units) for name, units in yours.items()}
         print_json(facts | to_json(state, session.token.to_text) | {"witnesses": doubts, "yours": amounts})
         return
@@ -174,14 +186,14 @@ def _describe_terms(terms: "Terms") -> dict[str, object]:
 
 
 def _describe_roots(state: "VaultState") -> dict[str, Any]:
-    def left(until_s: int) -> str:
-        return show_duration((until_s - state.now_s) * SECOND)
+    def left(deadline: "Moment") -> str:
+        return show_duration(state.left_s(deadline) * SECOND)
 
-    pending, until_s = state.pending, state.pending_until_s or 0
+    pending, until = state.pending, state.pending_until or state.now
     return {
-        "state": FROZEN if state.frozen else f"open; freezes in {left(state.freezes_at_s)} unless a root takes effect",
+        "state": FROZEN if state.frozen else f"open; freezes in {left(state.freezes_at)} unless a root takes effect",
         "root in effect": f"{state.root.digest.hex()}, for entry {state.root.position}",
-        "pending root": pending and f"{pending.digest.hex()}, for entry {pending.position}, in {left(until_s)}",
+        "pending root": pending and f"{pending.digest.hex()}, for entry {pending.position}, in {left(until)}",
     }
 
 
@@ -244,6 +256,7 @@ async def withdraw(
     *,
     no_wait: bool = False,
     via: Annotated[str | None, Parameter(metavar="URL")] = None,
+    to: Destination = None,
     leaves: Leaves = (),
     options: Holding = _DEFAULTS,
 ) -> None:
@@ -262,10 +275,10 @@ async def withdraw(
                 options.report_relay(id)
             say("Collect it, once a root has it, with: piecework vault withdraw")
             return
-        async with session.holder.withdraw(units, wait=not no_wait) as done:
+        async with session.holder.withdraw(units, wait=not no_wait, to=to) as done:
             await _keep_proofs(session)
             later = " {waiting} awaits a root: collect it with `piecework vault withdraw`." if done.waiting else ""
-            held = await session.vault.token_balance(session.key.address)
+            held = await session.vault.token_balance(session.key.address, at=to)
             text = "Collected {collected}. Your token account has {token_account}." + later
             options.report_amounts(
                 session.token, text, collected=done.collected, waiting=done.waiting, token_account=held
@@ -305,11 +318,11 @@ async def relay(
 
 
 @app.command
-async def escape(*, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
+async def escape(*, to: Destination = None, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
     """Take all that a frozen vault owes you. It needs no server and no witness, only your proof or the leaves."""
     async with options.open(leaves) as session:
-        collected = await session.escape()
-        held = await session.vault.token_balance(session.key.address, final=False)
+        collected = await session.escape(to)
+        held = await session.vault.token_balance(session.key.address, final=False, at=to)
         text = "Collected {collected}. Your token account has {token_account}, and the vault owes you nothing."
         options.report_amounts(session.token, text, collected=collected, token_account=held)
 

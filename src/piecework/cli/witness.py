@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Final
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from piecework.cli.chain import DEFAULT_CLUSTER, Cluster, server_urls
 from piecework.cli.common import DEFAULT_CLIENT, Client
@@ -14,6 +14,7 @@ from piecework.cli.options import BehindProxy, Host, Port, TlsCert, TlsKey
 from piecework.cli.output import say
 from piecework.local.home import load_key
 from piecework.protocol.http import DEFAULT_HOST
+from piecework.protocol.limits import MIB
 from piecework.server import serving
 
 DEFAULT_WITNESS_PORT: Final = 7421
@@ -28,6 +29,7 @@ def witness(
     tls_cert: TlsCert | None = None,
     tls_key: TlsKey | None = None,
     behind_proxy: BehindProxy = False,
+    memory_mib: Annotated[int | None, Parameter(validator=validators.Number(gte=128))] = None,
     client: Client = DEFAULT_CLIENT,
     cluster: Cluster = DEFAULT_CLUSTER,
 ) -> None:
@@ -37,6 +39,7 @@ def witness(
 
     Args:
         vault: The vault's address.
+        memory_mib: Past this much memory, it stops following the log and only vetoes. Default: half the machine's.
     """
     chain, key, urls = cluster.connect(), load_key(client.key), server_urls(client)
     from piecework.solana.witness import witnessing
@@ -44,8 +47,10 @@ def witness(
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     listener = serving.listen(host, port, tls_cert=tls_cert, tls_key=tls_key, behind_proxy=behind_proxy)
 
+    most_bytes = memory_mib and memory_mib * MIB
+
     async def serve() -> None:
-        async with chain, witnessing(chain, vault, key, ",".join(urls), cluster.poll_s) as witness:
+        async with chain, witnessing(chain, vault, key, ",".join(urls), cluster.poll_s, most_bytes) as witness:
             ready = partial(say, f"Witnessing {vault} as {key.address}, at {listener.url}")
             await serving.serve(serving.application(witness.routes()), listener, ready)
 

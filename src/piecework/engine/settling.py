@@ -11,7 +11,8 @@ from piecework.rules.market import Market
 SETTLES: Final[dict[type, tuple[str, ...]]] = {
     i.SubmitResult: ("claimed",),
     i.FailJob: ("claimed",),
-    i.CancelJob: ("open",),
+    i.ReleaseJob: ("claimed",),
+    i.CancelJob: ("open", "claimed"),
     i.ApproveResult: ("submitted",),
     i.DisputeResult: ("submitted",),
     i.ResolveDispute: ("disputed",),
@@ -59,7 +60,7 @@ def _subject_if_likely(market: Market, signer: str, order: Any) -> int | None:
     if subject is None or subject.state not in SETTLES[type(order)]:
         return None
     match order:
-        case i.SubmitResult() | i.FailJob():
+        case i.SubmitResult() | i.FailJob() | i.ReleaseJob():
             signers = [subject.worker]
         case i.ResolveDispute():
             signers = list(market.queues[subject.queue].terms.arbiters)

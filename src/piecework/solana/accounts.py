@@ -1,5 +1,6 @@
 """The vault program's accounts: their layouts, as in vault/state.h, and their addresses."""
 
+import math
 import struct
 from hashlib import sha256
 from typing import Final, Self
@@ -10,6 +11,7 @@ from solders.pubkey import Pubkey
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import Address, Amount, Hash
 from piecework.protocol.keys import public_key
+from piecework.solana.clock import Moment
 from piecework.solana.tree import Balance, Root
 
 MAX_WITNESSES: Final = 9
@@ -17,7 +19,9 @@ MIN_DELAYS_PER_ESCAPE: Final = 10
 MAX_ESCAPE_S: Final = 365 * 24 * 3600
 
 _TERMS = struct.Struct(f"<32s32sQQII{32 * MAX_WITNESSES}s")
-VAULT_LAYOUT: Final = struct.Struct(f"<Q{_TERMS.size}s72sQ72sQQQQ")
+VAULT_LAYOUT: Final = struct.Struct(f"<Q{_TERMS.size}s72sQQ72sQQQQQ")
+# The first release's program stores no slots.
+FIRST_VAULT_LAYOUT: Final = struct.Struct(f"<Q{_TERMS.size}s72sQ72sQQQQ")
 RECEIPT_LAYOUT: Final = struct.Struct("<Q32s32sQQ")
 VAULT_KIND: Final = (1).to_bytes(8, "little")
 RECEIPT_KIND: Final = (2).to_bytes(8, "little")
@@ -64,7 +68,7 @@ class Terms(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        market, mint, veto_delay_s, escape_after_s, threshold, count, keys = _TERMS.unpack(data)
+        market, mint, veto_delay_s, escape_after_s, threshold, count, keys = _TERMS.unpack_from(data)
         return cls(
             market=market,
             mint=str(Pubkey(mint)),
@@ -76,45 +80,78 @@ class Terms(Struct, frozen=True, kw_only=True):
 
 
 class VaultState(Struct, frozen=True, kw_only=True):
-    """A vault at the chain's time `now_s`. Times are Unix seconds, and amounts base units."""
+    """A vault at the chain's time `now_s` and `slot`. Times are Unix seconds, and amounts base units."""
 
     terms: Terms
     now_s: int
+    slot: int
     root: Root
     root_since_s: int
+    # None in a vault of the first release's program, which counts no slots.
+    root_since_slot: int | None
     pending: Root | None
     pending_until_s: int | None
+    pending_until_slot: int | None
     frozen: bool
     deposited: Amount
     paid: Amount
     reserves: Amount
 
     @property
-    def freezes_at_s(self) -> int:
+    def now(self) -> Moment:
+        return Moment.at(self.now_s, None if self.root_since_slot is None else self.slot)
+
+    @property
+    def root_since(self) -> Moment:
+        return Moment.at(self.root_since_s, self.root_since_slot)
+
+    @property
+    def pending_until(self) -> Moment | None:
+        return Moment.at(self.pending_until_s, self.pending_until_slot) if self.pending_until_s else None
+
+    @property
+    def freezes_at(self) -> Moment:
         """When the vault freezes, unless another root takes effect before."""
-        return self.root_since_s + self.terms.escape_after_s
+        return self.root_since.plus(self.terms.escape_after_s)
+
+    def left_s(self, deadline: Moment) -> int:
+        """About how long it is until `deadline`. After a halt it is less, since slots come faster than counted."""
+        return max(math.ceil(-self.now.since(deadline)), 0)
 
     @classmethod
-    def unpack(cls, data: bytes, *, now_s: int, reserves: int) -> Self:
-        """The account changes only when the program runs, so this applies the time since, as the program would."""
-        _, packed_terms, root, since_s, pending, until_s, deposited, paid, frozen = VAULT_LAYOUT.unpack(data)
-        terms = Terms.unpack(packed_terms)
-        if 0 < until_s <= now_s and until_s < since_s + terms.escape_after_s:
-            root, since_s, until_s = pending, until_s, 0
-        if now_s >= since_s + terms.escape_after_s:
-            frozen, until_s = True, 0
+    def unpack(cls, data: bytes, *, now: Moment, reserves: int) -> Self:
+        if len(data) == FIRST_VAULT_LAYOUT.size:
+            _, terms, root, since_s, pending, until_s, *totals = FIRST_VAULT_LAYOUT.unpack(data)
+            since_slot = until_slot = None
+        else:
+            _, terms, root, since_s, since_slot, pending, until_s, until_slot, *totals = VAULT_LAYOUT.unpack(data)
+        deposited, paid, frozen = totals
         return cls(
-            terms=terms,
-            now_s=now_s,
+            terms=Terms.unpack(terms),
+            now_s=now.s,
+            slot=now.slot,
             root=Root.unpack(root),
             root_since_s=since_s,
+            root_since_slot=since_slot,
             pending=Root.unpack(pending) if until_s else None,
             pending_until_s=until_s or None,
+            pending_until_slot=until_slot if until_s else None,
             frozen=bool(frozen),
             deposited=deposited,
             paid=paid,
             reserves=reserves,
-        )
+        )._caught_up()
+
+    def _caught_up(self) -> Self:
+        """The account changes only when the program runs, so this applies the time since, as the program would."""
+        state, until = self, self.pending_until
+        none_pending = dict.fromkeys(("pending", "pending_until_s", "pending_until_slot"))
+        if until and not until.has_reached(self.freezes_at):
+            if not self.now.has_reached(until):
+                return self
+            since = {"root_since_s": self.pending_until_s, "root_since_slot": self.pending_until_slot}
+            state = structs.replace(self, root=self.pending, **since, **none_pending)
+        return structs.replace(state, frozen=True, **none_pending) if self.now.has_reached(state.freezes_at) else state
 
 
 class Receipt(Struct, frozen=True):

@@ -70,7 +70,7 @@ async def read_reserves(chain: Chain, market: Market) -> Reserves:
     async with chain:
         vault = await Vault.open(chain, str(market.genesis.vault))
         await require_backs(vault, market.genesis)
-        state = await vault.state()
+        state = await chain.look_until(lambda state: state.deposited >= market.totals.credited, vault.state)
         return reserves(market, state, state.now_s * 1000)
 
 

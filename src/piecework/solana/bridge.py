@@ -19,11 +19,12 @@ from piecework.solana import backing
 from piecework.solana.accounts import VaultState
 from piecework.solana.chain import Chain
 from piecework.solana.documents import dump_leaves
-from piecework.solana.errors import VaultError
+from piecework.solana.errors import TransactionExpired, VaultError
 from piecework.solana.files import RootFiles, vault_folder
 from piecework.solana.peers import WITNESSES_PATH, PeerError, Peers
 from piecework.solana.polling import Poller, log
 from piecework.solana.routes import get_route, leaves_route
+from piecework.solana.transactions import PROPOSAL_FEES
 from piecework.solana.tree import Balance, Root, Tree
 from piecework.solana.vault import Vault
 
@@ -54,6 +55,7 @@ class Bridge:
         self._compared: Engine | None = None
         self._deposited = 0
         self._offer: _Offer | None = None
+        self._fee_step = 0
 
     def routes(self) -> list[web.RouteDef]:
         return [leaves_route(self._files), get_route(WITNESSES_PATH, lambda: self._witnesses)]
@@ -131,9 +133,15 @@ class Bridge:
                 return
             raise VaultError(f"{len(ready)} of the {threshold} witnesses needed will sign. {' '.join(objections)}")
         signers = list(ready)[:threshold]
-        proposal = await vault.draft(offer.root, self._key.address, signers)
+        proposal = await vault.draft(offer.root, self._key.address, signers, self._fee_step)
         signatures = await asyncio.gather(*(self._peers.endorsement(ready[signer], proposal) for signer in signers))
-        await vault.propose(proposal, self._key, dict(zip(signers, signatures, strict=True)))
+        # Any other outcome starts again with no priority fee, which is all that witnesses of the first release sign.
+        self._fee_step = 0
+        try:
+            await vault.propose(proposal, self._key, dict(zip(signers, signatures, strict=True)))
+        except TransactionExpired:
+            self._fee_step = min(proposal.fee_step + 1, len(PROPOSAL_FEES) - 1)
+            raise
         offer.posted = True
         log.info("proposed the root %s, for entry %d", offer.root.digest.hex(), offer.root.position)
 

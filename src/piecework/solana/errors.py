@@ -54,8 +54,16 @@ class TransactionFailed(VaultError):
     """A transaction failed outside the vault program, or expired. It has had no effect and never will."""
 
 
+class TransactionExpired(TransactionFailed):
+    """No block took the transaction while its blockhash was good."""
+
+
 class ChainUnavailable(VaultError):
     """The RPC node gave no usable answer. A transaction that was under way may still land."""
+
+
+class TransactionForgotten(ChainUnavailable):
+    """The transaction can no longer land, and the nodes no longer know whether it did."""
 
 
 class UnsafeVault(VaultError):

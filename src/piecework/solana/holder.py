@@ -82,7 +82,7 @@ class Holder:
             note = read_record(self._deposit_note, _Deposit)
             is_new = note is None
             if note is None:
-                note = _Deposit(amount, (await self._vault.receipt(self._key.address, final=False)).deposited)
+                note = _Deposit(amount, await self._deposited())
                 write_record(self._deposit_note, note)
             else:
                 self._resume("deposit", note.amount, amount)
@@ -92,6 +92,19 @@ class Holder:
                 await self._pause_unless_frozen()
             yield account
             self._deposit_note.unlink()
+
+    async def _deposited(self) -> int:
+        """The receipt's total. A stale one would make an earlier deposit pass for the one that is starting."""
+        credited = (await self._account()).credited
+        receipt = await self._vault.chain.look_until(
+            lambda receipt: receipt.deposited >= credited, lambda: self._vault.receipt(self._key.address, final=False)
+        )
+        if receipt.deposited < credited:
+            raise ChainUnavailable(
+                "the market has credited deposits of yours that the RPC node does not show, so nothing was deposited. "
+                "Try again, or with another --rpc."
+            )
+        return receipt.deposited
 
     async def _land(self, note: _Deposit, is_new: bool) -> None:
         vault, owner = self._vault, self._key.address
@@ -117,15 +130,16 @@ class Holder:
     # Withdrawals
 
     @asynccontextmanager
-    async def withdraw(self, amount: int | None, *, wait: bool) -> AsyncIterator[Withdrawn]:
+    async def withdraw(self, amount: int | None, *, wait: bool, to: str | None = None) -> AsyncIterator[Withdrawn]:
         """Debit `amount`, if one is given, and collect what the root in effect allows."""
         with locked(self._withdrawal_note, "a withdrawal"):
+            await self._vault.require_payable(self._key.address, to)
             note = await self._withdrawal(amount)
             if note is not None and note.total is None:
                 note.total = await self._debit(note)
                 write_record(self._withdrawal_note, note)
             total = note.total if note else (await self._account()).withdrawn if self._connection else 0
-            yield await self._collect(total or 0, wait)
+            yield await self._collect(total or 0, wait, to)
             self._withdrawal_note.unlink(missing_ok=True)
 
     @asynccontextmanager
@@ -161,12 +175,12 @@ class Holder:
             raise outcome.refusal()
         return (await self._account()).withdrawn
 
-    async def _collect(self, total: int, wait: bool) -> Withdrawn:
+    async def _collect(self, total: int, wait: bool, to: str | None) -> Withdrawn:
         vault, collected, told = self._vault, 0, False
         while True:
             try:
                 proof = await self._proofs.under((await vault.state(final=False)).root)
-                collected += await vault.withdraw(self._key, proof)
+                collected += await vault.withdraw(self._key, proof, to=to)
             except VaultRefused as refusal:
                 # Another root took effect in between.
                 if refusal.reason != Reason.BAD_PROOF:

@@ -9,7 +9,7 @@ from solders.pubkey import Pubkey
 from solders.system_program import ID as SYSTEM_PROGRAM
 from spl.token.constants import TOKEN_PROGRAM_ID
 
-from piecework.solana.accounts import Addresses, Terms, pubkey
+from piecework.solana.accounts import Addresses, Terms
 from piecework.solana.tree import Proof, Root
 
 
@@ -37,7 +37,7 @@ def initialize(at: Addresses, payer: Pubkey, terms: Terms) -> Instruction:
 
 
 def deposit(at: Addresses, holder: Pubkey, source: Pubkey, amount: int, deposited_before: int) -> Instruction:
-    return _call(at, Tag.DEPOSIT, struct.pack("<QQ", amount, deposited_before), _transfer(at, holder, holder, source))
+    return _call(at, Tag.DEPOSIT, struct.pack("<QQ", amount, deposited_before), _transfer(at, holder, source))
 
 
 def propose(at: Addresses, witnesses: Iterable[Pubkey], root: Root) -> Instruction:
@@ -49,18 +49,18 @@ def veto(at: Addresses, witness: Pubkey, root: Root) -> Instruction:
     return _call(at, Tag.VETO, root.pack(), [account(at.vault, changes=True), account(witness, signs=True)])
 
 
-def withdraw(at: Addresses, payer: Pubkey, destination: Pubkey, proof: Proof) -> Instruction:
-    return _call(at, Tag.WITHDRAW, proof.pack(), _transfer(at, payer, pubkey(proof.owner), destination))
+def withdraw(at: Addresses, holder: Pubkey, destination: Pubkey, proof: Proof) -> Instruction:
+    return _call(at, Tag.WITHDRAW, proof.pack(), _transfer(at, holder, destination))
 
 
 def escape(at: Addresses, holder: Pubkey, destination: Pubkey, proof: Proof) -> Instruction:
-    return _call(at, Tag.ESCAPE, proof.pack(), _transfer(at, holder, holder, destination))
+    return _call(at, Tag.ESCAPE, proof.pack(), _transfer(at, holder, destination))
 
 
-def _transfer(at: Addresses, signer: Pubkey, owner: Pubkey, tokens: Pubkey) -> list[AccountMeta]:
+def _transfer(at: Addresses, holder: Pubkey, tokens: Pubkey) -> list[AccountMeta]:
     return [
-        account(signer, signs=True, changes=True),
-        *(account(key, changes=True) for key in (at.vault, at.receipt(owner), at.reserve, tokens)),
+        account(holder, signs=True, changes=True),
+        *(account(key, changes=True) for key in (at.vault, at.receipt(holder), at.reserve, tokens)),
         account(TOKEN_PROGRAM_ID),
         account(SYSTEM_PROGRAM),
     ]

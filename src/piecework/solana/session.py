@@ -94,16 +94,16 @@ class VaultSession:
         envelope.attachments = attachments
         return (await self.peers.relay(witness, envelope)).id
 
-    async def escape(self) -> int:
+    async def escape(self, to: str | None) -> int:
         """Collect all that the frozen vault owes this key, and return that amount."""
         state = await self.vault.state(final=False)
         if not state.frozen:
-            left = show_duration((state.freezes_at_s - state.now_s) * SECOND)
+            left = show_duration(state.left_s(state.freezes_at) * SECOND)
             raise VaultError(
                 f"the vault is not frozen. It freezes in {left} unless a root takes effect. "
                 "Until then: piecework vault withdraw"
             )
-        return await self.vault.escape(self.key, await self.proofs.under(state.root))
+        return await self.vault.escape(self.key, await self.proofs.under(state.root), to=to)
 
 
 @asynccontextmanager

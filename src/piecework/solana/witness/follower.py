@@ -1,7 +1,6 @@
 """Following the log: the audit, the log's clock, and the root at every mark."""
 
 import asyncio
-import time
 from contextlib import suppress
 from typing import Final
 
@@ -19,12 +18,14 @@ from piecework.protocol.transactions import MALFORMED
 from piecework.protocol.units import show_duration
 from piecework.solana import backing
 from piecework.solana.accounts import VaultState
+from piecework.solana.clock import Moment
 from piecework.solana.documents import dump_leaves
 from piecework.solana.errors import VaultError
 from piecework.solana.tree import Root, Tree
-from piecework.solana.vault import Vault
 from piecework.solana.witness.journal import Journal, Mark
+from piecework.solana.witness.memory import MemoryLimit
 from piecework.solana.witness.relays import Relays
+from piecework.solana.witness.view import View, clocks_ms
 
 CLOCK_TOLERANCE_MS: Final = MINUTE
 
@@ -33,16 +34,12 @@ class _Versioned(Struct):
     rules: int
 
 
-def _clocks_ms(state: VaultState) -> tuple[int, int]:
-    """The chain's clock stands still in an outage, so the log is at fault only if this machine's says so too."""
-    return state.now_s * SECOND, time.time_ns() // 1_000_000
-
-
 class Follower:
     """Audits each new entry of the log, and works out the root at every mark."""
 
-    def __init__(self, vault: Vault, journal: Journal, relays: Relays) -> None:
-        self._vault = vault
+    def __init__(self, view: View, journal: Journal, relays: Relays, memory: MemoryLimit) -> None:
+        self._view = view
+        self._memory = memory
         self._journal = journal
         self._relays = relays
         self._saved = journal.path.with_name("audit.state")
@@ -70,12 +67,14 @@ class Follower:
     async def _take_page(self, connection: Connection) -> bool:
         """Returns whether the log's end was reached."""
         auditor, seen = self.auditor, self._journal.seen
-        asked_ms = min(_clocks_ms(self._final or await self._vault.state()))
+        asked_ms = min(clocks_ms(self._final or await self._view.state()))
+        self._memory.require_room()
         page = await connection.read(GetLog(auditor.position))
-        final = self._final = await self._vault.state()
+        final = self._final = await self._view.state()
         if page.entries:
-            latest = await self._vault.state(final=False)
+            latest = await self._view.state(final=False)
             for stored in page.entries:
+                self._memory.require_room()
                 await self._take(stored, connection.genesis, final, latest)
         elif page.head.position != auditor.position:
             raise VaultError(f"the server says that its log ends at {page.head.position}, but gives no more entries.")
@@ -105,8 +104,11 @@ class Follower:
         if auditor.market.totals.marks > marks and auditor.position >= final.root.position:
             # A server that never says that its log has ended would get past the `quiet_ms` check with old marks.
             # So a mark that is served late counts as that much older.
-            late_s = max(0, min(_clocks_ms(latest)) - entry.time_ms - CLOCK_TOLERANCE_MS) // SECOND
-            await self._note_mark(latest.now_s - late_s, [final.root, final.pending, latest.root, latest.pending])
+            late_s = max(0, min(clocks_ms(latest)) - entry.time_ms - CLOCK_TOLERANCE_MS) // SECOND
+            made = latest.now.plus(-late_s)
+            # By the clock of a stuck node or a halted chain, a mark that is new would later seem to be old.
+            made = Moment(max(made.s, entry.time_ms // SECOND), made.slot)
+            await self._note_mark(made, [final.root, final.pending, latest.root, latest.pending])
         seen.position, seen.hash = auditor.position, auditor.hash
 
     def _require_own_rules(self, stored: StoredEntry) -> None:
@@ -123,7 +125,7 @@ class Follower:
 
     def _require_timely(self, stored: StoredEntry, state: VaultState) -> None:
         seen = self._journal.seen
-        ahead_ms, behind_ms = stored.time_ms - max(_clocks_ms(state)), seen.quiet_ms - stored.time_ms
+        ahead_ms, behind_ms = stored.time_ms - max(clocks_ms(state)), seen.quiet_ms - stored.time_ms
         if max(ahead_ms, behind_ms) > CLOCK_TOLERANCE_MS:
             side = "ahead of" if ahead_ms > behind_ms else "behind"
             failure = self.auditor.failure(f"it is {show_duration(max(ahead_ms, behind_ms))} {side} the chain's clock.")
@@ -132,14 +134,14 @@ class Follower:
             self._journal.save()
             raise failure
 
-    async def _note_mark(self, made_s: int, on_chain: list[Root | None]) -> None:
+    async def _note_mark(self, made: Moment, on_chain: list[Root | None]) -> None:
         auditor, journal = self.auditor, self._journal
         lacking = [
-            (relay.since_s, f"the transaction {id.hex()}, which was handed to this witness")
+            (relay.since, f"the transaction {id.hex()}, which was handed to this witness")
             for id, relay in self._relays.waiting.items()
             if id not in auditor.lasting
         ] + [
-            (deposit.since_s, f"a final deposit by {owner}")
+            (deposit.since, f"a final deposit by {owner}")
             for owner, deposit in journal.seen.uncredited.items()
             if self.credited(owner) < deposit.total
         ]
@@ -149,6 +151,6 @@ class Follower:
             journal.files.put(tree.root, dump_leaves(tree))
             return tree.root
 
-        since_s, lacks = min([*lacking, (made_s, None)], key=lambda cause: cause[0])
-        journal.add(Mark(await asyncio.to_thread(write), since_s, lacks), on_chain)
+        since, lacks = min([*lacking, (made, None)], key=lambda cause: cause[0].s)
+        journal.add(Mark(await asyncio.to_thread(write), lacks, since_s=since.s, since_slot=since.slot), on_chain)
         await asyncio.to_thread(auditor.save, self._saved)

@@ -6,29 +6,45 @@ from typing import Final
 from msgspec import Struct, field
 
 from piecework.protocol.log import NO_ENTRY
+from piecework.solana.clock import Moment
 from piecework.solana.files import RootFiles, read_record, write_record
 from piecework.solana.tree import Root
 
 _MARKS_KEPT: Final = 8
 
 
-class Mark(Struct):
-    """The root that the log gives at an entry that the node marked."""
+class Dated(Struct, kw_only=True):
+    """Something that a witness has known of since a certain moment."""
+
+    since_s: int
+    since_slot: int | None = None
+
+    @property
+    def since(self) -> Moment:
+        return Moment.at(self.since_s, self.since_slot)
+
+
+class Mark(Dated):
+    """The root that the log gives at a marked entry. It is as old as the mark, or as the oldest thing that it lacks."""
 
     root: Root
-    # The chain's time from which its age is counted: that of the mark, or of the oldest thing that it leaves out.
-    since_s: int
     # A relayed transaction or a final deposit that the log should have had by this mark, in words.
     lacks: str | None
     # Whether its leaves have been found to agree with the receipts.
     backed: bool = False
 
 
-class UncreditedDeposit(Struct):
+class UncreditedDeposit(Dated):
     """A holder's total of final deposits, which the log has not credited."""
 
     total: int
-    since_s: int
+
+
+class Sighting(Struct):
+    """When this witness first saw the pending root, which is known by its deadline."""
+
+    deadline: Moment
+    first_seen: Moment
 
 
 class Observations(Struct):
@@ -39,6 +55,7 @@ class Observations(Struct):
     clock_fault: str | None = None
     marks: list[Mark] = []
     uncredited: dict[str, UncreditedDeposit] = field(default_factory=dict, name="debts")
+    sighting: Sighting | None = None
 
 
 class Journal:

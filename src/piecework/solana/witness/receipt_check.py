@@ -4,18 +4,21 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from piecework.solana.accounts import Receipt
+from piecework.solana.clock import Moment
 from piecework.solana.documents import load_leaves
 from piecework.solana.errors import UnsafeVault
 from piecework.solana.tree import Balance, Root
 from piecework.solana.vault import Vault
 from piecework.solana.witness.journal import Journal, UncreditedDeposit
+from piecework.solana.witness.view import View
 
 
 class ReceiptCheck:
     """Finds deposits that the log has not credited, and marks whose leaves the receipts contradict."""
 
-    def __init__(self, vault: Vault, journal: Journal, credited: Callable[[str], int]) -> None:
+    def __init__(self, vault: Vault, view: View, journal: Journal, credited: Callable[[str], int]) -> None:
         self._vault = vault
+        self._view = view
         self._journal = journal
         self._credited = credited
         self._receipts: dict[str, Receipt] = {}
@@ -25,9 +28,10 @@ class ReceiptCheck:
         self.disagreements: dict[Root, str] = {}
 
     async def update(self) -> None:
-        state = await self._vault.state()
+        state = await self._view.state()
         owners: Iterable[str] = list(self._journal.seen.uncredited)
-        if (state.deposited, state.paid) != self._totals:
+        # The shared view may be a little older than the receipts that were last read.
+        if self._totals is None or state.deposited > self._totals[0] or state.paid > self._totals[1]:
             try:
                 await self._read_receipts(state.deposited, state.paid)
             except UnsafeVault as error:
@@ -35,7 +39,7 @@ class ReceiptCheck:
                 self.vault_problem, self._totals = str(error), None
                 raise
             owners = self._receipts
-        self._note_uncredited(owners, state.now_s)
+        self._note_uncredited(owners, await self._view.stamp())
         for mark in list(self._journal.seen.marks):
             if not mark.backed and mark.root not in self.disagreements:
                 if disagreement := await asyncio.to_thread(self._disagreement, mark.root):
@@ -46,7 +50,7 @@ class ReceiptCheck:
 
     async def _read_receipts(self, deposited: int, paid: int) -> None:
         """Other code may have run at the program's address before it was made final, and forged some."""
-        await self._vault.verify()
+        await self._vault.require_sound()
         receipts = await self._vault.receipts()
         after = await self._vault.state()
         taken_in = sum(receipt.deposited for receipt in receipts.values())
@@ -59,14 +63,14 @@ class ReceiptCheck:
         self._receipts, self._totals = receipts, (taken_in, paid_out)
         self.vault_problem, self.disagreements = None, {}
 
-    def _note_uncredited(self, owners: Iterable[str], now_s: int) -> None:
+    def _note_uncredited(self, owners: Iterable[str], now: Moment) -> None:
         uncredited, changed = self._journal.seen.uncredited, False
         for owner in owners:
             credited, deposited = self._credited(owner), self._receipt(owner).deposited
             if owner in uncredited and credited >= uncredited[owner].total:
                 del uncredited[owner]
             if owner not in uncredited and credited < deposited:
-                uncredited[owner], changed = UncreditedDeposit(deposited, now_s), True
+                uncredited[owner], changed = UncreditedDeposit(deposited, since_s=now.s, since_slot=now.slot), True
         if changed:
             self._journal.save()
 

@@ -5,25 +5,25 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Final
 
-from msgspec import Struct
-
 from piecework.engine.log_allowance import REFILL_BYTES_PER_S, TRANSACTION_BYTES, Budget
 from piecework.engine.requests import Request
+from piecework.protocol import attachments
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import short
 from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.transactions import Envelope, open_message
 from piecework.rules.market import Market
+from piecework.solana.clock import Moment
 from piecework.solana.files import read_record, write_record
+from piecework.solana.witness.journal import Dated
 
 MOST_PER_SIGNER: Final = 4
 MOST_IN_ALL: Final = 256
 MOST_BYTES_WHEN_FULL: Final = 4096
 
 
-class Relay(Struct):
+class Relay(Dated):
     signer: str
-    since_s: int
     envelope: Envelope
 
 
@@ -37,6 +37,8 @@ async def loggable(envelope: Envelope, market: Market) -> Request:
     request = Request(envelope, message, message.signer)
     await request.check_attachments()
     request.open(needs_attachments=True)
+    if any(map(attachments.files_of, envelope.attachments)):
+        raise Refused("invalid", "a witness takes no attachment that names a file, which the server may not have.")
     return request
 
 
@@ -49,7 +51,7 @@ class Relays:
         # The server logs whatever a witness relays, so here is where a member is kept from filling its disk this way.
         self._budgets = defaultdict[str, Budget](lambda: Budget(MIB, REFILL_BYTES_PER_S))
 
-    def add(self, request: Request, now_s: int) -> None:
+    def add(self, request: Request, now: Moment) -> None:
         if request.id in self.waiting:
             return
         signer = request.message.signer
@@ -67,10 +69,10 @@ class Relays:
                 f"{request.size:,}. Send a smaller one, or try later.",
             )
         budget = self._budgets[signer]
-        if budget.left(now_s * SECOND) <= 0:
+        if budget.left(now.s * SECOND) <= 0:
             raise Refused("busy", f"this witness relays {REFILL_BYTES_PER_S:,} bytes a second for a key. Try later.")
         budget.spend(TRANSACTION_BYTES + len(request.envelope.message))
-        relay = Relay(signer, now_s, request.envelope)
+        relay = Relay(signer, request.envelope, since_s=now.s, since_slot=now.slot)
         write_record(self._path(request.id), relay)
         self.waiting[request.id] = relay
         self._held[signer] += 1

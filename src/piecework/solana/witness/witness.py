@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -16,26 +16,41 @@ from piecework.protocol.transactions import Envelope
 from piecework.solana import backing, peers
 from piecework.solana.accounts import Terms, VaultState, pubkey
 from piecework.solana.chain import Chain
-from piecework.solana.errors import VaultError
+from piecework.solana.clock import SLOTS_PER_S, Moment
+from piecework.solana.errors import Reason, VaultError, VaultRefused
 from piecework.solana.files import locked, vault_folder
 from piecework.solana.peers import Relayed, Report, Verdict
 from piecework.solana.polling import Poller, log
 from piecework.solana.routes import get_route, leaves_route, post_route
+from piecework.solana.transactions import SIGNATURE_LAMPORTS, VETO_FEES
 from piecework.solana.tree import Root, Tree
-from piecework.solana.vault import Proposal, Vault
+from piecework.solana.vault import FIRST_PROGRAM, Proposal, Vault
 from piecework.solana.witness.follower import Follower
-from piecework.solana.witness.journal import Journal
+from piecework.solana.witness.journal import Journal, Sighting
+from piecework.solana.witness.memory import MemoryLimit
 from piecework.solana.witness.receipt_check import ReceiptCheck
 from piecework.solana.witness.relays import Relays, loggable
+from piecework.solana.witness.view import View
 
 _RENT_LAMPORTS: Final = 890_880
-_VETO_LAMPORTS: Final = 5_000
+_FASTEST_SLOTS_PER_S: Final = 5
+# How long one attempt at a veto can take to expire, counted in slots.
+_ATTEMPT_S: Final = 100
+_WARNING_SHARE_OF_MEMORY: Final = 0.75
 _FIRST_ROOT: Final = Tree().root
 
 
 def _least_lamports(terms: Terms) -> int:
-    """What an account must keep for its rent, and the fees of all the vetoes that fit in the escape time."""
-    return _RENT_LAMPORTS + _VETO_LAMPORTS * math.ceil(terms.escape_after_s / backing.veto_after_s(terms))
+    """The account's rent, all the vetoes that fit in the escape time, and one that a busy chain makes dear."""
+    vetoes = math.ceil(terms.escape_after_s / backing.veto_after_s(terms) * _FASTEST_SLOTS_PER_S / SLOTS_PER_S)
+    return _RENT_LAMPORTS + vetoes * (SIGNATURE_LAMPORTS + VETO_FEES[0].lamports) + VETO_FEES[-1].lamports
+
+
+def _has_waited(state: VaultState, start: Moment, deadline: Moment, share: float) -> bool:
+    """Whether `share` of the time from `start` to `deadline` is used up. A leap of the clock alone uses up little."""
+    had_s = -start.since(deadline)
+    # Slots may run ahead of the seconds. A halt would then end the wait in one leap, so they count on their own too.
+    return max(had_s - state.left_s(deadline), state.now.slots_since(start)) >= share * had_s
 
 
 class Objection(NamedTuple):
@@ -50,18 +65,21 @@ class Witness:
     Each check has a poller of its own, so that a server that stalls one cannot hold up a veto.
     """
 
-    def __init__(self, vault: Vault, key: Key, url: str | None, folder: Path) -> None:
+    def __init__(
+        self, vault: Vault, key: Key, url: str | None, folder: Path, poll_s: float = 0, most_bytes: int | None = None
+    ) -> None:
         if key.address not in vault.terms.witnesses:
             raise VaultError(f"{key.address} is not a witness of the vault {vault.address}. Use another --key.")
         self._vault = vault
         self._key = key
         self._url = url
+        self._view = View(vault, poll_s)
+        self._memory = MemoryLimit(most_bytes)
         self._journal = Journal(folder)
         self._relays = Relays(folder)
-        self._follower = Follower(vault, self._journal, self._relays)
-        self._receipt_check = ReceiptCheck(vault, self._journal, self._follower.credited)
+        self._follower = Follower(self._view, self._journal, self._relays, self._memory)
+        self._receipt_check = ReceiptCheck(vault, self._view, self._journal, self._follower.credited)
         self._connection: Connection | None = None
-        self._state: VaultState | None = None
         self.relaying = Poller("relay a transaction", self._forward)
         self.checks = [
             Poller("follow the log", self._follow),
@@ -85,14 +103,14 @@ class Witness:
 
     # Judging
 
-    def objection(self, root: Root, stale_before_s: float | None) -> Objection | None:
-        """What speaks against `root`. With `stale_before_s`, also that its mark is older than that time."""
+    def objection(self, root: Root, at: Moment, most_age_s: float = math.inf) -> Objection | None:
+        """What speaks against `root`, which includes a mark that is older than `most_age_s` at that moment."""
         mark, fault = self._journal.mark_for(root), self._follower.fault
         if mark is None and root.position <= self._journal.seen.position:
             return Objection(f"it is not what the log gives at a recent mark, at entry {root.position}.", True)
         if mark is None:
             return Objection(fault or f"this witness has not seen entry {root.position} of the log.", bool(fault))
-        if stale_before_s is not None and mark.since_s < stale_before_s:
+        if at.since(mark.since) > most_age_s:
             return Objection(f"it lacks {mark.lacks}." if mark.lacks else "its mark is too old.", True)
         if self._receipt_check.vault_problem or not mark.backed:
             doubt = self._receipt_check.disagreements.get(root, "this witness has yet to compare it with the receipts.")
@@ -100,8 +118,8 @@ class Witness:
         return None
 
     async def verdict(self, root: Root) -> Verdict:
-        now_s = await self._vault.chain.now_s(final=False)
-        objection = self.objection(root, now_s - backing.sign_within_s(self._vault.terms))
+        now = (await self._view.state(final=False)).now
+        objection = self.objection(root, now, backing.sign_within_s(self._vault.terms))
         return Verdict(self._key.address, objection.reason if objection else None)
 
     async def endorse(self, proposal: Proposal) -> bytes:
@@ -112,33 +130,55 @@ class Witness:
 
     def report(self) -> Report:
         alarm = next((f"it {poller.problem}" for poller in self.checks if poller.problem), None)
-        now_s = self._state.now_s if self._state else 0
+        now_s = self._view.latest.now_s if self._view.latest else 0
         unsigned = Report(self._key.address, self._vault.address, now_s, self._journal.seen.position, alarm)
         return unsigned.signed(self._key)
 
     # What the pollers repeat
 
     async def _veto_if_false(self) -> None:
-        state = self._state = await self._vault.state(final=False)
-        if state.pending is None or state.pending_until_s is None:
+        state = await self._view.state(final=False)
+        if state.pending is None or (deadline := state.pending_until) is None:
             return
-        delay_s = state.terms.veto_delay_s
-        proposed_s = state.pending_until_s - delay_s
-        objection = self.objection(state.pending, proposed_s - backing.land_within_s(state.terms))
+        terms, seen = state.terms, self._journal.seen
+        if seen.sighting is None or seen.sighting.deadline != deadline:
+            # It is saved, or a witness that is made to crash again and again would wait for ever. A full disk, though,
+            # must not stop the veto.
+            seen.sighting = Sighting(deadline, state.now)
+            with suppress(OSError):
+                self._journal.save()
+        proposed = deadline.plus(-terms.veto_delay_s)
+        objection = self.objection(state.pending, proposed, backing.land_within_s(terms))
         if objection is None:
             return
-        # In doubt, half of the delay is for catching up, and the other half for landing the veto.
-        wait_s = backing.veto_after_s(state.terms) if objection.is_final else delay_s / 2
-        if state.now_s >= proposed_s + wait_s:
-            await self._vault.veto(self._key, state.pending)
-            log.warning("vetoed the root %s: %r", state.pending.digest.hex(), objection.reason)
+        if objection.is_final:
+            is_due = _has_waited(state, proposed, deadline, backing.veto_after_s(terms) / terms.veto_delay_s)
+        else:
+            # Half of the time that this witness has had is for catching up, and the other half for landing the veto.
+            is_due = _has_waited(state, seen.sighting.first_seen, deadline, 1 / 2)
+        if is_due:
+            await self._veto(state.pending, objection.reason, state.left_s(deadline))
+
+    async def _veto(self, root: Root, reason: str, left_s: int) -> None:
+        # With little time left, the cheaper attempts are left out.
+        fees = VETO_FEES[-max(left_s // _ATTEMPT_S, 1) :]
+        try:
+            await self._vault.veto(self._key, root, fees)
+            log.warning("vetoed the root %s: %r", root.digest.hex(), reason)
+        except VaultRefused as refusal:
+            # Another witness was first. Had the root taken effect instead, `_check_vault` would raise the alarm.
+            if refusal.reason != Reason.NOT_PENDING:
+                raise
+        finally:
+            self._view.forget()
 
     async def _check_vault(self) -> None:
         """A false root in effect does not stop this witness from signing a true one, which is the only repair."""
-        state = await self._vault.state(final=False)
+        state = await self._view.state(final=False)
+        self._view.require_current()
         if state.frozen:
             raise VaultError("it is frozen for good. Keep this witness running, so that holders can get the leaves.")
-        if state.root != _FIRST_ROOT and (objection := self.objection(state.root, None)):
+        if state.root != _FIRST_ROOT and (objection := self.objection(state.root, state.now)):
             raise VaultError(
                 f"the root in effect is {'false' if objection.is_final else 'in doubt'}: {objection.reason}"
             )
@@ -148,6 +188,10 @@ class Witness:
         least = _least_lamports(state.terms)
         if not wallet or wallet.lamports < least:
             raise VaultError(f"{self._key.address} needs {least / 10**9} SOL to pay for vetoes. Send it some.")
+        self._memory.require_room(_WARNING_SHARE_OF_MEMORY)
+        if not self._vault.takes_deposits:
+            # The first release's clients would still deposit, and an alarm is the one thing that stops them.
+            raise VaultError(f"its program {FIRST_PROGRAM}")
 
     async def _follow(self) -> None:
         if self._connection is None:
@@ -168,9 +212,10 @@ class Witness:
         if not auditor.position:
             raise Refused("unavailable", "this witness has not read the log yet. Try again, or try another.")
         request = await loggable(envelope, auditor.market)
-        now_s = await self._vault.chain.now_s(final=False)
+        now = await self._view.stamp()
         if request.id not in auditor.lasting:
-            self._relays.add(request, now_s)
+            self._memory.require_room()
+            self._relays.add(request, now)
         return Relayed(self._key.address, request.id.hex())
 
     async def _forward(self) -> None:
@@ -183,12 +228,14 @@ class Witness:
 
 
 @asynccontextmanager
-async def witnessing(chain: Chain, address: str, key: Key, url: str, poll_s: float) -> AsyncIterator[Witness]:
+async def witnessing(
+    chain: Chain, address: str, key: Key, url: str, poll_s: float, most_bytes: int | None
+) -> AsyncIterator[Witness]:
     """A witness of the vault at `address`, whose pollers go on until the block ends."""
     vault = await Vault.open(chain, address)
     folder = vault_folder(address, f"witness-{key.address}")
     with locked(folder / "witness", "a witness"):
-        witness = Witness(vault, key, url, folder)
+        witness = Witness(vault, key, url, folder, poll_s, most_bytes)
         pollers = [asyncio.create_task(poller.run(poll_s)) for poller in (*witness.checks, witness.relaying)]
         try:
             yield witness
