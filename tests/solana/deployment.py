@@ -27,7 +27,7 @@ class Deployment:
         site.url = f"http://127.0.0.1:{self.port}"
         self.ports = {name: free_port() for name in WITNESSES}
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
-        self.cluster = ("--rpc", rpc.url, "--rpc-poll", "300ms")
+        self.cluster = ("--rpc", rpc.url, "--rpc-poll", "200ms")
         self.witnesses = {}
 
     def deploy(self, *, with_program=False):
@@ -94,14 +94,26 @@ class Deployment:
     def pending(self):
         """The pending root, once the bridge has posted one."""
         for _ in range(15):
-            until = time.monotonic() + 4
-            while time.monotonic() < until:
-                if root := self.state().pending:
-                    return root
-                time.sleep(0.1)
+            if root := self._soon(lambda: self.state().pending, 4):
+                return root
             # The bridge makes a new mark only when the chain's clock has moved on.
             self.rpc.advance(DELAY_S // 8)
         raise AssertionError(self.server.output)
+
+    def pass_until_vetoed(self, root):
+        """Let the veto window go by in steps, each of which the witnesses get a moment to see."""
+        for _ in range(7):
+            self.rpc.advance(DELAY_S // 10)
+            if self._soon(lambda: self.state().pending != root, 0.4):
+                return
+        eventually(lambda: self.state().pending != root)
+
+    @staticmethod
+    def _soon(condition, seconds):
+        until = time.monotonic() + seconds
+        while not (value := condition()) and time.monotonic() < until:
+            time.sleep(0.1)
+        return value
 
     def settle(self):
         """Let roots take effect until one has all that the log has now."""

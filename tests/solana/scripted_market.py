@@ -38,8 +38,8 @@ class ScriptedMarket(AsyncExitStack):
         self.restart_witness()
         return self
 
-    def restart_witness(self):
-        self.witness = Witness(self.vault, HONEST, self.url, vault_folder(self.vault.address, "witness"))
+    def restart_witness(self, **options):
+        self.witness = Witness(self.vault, HONEST, self.url, vault_folder(self.vault.address, "witness"), **options)
         self.push_async_callback(self.witness.close)
 
     async def connection(self, key):

@@ -17,6 +17,7 @@ from piecework.solana.errors import BadLeaves, VaultError
 from piecework.solana.holder import Holder
 from piecework.solana.proofs import Proofs
 from piecework.solana.tree import Balance, Tree
+from piecework.solana.vault import Vault
 from tests.solana.bare_vault import ALICE, BOB
 from tests.solana.scripted_market import DELAY_S, NODE
 
@@ -141,6 +142,16 @@ async def test_a_deposit_on_a_lost_fork_is_sent_again(scripted, holder, bridge, 
     scripted.rpc.lag_s = 0
     await again
     assert (wallet(scripted), scripted.rpc.tokens(ALICE, scripted.mint)) == (10, 990)
+
+
+async def test_a_stale_node_does_not_make_an_earlier_deposit_pass_for_a_new_one(scripted, holder, bridge):
+    scripted.rpc.stick("/behind")
+    await deposit(holder, 10)
+    async with Chain(f"{scripted.rpc.url}/behind", poll_s=0.001) as chain:
+        holder._vault = await Vault.open(chain, scripted.vault.address)
+        with pytest.raises(VaultError, match="does not show"):
+            await deposit(holder, 10)
+    assert not holder.is_depositing
 
 
 async def test_what_is_refused_leaves_nothing_under_way(scripted, holder, bridge):

@@ -108,7 +108,7 @@ def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_
     assert not any("vetoed" in witness.output for witness in market.witnesses.values())
 
 
-def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(site, rpc):
+def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two_even_across_a_halt(site, rpc):
     market = Deployment(site, rpc, {"alice": 100})
     market.deploy()
     market.start(["w3"])
@@ -123,7 +123,10 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(sit
         market.on_chain(lambda vault: post_root(vault, tree.root, operator, [market.keys["w1"], market.keys["w2"]]))
         return tree
 
-    post_theft(head.position)
+    theft = post_theft(head.position)
+    rpc.halt(ESCAPE_S + DELAY_S)
+    with pytest.raises(VaultRefused):
+        market.on_chain(lambda vault: vault.withdraw(operator, theft.prove(operator.address)))
     rpc.advance(DELAY_S // 4)
     honest.wait_for("not what the log gives")
 
@@ -131,7 +134,8 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two(sit
     market.server.destroy()
     theft = post_theft(head.position + 100)
     assert market.state().pending == theft.root
-    rpc.advance(DELAY_S // 2)
+    rpc.halt(DELAY_S)
+    market.pass_until_vetoed(theft.root)
     honest.wait_for("has not seen entry")
 
     rpc.advance(DELAY_S)
