@@ -25,7 +25,8 @@ class Upload(Struct, frozen=True):
 class PutFile:
     """Add `length` bytes at `offset`. With none, it only asks. The reply is an `Upload`."""
 
-    method: ClassVar = "PUT"
+    # aiohttp would repeat a PUT by itself after a dropped connection, with only the unsent rest of its body.
+    method: ClassVar = "POST"
 
     ref: FileRef
     offset: int

@@ -55,8 +55,8 @@ class FileRoutes:
         return [web.route("*", FILE_PATH, self._handle, expect_handler=wire.defer_continue)]
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        if request.method not in ("GET", "PUT"):
-            return await wire.refuse(request, Problem("invalid", "a file takes GET or PUT."), 405, allow="GET, PUT")
+        if request.method not in ("GET", "POST"):
+            return await wire.refuse(request, Problem("invalid", "a file takes GET or POST."), 405, allow="GET, POST")
         try:
             service = self._node.service(wire.number_header(request, SEEN_HEADER))
             reader = service.authenticate(wire.bearer_token(request))

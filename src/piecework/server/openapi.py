@@ -73,13 +73,17 @@ def document() -> dict[str, Any]:
 
     def on_file(name: str, parameters: type, **rest: Any) -> dict[str, Any]:
         listed = _parameters(components.pop(parameters.__name__), in_path="sha256")
-        about = {"operationId": name, "description": inspect.getdoc(parameters), "security": [{"token": []}]}
+        about: dict[str, Any] = {
+            "operationId": name,
+            "description": inspect.getdoc(parameters),
+            "security": [{"token": []}],
+        }
         return about | {"parameters": listed} | rest
 
     content = {"200": {"description": "The content", "content": octets}}
     paths[FILE_PATH] = {
         "get": on_file("GetFile", GetParameters, responses=responses(Upload) | content),
-        "put": on_file("PutFile", PutParameters, responses=responses(Upload), requestBody={"content": octets}),
+        "post": on_file("PutFile", PutParameters, responses=responses(Upload), requestBody={"content": octets}),
     }
     return {
         "openapi": "3.1.0",
