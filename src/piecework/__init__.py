@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from piecework.protocol.files import File
     from piecework.protocol.typed import WrongType
     from piecework.worker.context import current_job
+    from piecework.worker.failures import Reject, Retry
     from piecework.worker.worker import Worker
 
 __all__ = [
@@ -48,7 +49,9 @@ __all__ = [
     "OutcomeUnknown",
     "PieceworkError",
     "Refused",
+    "Reject",
     "ResultTimeout",
+    "Retry",
     "RunStopped",
     "Task",
     "TaskFailed",
@@ -73,7 +76,12 @@ _MODULES = (
     "client.market",
     "client.blocking",
 )
-_WORKER_MODULES = {"Worker": ["worker.worker"], "current_job": ["worker.context"]}
+_WORKER_MODULES = {
+    "Worker": ["worker.worker"],
+    "current_job": ["worker.context"],
+    "Reject": ["worker.failures"],
+    "Retry": ["worker.failures"],
+}
 
 
 def _load(name: str) -> Any:

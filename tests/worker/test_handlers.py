@@ -23,8 +23,8 @@ MISBEHAVING = """
             raise ValueError("no such \\x1b[31mcolour")
         if what == "exit":
             sys.exit(3)
-        if what == "huge":
-            return b"x" * (9 << 20)
+        if what == "missing":
+            return piecework.File("never-written")
         if what == "odd":
             return object()
         if what == "crash":
@@ -52,7 +52,7 @@ def test_a_failing_handler_gives_its_job_back_with_the_reason(harness, handlers)
     for what, reason in {
         "raise": "ValueError: no such \x1b[31mcolour",
         "exit": "SystemExit: 3",
-        "huge": "over the limit of 8 MiB",
+        "missing": "never-written: No such file",
         "odd": "cannot be sent as JSON",
         "hang": "still running",
     }.items():

@@ -21,7 +21,7 @@ def test_what_goes_wrong_in_a_program_reaches_the_creator(harness):
     harness.command("--kind", "sh", "--output", "json", "--", "sh")
     for script, reason in {
         "seq 100000 >&2; echo last words >&2; exit 7": r"(?s)exited with status 7: .*100000\nlast words$",
-        "yes": "limit of 8 MiB",
+        "yes": "limit of 256 MiB",
         "echo '{'": "not json",
         "kill -9 $$": "killed by signal 9",
         "sleep 600 & echo $! > sleeper; wait": "still running",

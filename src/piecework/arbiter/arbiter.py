@@ -4,21 +4,22 @@ import asyncio
 import logging
 import time
 from contextlib import closing, suppress
-from typing import Any, Final
+from typing import Final
 
 import uvloop
 
 from piecework.arbiter.decision import decide
 from piecework.arbiter.disputes import Case, Disputes
-from piecework.arbiter.redo import Redoer
+from piecework.arbiter.redo import Answer, Redoer
 from piecework.client.agreement import close_enough
 from piecework.client.background import Background
 from piecework.client.session import Session
-from piecework.protocol.attachments import BadAttachment, digest, unpack
+from piecework.protocol.attachments import digest
 from piecework.protocol.instructions import ResolveDispute
 from piecework.protocol.limits import MIB
 from piecework.worker.connecting import open_session
 from piecework.worker.failures import Failure
+from piecework.worker.job_files import JobFiles
 from piecework.worker.logs import log_to_stderr_by_default, printable
 from piecework.worker.plan import Plan
 from piecework.worker.processes.fresh import serve_if_ordered
@@ -79,13 +80,14 @@ class Arbiter:
     ) -> None:
         self._plan, self._session, self._tolerance = plan, session, tolerance
         self._disputes = Disputes(session.connection, only_queue)
-        self._redoers = [Redoer(launcher, session.token, plan.grace_s) for _ in range(plan.concurrency)]
+        self._files = JobFiles(session.connection, plan.cache_gb)
+        self._redoers = [Redoer(launcher, self._files, session.token, plan.grace_s) for _ in range(plan.concurrency)]
 
     async def run(self) -> None:
-        queues = ", ".join(queue.name for queue in await self._disputes.queues())
         errors: asyncio.Queue[BaseException] = asyncio.Queue()
         background = Background(errors.put_nowait)
         try:
+            queues = ", ".join(queue.name for queue in await self._disputes.queues())
             await asyncio.gather(*[redoer.start() for redoer in self._redoers])
             log.info("Ruling on %s as %s, in: %s.", ", ".join(self._plan.handlers), self._session.address, queues)
             background.start(self._disputes.follow())
@@ -95,6 +97,7 @@ class Arbiter:
         finally:
             await background.cancel()
             await asyncio.gather(*[redoer.stop() for redoer in self._redoers])
+            await self._files.close()
 
     async def _rule_with(self, redoer: Redoer) -> None:
         while True:
@@ -106,20 +109,20 @@ class Arbiter:
                     while await self._try_once(redoer, case, answers, holds_others=bool(undecided)):
                         pass
 
-    async def _first_answers(self, redoer: Redoer) -> list[tuple[Case, list[bytes]]]:
+    async def _first_answers(self, redoer: Redoer) -> list[tuple[Case, list[Answer]]]:
         """Settle what one answer settles, and return the other cases, each with its answer."""
-        undecided, size = list[tuple[Case, list[bytes]]](), 0
+        undecided, size = list[tuple[Case, list[Answer]]](), 0
         case, until = await self._disputes.next_case(), time.monotonic() + _GATHER_S
         while True:
-            answers: list[bytes] = []
+            answers: list[Answer] = []
             if case and await self._try_once(redoer, case, answers, holds_others=bool(undecided)):
                 undecided.append((case, answers))
-                size += len(case.payload or b"") + len(case.result or b"") + len(answers[0])
+                size += len(case.payload or b"") + len(case.result or b"") + answers[0].size
             if not self._disputes.has_waiting or size > _GATHER_BYTES or time.monotonic() > until:
                 return undecided
             case = await self._disputes.next_case()
 
-    async def _try_once(self, redoer: Redoer, case: Case, answers: list[bytes], *, holds_others: bool) -> bool:
+    async def _try_once(self, redoer: Redoer, case: Case, answers: list[Answer], *, holds_others: bool) -> bool:
         """Add an answer, and vote or abstain if that is enough. Returns whether another is needed."""
         (job, payload, result, turn_s), disputes = case, self._disputes
         if job.kind not in self._plan.handlers:
@@ -132,10 +135,12 @@ class Arbiter:
             disputes.put_off(case)
             return False
         if isinstance(answer, Failure):
-            return _abstain(case, f"the arbiter's handler failed: {answer.reason}\n{answer.details}")
+            return _abstain(case, f"the arbiter's handler failed: {answer.text}")
         answers.append(answer)
+        if isinstance(theirs := await redoer.read_result(job, result), Failure):
+            return _abstain(case, f"the worker's result cannot be fetched: {theirs.text}")
         # Comparing large results takes seconds, in which a signal still has to be heard.
-        decision = await asyncio.to_thread(decide, _value_of(result), list(map(unpack, answers)), self._tolerance)
+        decision = await asyncio.to_thread(decide, theirs.value, [each.value for each in answers], self._tolerance)
         if decision.worker_wins is None:
             return decision.needs_more or _abstain(case, f"{decision.reason}.")
         (outcome,), _ = await self._session.outbox.send([ResolveDispute(job.id, decision.worker_wins)])
@@ -150,11 +155,3 @@ class Arbiter:
 def _abstain(case: Case, reason: str) -> bool:
     log.warning("Abstained on job %d: %s", case.job.id, printable(reason))
     return False
-
-
-def _value_of(result: bytes) -> Any:
-    try:
-        return unpack(result)
-    except BadAttachment as error:
-        # A result that cannot be read equals no answer.
-        return error

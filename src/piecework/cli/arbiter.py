@@ -29,7 +29,7 @@ def arbiter(
         target: A `piecework.Worker` as MODULE:OBJECT, or with --kind, a program and its arguments after `--`.
         kind: The kind of job that the program does.
         tolerance: Numbers are the same within this relative or absolute difference, such as 1e-6.
-        output: How to read the program's stdout. Default: text.
+        output: How to read the program's output. Default: text, or with {output}, file.
         concurrency: How many jobs are redone at once.
         queue: Only in this queue. Default: every queue in which the key is an arbiter.
     """

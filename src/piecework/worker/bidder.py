@@ -222,7 +222,7 @@ class Bidder:
             price = await price if inspect.isawaitable(price) else price
             return None if price is None else token.to_units(price) or None
         except Exception as error:
-            log.warning("No bid on task %d: %s", task.id, printable("\n".join(Failure.of(error))))
+            log.warning("No bid on task %d: %s", task.id, printable(Failure.of(error).text))
             return None
 
     async def _place(self, auctions: list[_Auction], active: int) -> None:

@@ -1,13 +1,32 @@
-"""Why a job was given back."""
+"""Why a job was given back, and the errors with which a handler says whether to try it again."""
 
 import traceback
 from typing import Final, NamedTuple
 
+from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MAX_REASON_CHARS
+from piecework.protocol.units import Seconds, to_ms
 
 # A traceback starts at the first frame that is not in one of these.
 _OUR_MODULES: Final = ("piecework.worker.", "piecework.protocol.", "asyncio.")
+
+
+class Reject(PieceworkError):
+    """Raise it in a handler when another try cannot help. The creator sees the reason."""
+
+    def __init__(self, reason: str = "the handler rejected it.") -> None:
+        super().__init__(reason)
+
+
+class Retry(PieceworkError):
+    """Raise it in a handler to have the job tried again, no sooner than `after` seconds. It uses one retry."""
+
+    def __init__(self, reason: str = "the handler asked for another try.", *, after: Seconds = 0) -> None:
+        if not isinstance(reason, str):
+            raise TypeError(f"Retry takes a reason. For a delay, write Retry(after={reason!r})")
+        super().__init__(reason)
+        self.after_ms = to_ms(after)
 
 
 def reason_for(error: BaseException) -> str:
@@ -22,15 +41,28 @@ def reason_for(error: BaseException) -> str:
 
 
 class Failure(NamedTuple):
-    """`reason` goes to the creator, and `details` to the worker's log."""
+    """`reason` goes to the creator, and `details` to the worker's log. With `is_final`, another try cannot help."""
 
     reason: str
     details: str = ""
+    is_final: bool = False
+    retry_after_ms: int | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, Reject):
+            return cls(reason_for(error), is_final=True)
+        if isinstance(error, Retry):
+            return cls(reason_for(error), retry_after_ms=error.after_ms)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OUR_MODULES):
             frames = frames.tb_next
         details = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
-        return cls(reason_for(error), details.encode(errors="replace").decode())
+        # With no frame of the handler's, it is the job's own payload that cannot be read.
+        is_unreadable = not frames and isinstance(error, BadAttachment) and not isinstance(error, WrongHash)
+        return cls(reason_for(error), details.encode(errors="replace").decode(), is_unreadable)
+
+    @property
+    def text(self) -> str:
+        """For the worker's own log."""
+        return f"{self.reason}\n{self.details}".rstrip()

@@ -17,10 +17,12 @@ from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
 from piecework.worker.answers import Answers
 from piecework.worker.avoided import Avoided
+from piecework.worker.batches import Batches
 from piecework.worker.context import give_up_ms
 from piecework.worker.disputers import Disputers
 from piecework.worker.failures import Failure
 from piecework.worker.holders import Holders
+from piecework.worker.job_files import JobFiles
 from piecework.worker.link import SMALL_BYTES, Link
 from piecework.worker.logs import log, printable
 from piecework.worker.pauses import Pauses
@@ -70,6 +72,7 @@ class HeldJobs:
         self.link = Link(self.connection)
         self.prefetch = Prefetch(plan.handlers, plan.concurrency, self.link)
         self.answers, self.news = Answers(self.link), UnsentNews(self.changed)
+        self.files, self.batches = JobFiles(self.connection, plan.cache_gb, self.link.moved), Batches()
         self._delayed: dict[int, _Delayed] = {}
         # While the link is behind with the results, no job is started or claimed.
         self._most_unsent_bytes: float = _MOST_UNSENT_BYTES

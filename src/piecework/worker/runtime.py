@@ -94,6 +94,7 @@ class Runtime:
         cleanup.callback(holders.release)
         disputers = Disputers(session.connection, plan.queue, await session.terms(plan.queue), holders.folder)
         held = self._held = HeldJobs(plan, session, holders, disputers, self._background, self._act)
+        cleanup.push_async_callback(held.files.close)
         capacity, stake = Capacity(plan, held), Stake(plan, session)
         self._capacity, self._claims = capacity, Claims(held, capacity, stake)
         self._bidder = Bidder(held, capacity, stake)

@@ -1,17 +1,38 @@
-"""A slot runs one job at a time: an async handler itself, and a plain one in its process."""
+"""A slot runs one job or one batch at a time: an async handler itself, and a plain one in its process."""
 
 import asyncio
+import os
+import threading
 import time
+from collections.abc import Sequence
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Final
 
-from piecework.protocol.attachments import pack, salts, unpack
+from piecework.local.threads import in_thread
+from piecework.protocol.attachments import PARTS, SALT_BYTES, pack, salts, unpack
 from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.records import Job
+from piecework.worker.calls import Invocation, outcome_of
+from piecework.worker.children import kill_family
 from piecework.worker.context import JobContext, async_context
 from piecework.worker.failures import Failure
-from piecework.worker.held_jobs import HeldJobs, Work
-from piecework.worker.processes.channel import MOST_JOBS, NOT_STARTED, Chunk, Deadline, DeadlineWanted, Message
+from piecework.worker.held_jobs import HeldJobs
+from piecework.worker.job_files import has_foreign_files
+from piecework.worker.messages import (
+    Call,
+    Chunk,
+    Deadline,
+    DeadlineWanted,
+    Logged,
+    Message,
+    Order,
+    Outcome,
+    Progress,
+    Waiting,
+    Work,
+)
+from piecework.worker.processes.channel import MOST_JOBS, NOT_STARTED
 from piecework.worker.processes.handler_process import HandlerProcess, ProcessDied, set_up_process
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.watchdog.watchdog import Watchdog
@@ -23,21 +44,34 @@ _CHUNK_BYTES: Final = 4 * MIB
 
 
 class Slot(JobContext):
-    """One unit of `concurrency`. A slot whose handler has to be stopped is retired, and the pool makes a new one."""
+    """One unit of `concurrency`. A slot whose handler has to be stopped is retired, and the pool makes a new one.
+
+    A job that needs nothing but its payload's value runs in a tight loop with others like it. A batch, or a job with
+    parts or inputs, gets a *call* of its own, which first fetches what it needs.
+    """
 
     def __init__(self, held: HeldJobs, launcher: Launcher | None, watchdog: Watchdog) -> None:
         super().__init__(held.session.token)
         self._held, self._watchdog = held, watchdog
-        self._functions = held.plan.functions(asynchronous=True)
+        self._callees = held.plan.code(asynchronous=True).callees()
+        # The handlers of the two tight loops.
+        self._functions = {kind: each.for_one_payload() for kind, each in self._callees.items() if not each.takes_batch}
+        self._chunked = {kind for kind, each in held.plan.handlers.items() if not each.batch} - self._callees.keys()
         self._salts = salts()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self.folder = held.files.new_folder()
         self.process: HandlerProcess | None = None
-        self.is_up = self.is_retired = self.wants_deadline = False
+        self.is_up = self.is_retired = self.wants_deadline = self.is_downloading = False
         self.started_at = 0.0
+        self._waits = 0
+        self._call: list[Work] = []
         self._chunk: list[Work] = []
         self._collected = 0
         self._done_at_last_look: int | None = None
         self._chunk_size = 1
         self.task = held.background.start(self._work(launcher))
+
+    # What the handler says
 
     def clock_offset_ms(self) -> float:
         return time.time() * SECOND - self._held.running_ms()
@@ -45,17 +79,32 @@ class Slot(JobContext):
     def refresh(self) -> None:
         self.wants_deadline |= self.is_time_to_ask()
 
-    def _on_message(self, message: Message) -> None:
-        if isinstance(message, DeadlineWanted):
+    def tell(self, message: Message) -> None:
+        if threading.get_ident() != self._loop_thread:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self.tell, message)
+        elif isinstance(message, DeadlineWanted):
             self.wants_deadline = True
+        elif isinstance(message, Waiting):
+            self._waits += message.step
+            self._held.changed()
+        elif isinstance(message, Progress | Logged):
+            # A thread that a handler left behind may speak of a job that has ended.
+            for id in {job.id for job in (*self.started, *(job for job, _ in self._chunk))}.intersection(message.jobs):
+                if isinstance(message, Progress):
+                    self._held.news.progress(id, message.fraction, message.note)
+                else:
+                    self._held.news.log(id, message.line)
 
     def tell_deadline(self, job: Job) -> None:
         """An async handler needs no telling, since it reads the same record as the worker."""
-        if self.process is not None and self._chunk:
+        if self.process is not None and job.kind not in self._callees:
             self.process.send(Deadline(job.id, job.due_ms, self.clock_offset_ms()))
 
+    # Running jobs
+
     def _new_process(self, launcher: Launcher) -> HandlerProcess:
-        self.process = HandlerProcess(launcher, self._on_message)
+        self.process = HandlerProcess(launcher, self.tell)
         return self.process
 
     async def _work(self, launcher: Launcher | None) -> None:
@@ -65,46 +114,65 @@ class Slot(JobContext):
         self.is_up = True
         held.changed()
         async_context.set(self)
-        while not self.is_retired:
-            if not held.has_work:
-                await held.more_work()
-            elif held.ready[0][0].kind in self._functions:
-                await self._run_async_jobs()
-            else:
-                await self._run_chunk()
+        try:
+            while not self.is_retired:
+                if not held.has_work:
+                    await held.more_work()
+                    continue
+                job, payload = held.ready[0]
+                is_simple = not job.after and not (payload and payload[SALT_BYTES] == PARTS)
+                if is_simple and job.kind in self._functions:
+                    await self._run_async_jobs()
+                elif is_simple and job.kind in self._chunked:
+                    await self._run_chunk()
+                else:
+                    await self._run_call()
+        finally:
+            held.files.discard(self.folder, lambda: self.process is not None and self.process.ending is None)
 
     async def _run_async_jobs(self) -> None:
         """Every job starts with clean context variables. A task for each would see to that, at many times the cost."""
-        clean, turn_ends = copy_context(), time.monotonic() + _TURN_S
-        while await self._watchdog.watch(self._run_while_clean(clean, turn_ends), clean.copy(), self):
+        clean, self.until = copy_context(), time.monotonic() + _TURN_S
+        while await self._watchdog.watch(self._run_while_clean(clean), clean.copy(), self):
             pass
+        if not self.until:
+            await self._settle([], [])
         if self._held.ready:
             await asyncio.sleep(0)
 
-    async def _run_while_clean(self, clean: Context, turn_ends: float) -> bool:
+    async def _run_while_clean(self, clean: Context) -> bool:
         """Returns whether it ended because a job set a context variable."""
         held, running, clock, salt = self._held, self._watchdog.pulse.running, time.monotonic, self._salts.__next__
         functions, ready, meters, deliver = self._functions, held.ready, held.prefetch.meters, held.deliver
         now = clock()
-        while ready and (function := functions.get(ready[0][0].kind)):
-            job, payload = ready.popleft()
+        while ready:
+            job, payload = ready[0]
+            if not (function := functions.get(job.kind)) or job.after or (payload and payload[SALT_BYTES] == PARTS):
+                break
+            ready.popleft()
             self.job, self.started_at, running[0] = job, now, job.id
             try:
-                result = pack(await function(payload and unpack(payload, job.payload_hash)), salt())
+                value = await function(payload and unpack(payload, job.payload_hash))
             except BaseException as error:
-                if self.is_retired or self.task.cancelling() or isinstance(error, GeneratorExit):
-                    raise asyncio.CancelledError from None
+                self._raise_if_stopped(error)
                 self.job = None
                 held.fail(job, Failure.of(error))
                 break
             if self.is_retired:
+                break
+            try:
+                result = pack(value, salt(), may_block=False)
+            except Exception:
+                outcome = await in_thread(partial(outcome_of, value, self.folder))
+                self.job = None
+                await self._settle([(job, payload)], [outcome])
                 break
             self.job = None
             deliver(job, result)
             now, meter = clock(), meters[job.kind]
             meter.new_jobs += 1
             meter.new_seconds += now - self.started_at
-            if now > turn_ends:
+            if now > self.until:
                 break
             try:
                 if copy_context() != clean:
@@ -114,34 +182,107 @@ class Slot(JobContext):
                 return True
         return False
 
+    def _raise_if_stopped(self, error: BaseException) -> None:
+        if self.is_retired or self.task.cancelling() or isinstance(error, GeneratorExit):
+            raise asyncio.CancelledError from None
+
     async def _run_chunk(self) -> None:
         """Quick jobs go to the process many at a time, because a round trip costs more than they do."""
-        held, ready = self._held, self._held.ready
-        assert self.process is not None
+        held, ready, chunked = self._held, self._held.ready, self._chunked
         fair_share = -(-len(ready) // held.plan.concurrency)
         size = min(self._chunk_size, fair_share, 1 + _CHUNK_BYTES // (held.prefetch.payload_bytes + 1))
         chunk = self._chunk = []
-        while len(chunk) < size and ready[0][0].kind not in self._functions:
+        for _ in range(size):
+            job, payload = ready[0]
+            if job.kind not in chunked or job.after or (payload and payload[SALT_BYTES] == PARTS):
+                break
             chunk.append(ready.popleft())
         kinds, size = {job.kind for job, _ in chunk}, len(chunk)
         self._collected, self._done_at_last_look, self.started_at = 0, None, time.monotonic()
-        try:
-            failure = await self.process.run(Chunk(chunk, self.started_at + _CHUNK_S, self.clock_offset_ms()))
-        except ProcessDied as death:
-            self.is_retired = True
-            has_started = self.process.results.done[0] != NOT_STARTED
-            failure = Failure(f"the handler's process {death}.") if has_started else None
+        order = Chunk(chunk, self.clock_offset_ms(), os.fsencode(self.folder.path), self.started_at + _CHUNK_S)
+        outcomes = await self._ask_process(order, 1)
         done = self._collect()
         left, self._chunk = self._chunk[done:], []
-        if failure is not None and left:
-            held.fail(left.pop(0)[0], failure)
-        elif done:
+        last = left[: len(outcomes)]
+        if done and not last:
             for kind in kinds:
                 held.prefetch.meters[kind].new_jobs += done
                 held.prefetch.meters[kind].new_seconds += time.monotonic() - self.started_at
         self._chunk_size = min(max(self._chunk_size, 4 * done), MOST_JOBS) if done == size else done + 1
-        held.put_back(left)
+        held.put_back(left[len(last) :])
+        await self._settle(last, outcomes[: len(last)])
+
+    async def _ask_process(self, order: Order, at_once: int) -> list[Outcome]:
+        """`at_once` is how many jobs the process runs together. There is no outcome if it died before it began."""
+        assert self.process is not None
+        try:
+            return await self.process.run(order)
+        except ProcessDied as death:
+            self.is_retired = True
+            died = Outcome(failure=Failure(f"the handler's process {death}."), is_shared=at_once > 1)
+            return [died] * at_once if self.process.results.done[0] != NOT_STARTED else []
+
+    async def _run_call(self) -> None:
+        held, kind = self._held, self._held.ready[0][0].kind
+        self._call = held.batches.take(held.ready, held.plan.handlers[kind].batch or 1)
+        self.started_at, self.is_downloading = time.monotonic(), True
+        for work in list(self._call):
+            if (failure := await held.files.fetch_for(work, self.folder)) and work in self._call:
+                self._call.remove(work)
+                held.fail(work[0], failure)
+        works, outcomes, self.is_downloading = list(self._call), list[Outcome](), False
+        if works and kind in self._callees:
+            invocation = await in_thread(partial(Invocation, self._callees[kind], works, self.folder))
+            if invocation.jobs:
+                await self._watchdog.watch(self._invoke(invocation), copy_context(), self)
+            outcomes = invocation.outcomes
+        elif works:
+            order = Call(works, self.clock_offset_ms(), os.fsencode(self.folder.path))
+            if not (outcomes := await self._ask_process(order, len(works))):
+                held.put_back(self._call)
+        # Some may have been cancelled meanwhile.
+        wanted, self._call = {job.id for job, _ in self._call}, []
+        kept = [at for at in range(len(outcomes)) if works[at][0].id in wanted]
+        await self._settle([works[at] for at in kept], [outcomes[at] for at in kept])
+
+    async def _invoke(self, invocation: Invocation) -> bool:
+        self.job, self.batch = invocation.jobs[0], invocation.jobs
+        self._watchdog.pulse.running[0] = self.job.id
+        try:
+            await in_thread(partial(invocation.returned, await invocation.start()))
+        except BaseException as error:
+            self._raise_if_stopped(error)
+            invocation.raised(error)
+        self.job, self.batch = None, ()
+        return False
+
+    async def _settle(self, works: Sequence[Work], outcomes: Sequence[Outcome]) -> None:
+        """Answer for these jobs, and have the folder removed once their files are uploaded."""
+        held, folder, uploads, suspects = self._held, self.folder, [], []
+        for work, outcome in zip(works, outcomes, strict=True):
+            job = work[0]
+            if outcome.is_shared:
+                suspects.append(work)
+            elif outcome.failure is not None:
+                held.fail(job, outcome.failure)
+            elif outcome.files:
+                uploads.append(upload := asyncio.create_task(held.files.upload(outcome)))
+                held.deliver_after(job, outcome.result, asyncio.wait_for(upload, None))
+            else:
+                held.deliver(job, outcome.result)
+        if done := sum(outcome.failure is None for outcome in outcomes):
+            meter = held.prefetch.meters[works[0][0].kind]
+            meter.new_jobs += done
+            meter.new_seconds += time.monotonic() - self.started_at
+        if suspects:
+            held.batches.limit(suspects, -(-len(suspects) // 2))
+            held.put_back(suspects)
         held.changed()
+        if not self.is_retired and folder.path.exists():
+            self.folder = held.files.new_folder()
+            held.files.discard(folder, lambda: not all(upload.done() for upload in uploads))
+        if uploads and has_foreign_files(outcomes, folder):
+            await asyncio.wait(uploads)
 
     def _collect(self, done: int | None = None) -> int:
         """Deliver the results in the buffer, and return how many of the chunk's jobs are done."""
@@ -154,9 +295,23 @@ class Slot(JobContext):
         self._collected = done
         return done
 
+    # What the pool asks
+
     @property
     def running(self) -> Job | None:
+        """For a batch, its first job."""
+        if self._call:
+            return self._call[0][0]
         return self.job or (self._chunk[self._collected][0] if self._collected < len(self._chunk) else None)
+
+    @property
+    def started(self) -> list[Job]:
+        return [job for job, _ in self._call] or ([running] if (running := self.running) else [])
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its handler waits for other jobs."""
+        return self._waits > 0 and self.running is not None
 
     def look(self) -> None:
         """Called now and then. If one job holds up a chunk, free the results before it and the jobs after it."""
@@ -176,13 +331,35 @@ class Slot(JobContext):
         behind, self._chunk = self._chunk[after:], self._chunk[:after]
         self._held.put_back(behind)
 
+    def drop(self, lost: Sequence[Job]) -> list[Job]:
+        """Forget those of these jobs that it is running, and return them. It retires unless others share their call."""
+        # The same job may have been claimed again since, and then has another record.
+        records = set(map(id, lost))
+        if records.isdisjoint(map(id, self.started)):
+            return []
+        dropped, chunk = [job for job, _ in self._call if id(job) in records], self._chunk
+        self._call = [work for work in self._call if id(work[0]) not in records]
+        if not self._call and (job := self.retire()) and not dropped:
+            if id(job) in records:
+                return [job]
+            # The chunk had just moved on to another job.
+            self._held.put_back([work for work in chunk if work[0] is job])
+        return dropped
+
     def retire(self) -> Job | None:
         """Stop for good. Returns the job that was running, for the caller to give back."""
         self.is_retired = True
         self.task.cancel()
+        for job, program in self.programs:
+            if job is self.job and program.get_returncode() is None:
+                kill_family(program.get_pid())
         if self.process is not None:
             self.process.stop()
             if self._chunk:
                 self._cut_chunk()
-        running, self.job, self._chunk = self.running, None, []
+        running, call = self.running, self._call
+        self.job, self._chunk, self._call = None, [], []
+        # Any job of the batch may be the one that hangs.
+        self._held.batches.limit(call, 1)
+        self._held.put_back(call[1:])
         return running

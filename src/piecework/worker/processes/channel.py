@@ -1,7 +1,4 @@
-"""What a worker and a handler's process say to each other, and the memory that carries the results.
-
-Either side may send at any time, also while a job runs.
-"""
+"""How messages travel between a worker and a handler's process, and the memory that carries the results."""
 
 import mmap
 import os
@@ -12,9 +9,7 @@ import msgspec
 
 from piecework.protocol.attachments import HEADER_BYTES
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES, MIB
-from piecework.protocol.records import Job
-from piecework.protocol.units import Token
-from piecework.worker.failures import Failure
+from piecework.worker.messages import AnyMessage, Message
 
 MOST_JOBS: Final = 1000
 NOT_STARTED: Final = -1
@@ -23,52 +18,8 @@ FULL_BYTES: Final = 4 * MIB
 BUFFER_BYTES: Final = FULL_BYTES + HEADER_BYTES + MAX_ATTACHMENT_BYTES
 _LENGTH_BYTES: Final = 8
 
-
-class Message(msgspec.Struct, array_like=True, tag=True):
-    pass
-
-
-class SetUp(Message):
-    """To the process: run the setups."""
-
-    token: Token
-
-
-class Chunk(Message):
-    """To the process: run these jobs in turn.
-
-    No job but the first starts after `until`, on the monotonic clock, so the worker may then take the rest back.
-    """
-
-    works: list[tuple[Job, bytes | None]]
-    until: float
-    clock_offset_ms: float
-
-
-class Deadline(Message):
-    """To the process: a running job's deadline, as the market has it now."""
-
-    job: int
-    due_ms: int
-    clock_offset_ms: float
-
-
-class Loaded(Message):
-    """To the worker: the process has its handlers."""
-
-
-class DeadlineWanted(Message):
-    """To the worker: the handler has looked at its deadline, which may have moved."""
-
-
-class Done(Message):
-    """To the worker: the setups or the chunk have ended."""
-
-    failure: Failure | None
-
-
 _encode: Final = msgspec.msgpack.Encoder().encode
-_decode: Final = msgspec.msgpack.Decoder(SetUp | Chunk | Deadline | Loaded | DeadlineWanted | Done).decode
+_decode: Final = msgspec.msgpack.Decoder(AnyMessage).decode
 
 
 def encode(message: Message) -> bytes:
@@ -78,7 +29,7 @@ def encode(message: Message) -> bytes:
 
 def take_messages(received: bytearray) -> list[Message]:
     """Remove the messages that have arrived whole from the front of `received`."""
-    messages = []
+    messages: list[Message] = []
     while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])):
         messages.append(_decode(memoryview(received)[_LENGTH_BYTES:end]))
         del received[:end]

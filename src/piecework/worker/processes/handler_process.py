@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.units import Token
-from piecework.worker.failures import Failure
+from piecework.worker.children import kill_family
 from piecework.worker.logs import log
+from piecework.worker.messages import Done, Loaded, Message, Order, Outcome, SetUp
 from piecework.worker.processes import channel
-from piecework.worker.processes.channel import Chunk, Done, Loaded, Message, SetUp
-from piecework.worker.processes.launcher import NUMBER, Launcher, kill_group
+from piecework.worker.processes.launcher import NUMBER, Launcher
 from piecework.worker.program import ending
 
 
@@ -46,20 +46,20 @@ class HandlerProcess:
         self._loop.add_reader(self._reports.fileno(), self._read_report)
 
     async def set_up(self, token: Token) -> None:
-        if (failure := await self._ask(SetUp(token))) is not None:
-            raise PieceworkError(f"setting up the handlers failed: {failure.reason}\n{failure.details}".rstrip())
+        for outcome in await self._ask(SetUp(token)):
+            if outcome.failure is not None:
+                raise PieceworkError(f"setting up the handlers failed: {outcome.failure.text}")
 
-    async def run(self, chunk: Chunk) -> Failure | None:
-        """Wait for the end of the chunk. A failure is that of the job after those in `results`."""
+    async def run(self, order: Order) -> list[Outcome]:
         self.results.done[0] = channel.NOT_STARTED
-        return await self._ask(chunk)
+        return await self._ask(order)
 
-    async def _ask(self, order: Message) -> Failure | None:
+    async def _ask(self, order: Message) -> list[Outcome]:
         if self.ending is None:
             self._done, self._is_busy = self._loop.create_future(), True
             self.send(order)
             if (done := await self._done) is not None:
-                return done.failure
+                return done.outcomes
         raise ProcessDied(self.ending)
 
     def send(self, message: Message) -> None:
@@ -127,7 +127,7 @@ class HandlerProcess:
         """Kill it and whatever it has started, now or as soon as its id is known."""
         self._is_doomed = True
         if self._pid and self.ending is None:
-            kill_group(self._pid)
+            kill_family(self._pid)
 
     def close(self) -> None:
         for each in (self._link, self._reports):

@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,16 +18,18 @@ from pathlib import Path
 from typing import Final, NoReturn
 
 from piecework.protocol.errors import PieceworkError
+from piecework.worker.children import kill_family, kill_group
 from piecework.worker.logs import log
 from piecework.worker.plan import Code, Plan
 from piecework.worker.processes import forking
 from piecework.worker.processes.fresh import Recipe, find_recipe
 from piecework.worker.processes.serving import serve
+from piecework.worker.scratch import remove_abandoned
 from piecework.worker.signals import leave_signals_to_the_worker
 
 # The launcher reports two numbers about each process: its id, and later its return code.
 NUMBER: Final = struct.Struct("i")
-_FORK, _FRESH = b"f", b"n"
+_FORK, _FRESH, _END = b"f", b"n", b"e"
 _PR_SET_CHILD_SUBREAPER: Final = 36
 _LOOK_S: Final = 0.5
 
@@ -74,9 +77,8 @@ class Launcher:
 
     def close(self) -> None:
         """Kill whatever is left."""
-        # Closing alone would not end it if another fork of this process had the socket.
         with suppress(OSError), self._socket:
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.send(_END)
         with suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
 
@@ -85,11 +87,6 @@ def _fork() -> int:
     # Python warns of any fork beside threads. `forking.obstacles` looks for those that matter.
     with warnings.catch_warnings(action="ignore"):
         return os.fork()
-
-
-def kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
 
 
 class _LauncherProcess:
@@ -125,14 +122,19 @@ class _LauncherProcess:
                 self._reap()
                 if self._requests.fileno() in ready:
                     how, descriptors, _, _ = socket.recv_fds(self._requests, 1, 3)
+                    if how == _END:
+                        return
                     if not how:
                         break
                     self._start(how, *descriptors)
         finally:
             for pid in self._reports:
-                kill_group(pid)
+                kill_family(pid)
             for pid in self._reports:
                 os.waitpid(pid, 0)
+        # The worker was killed, and has left its jobs' folders. Its lock on them goes a moment after its socket.
+        time.sleep(_LOOK_S)
+        remove_abandoned()
 
     def _start(self, how: bytes, link: int, buffer: int, reports: int) -> None:
         if not (pid := _fork()):

@@ -9,21 +9,35 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, NoReturn
 
 from piecework.local import exits, rerun
 from piecework.protocol.attachments import pack, salts, unpack
 from piecework.protocol.units import Token
+from piecework.worker.calls import Callee, Invocation, outcome_of
 from piecework.worker.context import JobContext, ThisProcess
 from piecework.worker.failures import Failure
+from piecework.worker.messages import (
+    Chunk,
+    Deadline,
+    DeadlineWanted,
+    Done,
+    Loaded,
+    Message,
+    Order,
+    Outcome,
+    SetUp,
+)
 from piecework.worker.plan import Code
 from piecework.worker.processes import channel
-from piecework.worker.processes.channel import Chunk, Deadline, DeadlineWanted, Done, Loaded, Message, SetUp
 from piecework.worker.processes.forking import end_process
 from piecework.worker.program import Program
+from piecework.worker.scratch import CallFolder
 from piecework.worker.signals import leave_signals_to_the_worker
 
 if TYPE_CHECKING:
@@ -42,10 +56,13 @@ class _Channel:
         self._received = bytearray()
         self.inbox: deque[Message] = deque()
         # The handler's threads may use the channel too.
-        self.lock = threading.Lock()
+        self.lock, self._sending = threading.Lock(), threading.RLock()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_sending", threading.RLock()))
 
     def send(self, message: Message) -> None:
-        self._socket.sendall(channel.encode(message))
+        """A process that the handler has forked may send too. Its messages are short, so they are written whole."""
+        with self._sending:
+            self._socket.sendall(channel.encode(message))
 
     def read(self, flags: int = 0) -> None:
         if not (block := self._socket.recv(_BLOCK_BYTES, flags)):
@@ -70,9 +87,17 @@ class _Server(JobContext):
         self._code, self._link, self._results = code, link, results
         self._context, self._salts, self._pid = copy_context(), salts(), os.getpid()
         self._offset_ms = 0.0
+        self._callees: dict[str, Callee] = {}
+        self._functions: dict[str, Callable[[Any], Any]] = {}
 
     def clock_offset_ms(self) -> float:
         return self._offset_ms
+
+    def tell(self, message: Message) -> None:
+        # The worker looks for the job among those of the chunk, so keep that short.
+        self.until = 0
+        with suppress(ConnectionError):
+            self._link.send(message)
 
     def refresh(self) -> None:
         # A process that the handler has forked shares the socket, and must not take this one's messages.
@@ -85,44 +110,74 @@ class _Server(JobContext):
                 self._link.read(socket.MSG_DONTWAIT)
             while self._link.inbox and isinstance(news := self._link.inbox[0], Deadline):
                 self._link.inbox.popleft()
-                if self.job is not None and self.job.id == news.job:
-                    self.job.due_ms, self._offset_ms = news.due_ms, news.clock_offset_ms
+                for job in (self.job, *self.batch):
+                    if job is not None and job.id == news.job:
+                        job.due_ms, self._offset_ms = news.due_ms, news.clock_offset_ms
         finally:
             self._link.lock.release()
 
-    def set_up(self) -> Failure | None:
+    def set_up(self) -> list[Outcome]:
         try:
             for setup in self._code.setups:
-                if hasattr(outcome := self._context.run(setup), "__await__"):
-                    _await(outcome, self._context)
+                _finished(self._context.run(setup), self._context)
+            self._callees = self._code.callees()
         except BaseException as error:
-            return Failure.of(error)
-        return None
+            return [Outcome(failure=Failure.of(error))]
+        self._functions = {kind: callee.for_one_payload() for kind, callee in self._callees.items()}
+        return []
 
-    def run(self, chunk: Chunk) -> Failure | None:
-        """The failure, if any, is that of the job after those in the result buffer."""
+    def run(self, order: Order) -> list[Outcome]:
+        self._offset_ms, self.folder = order.clock_offset_ms, CallFolder(Path(os.fsdecode(order.folder)))
+        self._results.done[0] = 0
+        try:
+            return self._run_chunk(order) if isinstance(order, Chunk) else self._run_call(order)
+        finally:
+            self.job, self.batch = None, ()
+
+    def _run_chunk(self, chunk: Chunk) -> list[Outcome]:
         memory, done, ends, end = self._results.memory, self._results.done, self._results.ends, channel.TABLE_BYTES
-        functions, new_context, self._offset_ms = self._code.functions, self._context.copy, chunk.clock_offset_ms
-        done[0] = 0
+        functions, new_context, self.until = self._functions, self._context.copy, chunk.until
         for count, ((job, payload), salt) in enumerate(zip(chunk.works, self._salts, strict=False), 1):
             self.job, function, context = job, functions[job.kind], new_context()
             try:
                 value = payload and unpack(payload, job.payload_hash)
-                value = context.run(function, (job, payload) if type(function) is Program else value)
-                result = pack(_await(value, context) if hasattr(value, "__await__") else value, salt)
+                value = context.run(function, (job, payload, value) if type(function) is Program else value)
+                if hasattr(value, "__await__"):
+                    value = _finished(value, context)
             except BaseException as error:
-                if os.getpid() != self._pid:
-                    # The handler forked, and its child ends as it would in a script.
-                    code = error.code if isinstance(error, SystemExit) else 1
-                    os._exit(code if isinstance(code, int) else code is not None)
-                return Failure.of(error)
+                self._end_if_forked(error)
+                return [Outcome(failure=Failure.of(error))]
+            try:
+                result = pack(value, salt, may_block=False)
+            except Exception:
+                return [outcome_of(value, self.folder)]
             start, end = end, end + len(result)
             memory[start:end] = result
             ends[count] = end
             done[0] = count
-            if end > channel.FULL_BYTES or time.monotonic() > chunk.until:
+            if end > channel.FULL_BYTES or time.monotonic() > self.until:
                 break
-        return None
+        return []
+
+    def _run_call(self, call: Order) -> list[Outcome]:
+        invocation, context = (
+            Invocation(self._callees[call.works[0][0].kind], call.works, self.folder),
+            self._context.copy(),
+        )
+        if invocation.jobs:
+            self.job, self.batch = invocation.jobs[0], invocation.jobs
+            try:
+                invocation.returned(_finished(context.run(invocation.start), context))
+            except BaseException as error:
+                self._end_if_forked(error)
+                invocation.raised(error)
+        return invocation.outcomes
+
+    def _end_if_forked(self, error: BaseException) -> None:
+        """The child of a handler that forked ends as it would in a script."""
+        if os.getpid() != self._pid:
+            code = error.code if isinstance(error, SystemExit) else 1
+            os._exit(code if isinstance(code, int) else code is not None)
 
 
 @cache
@@ -134,11 +189,13 @@ def _runner() -> "asyncio.Runner":
     return runner
 
 
-def _await(awaitable: Any, context: Context) -> Any:
-    async def wait() -> Any:
-        return await awaitable
+def _finished(value: Any, context: Context) -> Any:
+    """`value`, or what it gives if it has to be awaited."""
 
-    return _runner().run(wait(), context=context)
+    async def wait() -> Any:
+        return await value
+
+    return _runner().run(wait(), context=context) if hasattr(value, "__await__") else value
 
 
 def _leave_event_loop() -> None:
@@ -170,9 +227,9 @@ def serve(code: Code, link_descriptor: int, buffer_descriptor: int) -> NoReturn:
             order = link.ask(Loaded())
             assert isinstance(order, SetUp)
             server = ThisProcess.context = _Server(order.token, code, link, results)
-            failure = server.set_up()
-            while isinstance(chunk := link.ask(Done(failure)), Chunk):
-                failure, server.job = server.run(chunk), None
+            outcomes = server.set_up()
+            while isinstance(order := link.ask(Done(outcomes)), Order):
+                outcomes = server.run(order)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
