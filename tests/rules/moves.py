@@ -6,12 +6,14 @@ from tests.rules.table import HASH
 QUEUES = ("one", "two")
 ARBITERS = ("ada", "abe", "ash")
 TRADERS = ("pat", "quin", "rae", "sol", "tam")
+# Keys that have no account, for the traders to grant.
+KEYS = ("key1", "key2", "key3")
 EVERYONE = ("operator", "node", "stranger", *ARBITERS, *TRADERS)
 
 _NEXT_FOR_JOB = {
-    "open": ["claim_job"] * 4 + ["cancel_job"],
+    "open": ["claim_job"] * 5 + ["cancel_job", "end_job"],
     "claimed": ["submit_result"] * 5
-    + ["fail_job", "reclaim_expired", "reclaim_expired", "extend_deadline"]
+    + ["fail_job", "fail_job", "reclaim_expired", "reclaim_expired", "extend_deadline"]
     + ["release_job", "reclaim_silent", "cancel_job"],
     "submitted": ["approve_result", "dispute_result"],
     "disputed": ["resolve_dispute"] * 3 + ["expire_dispute"],
@@ -46,11 +48,47 @@ class Player:
             signer, op, fields = self._on_job(self._pick([job for job in jobs if not _is_parked(job)] or jobs))
         elif 0.4 <= roll < 0.75 and tasks:
             signer, op, fields = self._on_task(self._pick(tasks))
-        elif roll < 0.85 and len(jobs) < 12:
+        elif roll < 0.83 and len(jobs) < 12:
             signer, op, fields = self._creation(now, with_task=len(tasks) < 3)
+            if op == "create_job" and self._pick([True, False]):
+                own = [job["id"] for job in jobs if job["creator"] == self._addresses[signer]]
+                fields["after"] = self._random.sample(own, min(len(own), self._pick([1, 2])))
+        elif 0.83 <= roll < 0.89:
+            signer, op, fields = self._on_account(snapshot, now)
         else:
             signer, op, fields = self._housekeeping()
+        granted = [
+            self._names[key] for key, grant in snapshot["grants"].items() if self._names[grant.account] == signer
+        ]
+        if granted and self._random.random() < 0.3:
+            signer = self._pick(granted)
         return self._pick(EVERYONE) if self._now_and_then() else signer, op, fields
+
+    def _on_account(self, snapshot, now):
+        pick, trader = self._pick, self._pick(TRADERS)
+        key, member = self._addresses[pick(KEYS)], {"member": self._addresses[trader]}
+        owner = self._names[snapshot["grants"][key].account] if key in snapshot["grants"] else trader
+        can = pick([["post"], ["work"], ["post", "review"], ["post", "review", "work"]])
+        limits = pick([{}, {"cap": 400}, {"cap": 400, "per_ms": 2000}, {"expires_ms": now + 3000}])
+        schedule = {"queue": pick(QUEUES), "name": "s", "kind": "a", "reward": 50, "budget": 120, "cron": "* * * * *"}
+        moves = [
+            *[(owner, "grant", {"key": key, "can": can, **limits})] * 3,
+            (owner, "revoke", {"key": key}),
+            ("operator", "name_member", member | {"name": pick(["ann", "bob", None])}),
+            ("operator", "remove_member", member) if pick([True, False]) else (trader, "unpublish_kind", {"kind": "a"}),
+            *[
+                ("operator", "set_access", {"queue": pick(QUEUES), "worker": address, "allowed": True})
+                for address, account in snapshot["accounts"].items()
+                if account["removed"]
+            ]
+            * 4,
+            (trader, "publish_kind", {"kind": "a", "description": pick("xy")}),
+            (trader, "create_schedule", schedule | {"timeout_ms": 1000, "payload_hash": pick([None, HASH])}),
+        ]
+        for one in snapshot["schedules"].values():
+            tick = {"creator": one.creator, "name": "s", "tick_ms": pick([now, now, now + 1])}
+            moves += [("node", "fire_schedule", tick), (self._names[one.creator], "remove_schedule", {"name": "s"})]
+        return pick(moves)
 
     def _now_and_then(self):
         return self._random.random() < 0.08
@@ -69,8 +107,13 @@ class Player:
             "cancel_job": (None, {"running": not self._now_and_then()}),
             "release_job": (self._pick([worker, "node"]), {"attempt": attempt}),
             "reclaim_silent": ("node", {}),
+            "close_job": (self._pick([None, None, "node"]), {}),
             "submit_result": (worker, {"hash": HASH, "attempt": attempt}),
-            "fail_job": (worker, {"attempt": attempt, "reason_hash": self._pick([None, HASH])}),
+            "fail_job": (
+                worker,
+                {"attempt": attempt, "reason_hash": self._pick([None, HASH])}
+                | self._pick([{}, {"final": True}, {"retry_after_ms": 700}]),
+            ),
             "extend_deadline": (None, {"by_ms": 500}),
             "resolve_dispute": (self._pick(ARBITERS), {"worker_wins": self._pick([True, False])}),
             "reclaim_expired": (self._pick(EVERYONE), {}),
@@ -124,7 +167,7 @@ class Player:
                 ("operator", "create_queue", queue | {"arbiters": [someone]}),
                 ("node", "resume", {"down_ms": pick([1, 400])}),
                 (trader, "burn", {"amount": amount}),
-                (trader, "transfer", {"to": self._addresses[pick(EVERYONE)], "amount": amount}),
+                (trader, "transfer", {"to": self._addresses[pick([*EVERYONE, *KEYS])], "amount": amount}),
                 *[(trader, "register_worker", queue | {"stake": pick([50, 1000, 1000]), "max_active": 2})] * 3,
                 (trader, "update_worker", queue | {"max_active": pick([1, 2, 4]), "only_raise": mostly}),
                 (trader, "add_stake", queue | {"amount": amount}),

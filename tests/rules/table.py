@@ -3,9 +3,12 @@
 from contextlib import contextmanager
 from copy import copy
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 import piecework
+from piecework.protocol.transactions import build
 from tests.rules.books import check_books
 
 HASH = "ab" * 32
@@ -25,16 +28,22 @@ def snapshot_of(box):
     return box.snapshot() | owned | {"names": dict(market.names), "rotations": market.rotations}
 
 
+def send_as(box, name, op, fields):
+    """Send an instruction with no client, which would refuse to connect with a key whose grant has ended."""
+    [outcome] = box.send_once(name, [build(op, fields)])
+    return msgspec.to_builtins(replace(outcome.accepted(), existing=None))
+
+
 class Person:
     """`person.cancel_job(job=1)` sends that instruction."""
 
     def __init__(self, table, name):
-        self._table, self._client = table, table.box.client(name)
+        self._table, self._name = table, name
         self.address = table.box.key(name).address
 
     def __getattr__(self, op):
         def send(**fields):
-            outcome = self._client.send(op, **fields)
+            outcome = send_as(self._table.box, self._name, op, fields)
             check_books(snapshot_of(self._table.box))
             return outcome
 

@@ -92,7 +92,9 @@ class Model:
             job
             for job in sorted(jobs, key=lambda job: (job.reward, job.priority, -job.id))
             if job.state == "open" and job.not_before <= self.market.now_ms and self.asks(claim, job)
-            if self.welcome(job, worker)
+            if self.welcome(job, worker) and worker != job.rejected_by
+            if not (job.delay and job.delay.worker == worker and job.delay.until_ms > self.market.now_ms)
+            if all(self.market.jobs[id].state == "completed" for id in job.after)
             if not (self.terms.others_first and self.has_rival(job, worker))
         ]
         while len(taken) < claim.limit:
@@ -136,6 +138,7 @@ def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
         elif roll < 0.2 or not live:
             options = {"priority": pick([0, 0, 9]), "not_before": pick([0, 0, market.now_ms + 500])}
             options |= {"workers": some(WORKERS, 3) or None, "exclude": some(WORKERS, 2), "needs": pick([None, *NEEDS])}
+            options["after"] = tuple(job.id for job in live[-1:] if job.creator == creator)
             order = i.CreateJob("q", pick("xyz"), pick([1, 2, 2]), 10**8, newcomer_limit=pick([None, 1, 3]), **options)
             send(market, creator, *[order] * pick([1, 1, 4]))
         elif roll < 0.4:
@@ -155,7 +158,19 @@ def test_every_claim_gets_what_the_rules_give(seed, monkeypatch):
         elif (job := pick(live)).state == "open":
             rules.apply(market, *pick([(worker, [i.ClaimJob(job.id)]), (creator, [i.CancelJob(job.id)])]))
         elif job.state == "claimed":
-            send(market, job.worker, pick([i.FailJob(job.id), i.ReleaseJob(job.id), i.SubmitResult(job.id, HASH)]))
+            send(
+                market,
+                job.worker,
+                pick(
+                    [
+                        pick(
+                            [i.FailJob(job.id), i.FailJob(job.id, final=True), i.FailJob(job.id, retry_after_ms=3000)]
+                        ),
+                        pick([i.FailJob(job.id), i.ReleaseJob(job.id)]),
+                        i.SubmitResult(job.id, HASH),
+                    ]
+                ),
+            )
         else:
             send(market, job.creator, i.ApproveResult(job.id))
     assert taken > 100

@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -15,7 +16,8 @@ from piecework.protocol.queries import GetHistory
 from piecework.protocol.records import JobState, TaskState
 from piecework.testing import Sandbox
 from tests.rules.books import check_books
-from tests.rules.moves import ARBITERS, EVERYONE, QUEUES, TRADERS, Player
+from tests.rules.moves import ARBITERS, EVERYONE, KEYS, QUEUES, TRADERS, Player
+from tests.rules.table import send_as, snapshot_of
 
 MOVES_PER_STEP = 12
 RULE_CODES = get_args(Code)[: get_args(Code).index("bad_signature")]
@@ -30,6 +32,7 @@ TERMS = st.fixed_dictionaries(
         "retry_backoff_ms": st.sampled_from([300, 0]),
         **dict.fromkeys(("slash_rate_bps", "crank_reward_bps", "fail_slash_bps", "dispute_bond_bps", "fee_bps"), RATES),
         "cancel_pay_bps": RATES,
+        "close_after_ms": st.sampled_from([None, 500]),
     }
 )
 
@@ -39,8 +42,8 @@ class Play(RuleBasedStateMachine):
         super().__init__()
         self.reached = reached
         self.box = Sandbox()
-        self.addresses = {name: self.box.key(name).address for name in EVERYONE}
-        self.state = self.box.snapshot()
+        self.addresses = {name: self.box.key(name).address for name in (*EVERYONE, *KEYS)}
+        self.state = snapshot_of(self.box)
         self.random = None
         self.blocks = set()
 
@@ -63,20 +66,26 @@ class Play(RuleBasedStateMachine):
         self.box.advance(ms=self.random.choice([0, 1, 250, 500, 1000]))
         for upset in upsets:
             getattr(self.box, upset)()
-            assert self.box.snapshot() == self.state
+            assert snapshot_of(self.box) == self.state
 
     def send(self, name, op, fields):
-        before, signer = self.state, self.addresses[name]
+        before, key = self.state, self.addresses[name]
+        grant = before["grants"].get(key)
+        signer = grant.account if grant else key
         try:
-            self.box.client(name).send(op, **fields)
+            send_as(self.box, name, op, fields)
         except piecework.Refused as refusal:
             self.reached.add(refusal.code)
-            assert self.box.snapshot() == before, "a refusal changes nothing"
+            assert snapshot_of(self.box) == before, "a refusal changes nothing"
             return
-        self.state = after = self.box.snapshot()
+        self.state = after = snapshot_of(self.box)
         self.reached |= {op, *((noun, it["state"]) for noun in ("jobs", "tasks") for it in after[noun].values())}
 
         check_books(after)
+        if grant:
+            assert grant.is_live(self.box.now) and op not in ("transfer", "burn", "grant", "withdraw_stake")
+            if grant.cap is not None:
+                assert before["wallets"][signer] - after["wallets"][signer] <= grant.left_at(self.box.now)
         if op == "set_block":
             (self.blocks.add if fields["blocked"] else self.blocks.discard)((signer, fields["worker"]))
         for id, job in after["jobs"].items():
@@ -84,6 +93,7 @@ class Play(RuleBasedStateMachine):
                 work = after["tasks"].get(job["task"], job)
                 assert signer in (work["workers"] or [signer]) and signer not in work["exclude"]
                 assert (job["creator"], signer) not in self.blocks and job["creator"] not in fields.get("avoid", ())
+                assert signer != job["rejected_by"] and not before["accounts"][signer]["removed"]
                 assert not work["needs"] or fields["offers"]["gb"] >= work["needs"]["gb"]
         assert after["supply"] - before["supply"] == {"mint": 1, "burn": -1}.get(op, 0) * fields.get("amount", 0)
         for address, wallet in before["wallets"].items():
@@ -106,14 +116,28 @@ class Play(RuleBasedStateMachine):
                 for name in self.random.sample(EVERYONE, len(EVERYONE)):
                     self.leave_alone(name)
                 assert not any(self.state["vaults"].values())
-                for address in self.addresses.values():
+                for address in map(self.addresses.get, EVERYONE):
                     self.check_history(address)
                 self.check_replay()
+                self.replace_the_operator()
+
+    def replace_the_operator(self):
+        """This comes last, because the snapshots are read with the operator's first key."""
+        send_as(self.box, "operator", "rotate_key", {"role": "operator", "key": self.box.key("successor").address})
+        self.reached.add("rotate_key")
+        self.box.restart()
+        pause = {"queue": QUEUES[0], "paused": True}
+        send_as(self.box, "successor", "pause_queue", pause)
+        with pytest.raises(piecework.Refused, match="was replaced"):
+            send_as(self.box, "operator", "pause_queue", pause)
 
     def leave_alone(self, name):
         """Nobody else signs anything, and only what this key is a party to is touched."""
         me = self.addresses[name]
-        for _ in range(3):
+        for schedule in self.state["schedules"].values():
+            if schedule.creator == me:
+                self.send(name, "remove_schedule", {"name": schedule.name})
+        for _ in range(4):
             for id, task in self.state["tasks"].items():
                 if task["state"] == "accepting_bids" and me in (task["creator"], *(bid.worker for bid in task["bids"])):
                     self.send(name, "cancel_bid" if me == task["creator"] else "withdraw_bid", {"task": id})
