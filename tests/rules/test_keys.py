@@ -238,5 +238,13 @@ def test_only_the_operator_replaces_the_node_key():
 
 def test_nobody_takes_a_deposit_by_granting_the_depositors_key():
     market = Market(Genesis("00" * 32, OPERATOR, NODE, Token(), 0, vault=NEWER))
-    assert codes(market, OPERATOR, i.Grant(BOT, ("post",)), i.RotateKey(NEW, "node")) == [None, "not_allowed"]
-    assert codes(market, NODE, i.CreditDeposit(BOT, 5)) == codes(market, BOT, i.Withdraw(5)) == [None]
+    assert codes(market, OPERATOR, i.Grant(BOT, ("post",)), i.RotateKey(NEW, "node")) == [None, None]
+    assert codes(market, NEW, i.CreditDeposit(BOT, 5)) == codes(market, BOT, i.Withdraw(5)) == [None]
+
+
+def test_a_withdrawal_goes_to_the_present_key_of_its_account():
+    market = Market(Genesis("00" * 32, OPERATOR, NODE, Token(), 0, vault=NEWER))
+    assert codes(market, OPERATOR, i.RotateKey(NEW, "operator")) == [None]
+    assert codes(market, NODE, i.CreditDeposit(OPERATOR, 5), i.CreditDeposit(NEW, 2)) == [None, None]
+    assert codes(market, NEW, i.Withdraw(7)) == [None]
+    assert (market.accounts[OPERATOR].withdrawn, market.accounts[NEW].withdrawn) == (0, 7)

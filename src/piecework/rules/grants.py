@@ -54,10 +54,6 @@ def end_grant(market: Market, ended: KeyGrant) -> None:
 
 def rotate_key(market: Market, operator: str, order: RotateKey) -> None:
     require_operator(market, operator)
-    if order.role == "node" and market.genesis.vault is not None:
-        raise Refused(
-            "not_allowed", "this market's vault takes roots from its first node key alone, so that key stays."
-        )
     _require_unused(market, order.key)
     if len(market.rotations) >= MAX_ROTATIONS:
         raise Refused("at_capacity", f"this market's keys have been replaced {MAX_ROTATIONS} times, which is the most.")

@@ -31,9 +31,7 @@ def require_accounts(market: Market, *addresses: str) -> None:
 
 def require_own_key(market: Market, address: str) -> None:
     """Refuse a key that only signs for another account, since what it was given would be out of anyone's reach."""
-    grant = market.grants.get(address)
-    present = {market.operator: market.genesis.operator, market.node: market.genesis.node}
-    if (account := grant.account if grant else present.get(address, address)) != address:
+    if (account := market.owner_of(address)) != address:
         raise Refused(
             "not_allowed", f"{short(address)} is a key of {market.who(account)}, not an account. Use {account}."
         )

@@ -172,6 +172,16 @@ class Market:
         first: str = getattr(self.genesis, role)
         return next((one.key for one in reversed(self.rotations) if one.role == role), first)
 
+    def key_of(self, account: str) -> str:
+        """The key that now signs for an account with all its rights."""
+        return {self.genesis.operator: self.operator, self.genesis.node: self.node}.get(account, account)
+
+    def owner_of(self, key: str) -> str:
+        """The account that a key belongs to, whether or not it can still act for it."""
+        if (grant := self.grants.get(key)) is not None:
+            return grant.account
+        return {self.operator: self.genesis.operator, self.node: self.genesis.node}.get(key, key)
+
     def account_of(self, key: str, now_ms: int | None = None) -> str:
         """The account that a key acts for. Refuses a key that was revoked or replaced, or that has expired."""
         if (grant := self.grants.get(key)) is not None:

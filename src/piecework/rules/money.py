@@ -53,8 +53,8 @@ def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
         end_grant(market, grant)
         market.put("grants", grant.key, None)
     market.account(order.to).credited = order.total
-    # The operator's present key could never spend from any wallet but the operator's.
-    account = market.account(market.genesis.operator if order.to == market.operator else order.to)
+    # A key that replaced the operator's or the node's can spend only from that one's wallet.
+    account = market.account(market.owner_of(order.to))
     account.member = True
     market.totals.credited += amount
     market.totals.supply += amount
@@ -64,12 +64,14 @@ def credit_deposit(market: Market, node: str, order: CreditDeposit) -> None:
 def withdraw(market: Market, holder: str, order: Withdraw) -> None:
     _require_vault(market, "piecework burn")
     market.require_funds(holder, order.amount, "the withdrawal")
-    account = market.account(holder)
-    _require_room(market, account.withdrawn, order.amount)
+    # The vault pays keys, so this is counted for the present one, and not for one that was replaced.
+    key = market.key_of(holder)
+    _require_room(market, market.accounts[key].withdrawn if key in market.accounts else 0, order.amount)
+    require_accounts(market, key)
 
-    account.withdrawn += order.amount
+    market.account(key).withdrawn += order.amount
     market.totals.supply -= order.amount
-    market.debit("withdrew", account, order.amount)
+    market.debit("withdrew", market.account(holder), order.amount)
 
 
 def mark_root(market: Market, node: str, order: MarkRoot) -> None:
