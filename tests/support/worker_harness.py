@@ -4,10 +4,12 @@ import itertools
 import sys
 import textwrap
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from piecework.protocol.keys import Key
-from piecework.protocol.queries import CountTakers, ListJobs, ListQueues, ListWorkers
+from piecework.protocol.queries import CountTakers, ListJobs, ListPresence, ListQueues, ListWorkers
 from tests.support.processes import Site, eventually
+from tests.support.relay import Relay
 
 _numbers = itertools.count(1)
 
@@ -108,6 +110,18 @@ class WorkerHarness:
 
     def takers(self, kind):
         return self.creator.read(CountTakers(self.queue, kind, 10**9)).waiting
+
+    def seen(self, name="default"):
+        return self.operator.read(ListPresence(self.queue, self.address(name))).workers
+
+    def wait_until_heard(self, name="default", *, running):
+        """Until the market knows that so many jobs have started. One that it thinks unstarted costs no slash."""
+        eventually(lambda: sum(each.running for each in self.seen(name)) == running)
+
+    def relay(self, **link):
+        """A poor link to the market, whose `url` a worker can be given."""
+        self._clients.append(Relay(urlsplit(self.site.url).port, **link))
+        return self._clients[-1]
 
     def marks(self, name):
         """The process ids that have called `mark(name)`."""

@@ -106,6 +106,7 @@ def test_five_workers_with_a_liar_and_a_death_never_give_a_wrong_answer(harness)
     eventually(lambda: {bid.price for bid in opener.bids} == {Decimal("0.1"), Decimal("0.2"), Decimal("0.3")})
     opener.close_bidding()
     harness.wait_for_marks("won")
+    harness.wait_until_heard("doomed", running=1)
     workers.pop("doomed").destroy()
     options = {"price": "1", "agree": 2, "bidding": 0.4, "rounds": 100, "queue": harness.queue, "window": 60}
     tasks = [opener, *harness.creator.map("square", range(1, 200), **options)]

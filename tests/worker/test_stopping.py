@@ -99,7 +99,7 @@ def test_a_restart_resumes_what_the_killed_process_held_and_leaves_its_sibling_a
         harness.release(f"{name}.go")
     assert [each.result(60) for each in (claimed, won, standing, siblings_job)] == list("awts")
     assert harness.job_record(claimed).attempt == 1
-    assert eventually(lambda: strange.state == "open") and "without a handler" in strange.error
+    assert eventually(lambda: strange.state == "open") and harness.job_record(strange).attempt == 1
     assert len(harness.marks("s")) == 1 and sibling.poll() is None
     assert harness.record().slashed == 0
 
