@@ -13,7 +13,7 @@ import msgspec
 from yarl import URL
 
 from piecework.client.proxies import Route, cause_of, route_to
-from piecework.client.sockets import PIECE_BYTES, Exchange, Sockets
+from piecework.client.sockets import HIDDEN_BYTES, PIECE_BYTES, Exchange, Sockets
 from piecework.client.transport import Busy, Request, Unreachable
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.file_requests import OCTETS, GetFile, PutFile
@@ -26,8 +26,7 @@ from piecework.protocol.transactions import Envelope
 # Less than the 10 s that the market allows its clients to come back in after an outage.
 _SILENCE_S: Final = 5.0
 _PROBE_S: Final = 1.5
-# Buffers on the way hide the progress of this much of an upload. Each one that times out doubles the time for it.
-_HIDDEN_BYTES: Final = 512 * 1024
+# For the part of an upload whose progress cannot be seen. Each upload that times out doubles the time for it.
 _HIDDEN_BYTES_PER_S: Final = 100_000
 _MOST_STRETCH: Final = 64
 _PROXY_ADVICE: Final = "Check that variable, or add the host to no_proxy."
@@ -79,7 +78,7 @@ class HttpTransport:
 
     async def exchange(self, request: Request, token: str | None, seen: int) -> bytes:
         base, call = self._url, _Call.of(request)
-        hidden_s = self._stretch * min(call.size, _HIDDEN_BYTES) / _HIDDEN_BYTES_PER_S
+        hidden_s = self._stretch * min(call.size, HIDDEN_BYTES) / _HIDDEN_BYTES_PER_S
         exchange = self._sockets.begin(_SILENCE_S + getattr(request, "wait_ms", 0) / SECOND + hidden_s)
         watcher = asyncio.create_task(self._end_if_replaced(base, exchange.limit)) if len(self._urls) > 1 else None
         try:

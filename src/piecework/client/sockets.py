@@ -13,6 +13,8 @@ from piecework.protocol.errors import PieceworkError
 from piecework.protocol.http import MSGPACK
 
 PIECE_BYTES: Final = 64 * 1024
+# Buffers on the way hide the progress of about this much of an upload.
+HIDDEN_BYTES: Final = 512 * 1024
 
 
 def _new_socket(address: tuple[Any, ...]) -> socket.socket:
@@ -45,10 +47,10 @@ class Exchange:
         self.has_moved = False
         self.is_cut_off = self.is_over = False
 
-    def _moved(self) -> None:
+    def _moved(self, more_s: float = 0) -> None:
         self.has_moved = True
         if not (self.is_over or self.limit.expired()):
-            self.limit.reschedule(self._clock() + self._silence_s)
+            self.limit.reschedule(self._clock() + self._silence_s + more_s)
 
     def cut_off(self) -> None:
         if not self.limit.expired():
@@ -56,9 +58,12 @@ class Exchange:
             self.limit.reschedule(0)
 
     async def sending(self, body: bytes | AsyncIterable[bytes]) -> AsyncIterator[memoryview]:
+        sent = 0
         async for part in _once(body) if isinstance(body, bytes) else body:
             for start in range(0, len(part), PIECE_BYTES):
-                self._moved()
+                sent += PIECE_BYTES
+                # The slower it has gone so far, the longer what is in the buffers will take.
+                self._moved((self._clock() - self.started_at) * min(1, 2 * HIDDEN_BYTES / sent))
                 yield memoryview(part)[start : start + PIECE_BYTES]
 
     async def receive(self, response: aiohttp.ClientResponse, take: Callable[[bytes], Awaitable[None]]) -> None:

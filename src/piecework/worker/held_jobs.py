@@ -40,6 +40,7 @@ _BACKLOG_S: Final = 2.0
 _MOST_UPLOADS: Final = 32
 _LONGEST_NEWS_WAIT_S: Final = 3.0
 _SLOW_REPLY_MS: Final = 500
+_FETCH_S: Final = 1.0
 
 
 class _Delayed(NamedTuple):
@@ -75,7 +76,7 @@ class HeldJobs:
         self.files, self.batches = JobFiles(self.connection, plan.cache_gb, self.link.moved), Batches()
         self._delayed: dict[int, _Delayed] = {}
         # While the link is behind with the results, no job is started or claimed.
-        self._most_unsent_bytes: float = _MOST_UNSENT_BYTES
+        self._most_unsent_bytes = self.link.up.carries(_BACKLOG_S)
         self._pauses, self._disputers = Pauses(), disputers
         self.avoided = Avoided(plan.avoid)
         self.ready: deque[Work] = deque()
@@ -105,6 +106,11 @@ class HeldJobs:
     def is_backed_up(self) -> bool:
         """Whether more results would only wait for the link, or for a market that is away, and miss their deadlines."""
         return self.answers.unsent_bytes >= self._most_unsent_bytes
+
+    @property
+    def result_room_bytes(self) -> int:
+        """After results of this size, a slot should ask `has_work` again before it starts another job."""
+        return int(self._most_unsent_bytes - self.answers.unsent_bytes) // self.plan.concurrency
 
     def delayed(self) -> list[Job]:
         return [each.job for each in self._delayed.values()]
@@ -181,17 +187,20 @@ class HeldJobs:
 
     def _line_up(self, jobs: Sequence[Job], page: Records) -> None:
         payloads, task_payloads, append = page.payloads, page.task_payloads, self.ready.append
+        # The market may have taken a job back, and given it to this worker again.
+        if self._unfetched:
+            self._count -= sum(self._unfetched.pop(job.id, None) is not None for job in jobs)
         for job in jobs:
             payload = task_payloads.get(job.task) if job.task else payloads.get(job.id)
             if payload is None and job.payload_hash is not None:
-                # The market may have taken it back, and given it to this worker again.
-                self._count -= job.id in self._unfetched
                 self._unfetched[job.id] = job
             else:
                 append((job, payload))
-        if found := payloads or task_payloads:
-            self.prefetch.payload_bytes = sum(map(len, found.values())) // len(found)
-        if self.connection.now_ms() - page.now_ms > _SLOW_REPLY_MS:
+        is_slow = self.connection.now_ms() - page.now_ms > _SLOW_REPLY_MS
+        if sizes := list(map(len, (payloads or task_payloads).values())):
+            # Where payloads have just turned large, the average would let the next reply be as slow.
+            self.prefetch.payload_bytes = max(sizes) if is_slow else sum(sizes) // len(sizes)
+        if is_slow:
             running_ms = self.running_ms()
             self.release([job for job in jobs if give_up_ms(job) <= running_ms], "they arrived too late")
 
@@ -213,7 +222,8 @@ class HeldJobs:
         """Missing payloads are read only as the slots near them, so that memory holds few at a time."""
         if self._unfetched and not self._is_fetching and len(self.ready) <= max(self.plan.concurrency, self._fetched):
             self._is_fetching = True
-            self.background.start(self._fetch(tuple(self._unfetched)[:MAX_PAGE]))
+            most = 1 + int(self.link.down.carries(_FETCH_S) / (self.prefetch.payload_bytes + 1))
+            self.background.start(self._fetch(tuple(self._unfetched)[: min(most, MAX_PAGE)]))
 
     async def _fetch(self, ids: tuple[int, ...]) -> None:
         sent_at = time.monotonic()

@@ -65,7 +65,7 @@ class Link:
         # What the uploads of results' files have yet to send.
         self.file_bytes_left = 0
         self._window_from, self._said_at = time.monotonic(), float("-inf")
-        self._looks = self._waits = 0
+        self._looks = self._waits = self._slow_windows = 0
 
     def moved(self, size: int, direction: Literal["up", "down"]) -> None:
         """A file's transfer has made progress."""
@@ -100,7 +100,9 @@ class Link:
             return
         rate, what = max((self.up, "Sending results"), (self.down, "Fetching payloads"), key=lambda one: one[0].busy_s)
         is_held_back = rate.busy_s > window_s / 2 and self._waits > self._looks / 2
-        if is_held_back and self._connection.is_remote and now > self._said_at + _REPEAT_S:
+        # The first measurement is low, since it leaves out the transfers that were still under way.
+        self._slow_windows += is_held_back and self._connection.is_remote
+        if is_held_back and self._slow_windows > 1 and now > self._said_at + _REPEAT_S:
             self._said_at = now
             log.warning(
                 "The link to the market is what holds this worker back. %s goes at %s kB/s, so it takes fewer jobs.",
