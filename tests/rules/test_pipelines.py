@@ -111,6 +111,7 @@ def test_nobody_comes_after_a_result_that_it_may_not_read(t):
 @pytest.mark.parametrize("earlier", [lambda id: id - 1, lambda id: 1], ids=["a chain", "a fan"])
 def test_the_crank_finishes_a_cancellation_that_is_too_large_for_one_instruction(earlier):
     market, creator = new_market(), CREATORS[0]
+    market.advance(1)
     send(
         market,
         creator,
@@ -119,7 +120,7 @@ def test_the_crank_finishes_a_cancellation_that_is_too_large_for_one_instruction
     )
     send(market, creator, i.CancelJob(1))
     assert market.queues["q"].jobs["cancelled"] <= 1001
-    for now_ms in range(1, 6):
+    for now_ms in range(2, 7):
         market.advance(now_ms)
         due = [due_for_job(job, now_ms) for job in market.jobs.values()]
         rules.apply(market, market.node, list(filter(None, due)))
