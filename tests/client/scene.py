@@ -7,8 +7,9 @@ from decimal import Decimal
 from functools import partial
 
 import piecework
+from piecework.client.copies import Copies, pack_aside, upload_files
 from piecework.local.loop_thread import LoopThread
-from piecework.protocol.attachments import digest, pack, unpack
+from piecework.protocol.attachments import PARTS_NEED, digest, files_of, pack, unpack
 from piecework.protocol.instructions import ClaimJob, FailJob, SubmitResult
 from piecework.protocol.keys import Key
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues, ListTasks
@@ -90,15 +91,20 @@ class Hand:
             self._serving = None
 
     async def _serve(self, handler):
-        connection, claim = self._session.connection, ClaimJob(queue=self._scene.queue, limit=1000)
+        connection, claim = self._session.connection, ClaimJob(queue=self._scene.queue, limit=1000, offers=PARTS_NEED)
         while not self._stop.is_set():
             if receipt := await connection.claim_waiting(claim, self._stop):
                 for job in receipt.jobs:
                     if job.payload_hash and job.id not in receipt.payloads:
                         receipt.payloads |= (await connection.read(ListJobs((job.id,), include=("payloads",)))).payloads
-                payloads = {id: unpack(attachment) for id, attachment in receipt.payloads.items()}
+                payloads = {id: await self._unpack(id, attachment) for id, attachment in receipt.payloads.items()}
                 self.seen += [job.id for job in receipt.jobs]
                 await self._answer({job.id: handler(payloads.get(job.id)) for job in receipt.jobs})
+
+    async def _unpack(self, job, payload):
+        if not files_of(payload):
+            return unpack(payload)
+        return await asyncio.to_thread(unpack, payload, None, Copies(self._session, "payloads", job))
 
     async def _answer(self, results):
         async def send(job, result):
@@ -106,7 +112,8 @@ class Hand:
                 reason = pack(str(result))
                 await self._session.do(FailJob(job, reason_hash=digest(reason)), reason)
             else:
-                attachment = bytes(result) if isinstance(result, Raw) else pack(result)
+                attachment = bytes(result) if isinstance(result, Raw) else (await pack_aside(result))[0]
+                await upload_files(self._session.connection, [attachment])
                 await self._session.do(SubmitResult(job, digest(attachment)), attachment)
 
         await asyncio.gather(*map(send, results, results.values()))
