@@ -11,8 +11,9 @@ import pytest
 import piecework
 from piecework import File
 from piecework.client.map import run
+from piecework.engine.requests import MOST_FILES
 from piecework.local.scratch import Scratch
-from piecework.protocol.attachments import PARTS_NEED, WrongHash
+from piecework.protocol.attachments import PARTS_NEED, FileRef, WrongHash
 from piecework.protocol.queries import JobNews, SendHeartbeat
 from tests.client.scene import RENT, Raw
 from tests.support.processes import eventually
@@ -97,10 +98,9 @@ def test_a_named_run_over_files_pays_once(remote, file_of):
     assert remote.spent() == 5 * (1 + RENT)
 
 
-def test_a_run_of_payloads_with_many_files_fits_its_transactions(plain, file_of):
-    plain.hand().serve(len)
-    many = [file_of(b"%d" % number) for number in range(40)]
-    assert {job.result() for job in plain.map([many] * 300, reward="0.01")} == {40}
+def test_a_batch_names_no_more_files_than_a_transaction_may():
+    shared = [FileRef(b"%d" % number, 1) for number in range(40)]
+    assert run._fitting_one_batch([shared] * 1000) * 40 <= MOST_FILES
 
 
 def test_an_async_source_may_give_files(plain, file_of):

@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import accumulate, islice, takewhile
 from typing import Final, Generic
 
@@ -38,6 +38,7 @@ WINDOW_BYTES: Final = 64 * MIB
 _DISK_PER_MEMORY: Final = 32
 # How much is uploaded or downloaded for one batch, beyond its first item. Nothing else of that batch moves meanwhile.
 _BATCH_FILE_BYTES: Final = 64 * MIB
+_BATCH_FILES: Final = 2000
 _STOP_WITHIN_S: Final = 10.0
 
 
@@ -416,13 +417,14 @@ def closed_elsewhere(noun: str, id: int) -> RunStopped:
     return RunStopped(f"{noun} {id} was closed by another process before this run had its result.")
 
 
-def _fitting_one_batch(files_by_item: Iterable[Iterable[FileRef]]) -> int:
+def _fitting_one_batch(files_by_item: Iterable[Collection[FileRef]]) -> int:
     """How many of the items go together. A file that they share counts once."""
-    seen, size, count = set[FileRef](), 0, 0
+    seen, size, named, count = set[FileRef](), 0, 0, 0
     for files in files_by_item:
         seen |= (new := set(files) - seen)
         size += (more := sum(ref.size for ref in new))
-        if count and more and size > _BATCH_FILE_BYTES:
+        named += len(files)
+        if count and ((more and size > _BATCH_FILE_BYTES) or named > _BATCH_FILES):
             break
         count += 1
     return count
