@@ -127,6 +127,8 @@ async def _send(
     attachment: bytes | None = None,
 ) -> Outcomes:
     async for ids in pages:
-        sent = await market.session.outbox.send([instruction(id) for id in ids], [attachment] if attachment else [])
+        sent = await market.session.outbox.send(
+            [instruction(id) for id in ids], [bytes(attachment)] if attachment else []
+        )
         for pair in zip(ids, sent.outcomes, strict=True):
             yield pair

@@ -79,7 +79,7 @@ class Session:
 
     async def do(self, instruction: Instruction, attachment: bytes | None = None) -> tuple[Outcome, int]:
         """The outcome of one instruction, and the position that the market had reached. Raises a refusal."""
-        (outcome,), receipt = await self.outbox.send([instruction], [attachment] if attachment else [])
+        (outcome,), receipt = await self.outbox.send([instruction], [bytes(attachment)] if attachment else [])
         return outcome.accepted(), receipt.committed_at or receipt.position
 
     async def terms(self, queue: str) -> Terms:
@@ -107,7 +107,7 @@ class Session:
 
     async def create(self, create: CreateJob | CreateTask, attachment: bytes | None) -> tuple[Any, bool, Receipt]:
         """Make a job or a task. Returns its record, whether its key found an earlier one, and the receipt."""
-        (outcome,), receipt = await self.outbox.send([create], [attachment] if attachment else [], records=True)
+        (outcome,), receipt = await self.outbox.send([create], [bytes(attachment)] if attachment else [], records=True)
         noun, id = ("job", outcome.job) if outcome.accepted().job else ("task", outcome.task)
         if (record := receipt.by_id[noun].get(id or 0)) is None:
             raise PieceworkError(f"{noun} {id} was posted, and another process has closed it since.")

@@ -58,7 +58,7 @@ class WouldBlock(Exception):
 
 
 class WithFiles(bytes):
-    """An attachment that names stored files, which have to be uploaded before it is sent."""
+    """An attachment that names stored files, which have to be uploaded before it is sent, as plain `bytes`."""
 
     files: list[File]
 

@@ -96,7 +96,10 @@ class JobRun(Run[AsyncJob]):
                 )
                 for item in new
             ]
-            outcomes, receipt = await session.outbox.send(orders, [item.attachment for item in new])
+            attachments = [item.attachment for item in new]
+            outcomes, receipt = await session.outbox.send(
+                orders, list(map(bytes, attachments)) if self.has_files else attachments
+            )
             position = receipt.committed_at or 0
         ids: list[int] = []
         found: dict[int, list[JobItem]] = {}
