@@ -44,7 +44,7 @@ def test_wait_reports_the_workers_error(cli):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_wait_says_that_nobody_is_there_and_a_signal_cancels(cli, site, stop):
     posting = site.start("post", "echo", "--reward", "1", "--queue", cli.queue, "--wait")
-    posting.wait_for("No worker is there for echo jobs at 1 CR")
+    posting.wait_for("No worker for echo is online")
     posting.send_signal(stop)
     assert posting.wait() == 128 + stop
     assert "Traceback" not in posting.output
@@ -55,7 +55,7 @@ def test_ctrl_c_leaves_a_job_that_a_worker_holds(cli, site):
     cli.register("alice")
     cli("job", "claim", cli.post(), key="alice")
     posting = site.start("post", "echo", "--reward", "1", "--queue", cli.queue, "--wait")
-    posting.wait_for("has 1 busy worker")
+    posting.wait_for("is busy")
     id = int(cli.in_queue("job", "claim", key="alice").out)
     posting.send_signal(signal.SIGINT)
     assert posting.wait() == 130

@@ -136,7 +136,7 @@ def test_mistakes_on_the_command_line(desk):
     assert "no folder" in desk.map(output="missing/out.jsonl", expect=2).err
     assert "either --reward" in desk.map("--price", "1", expect=2).err
     assert "--agree goes with --price" in desk.map("--agree", "2", expect=2).err
-    assert "are for csv and tsv" in desk.map("--delimiter", ";", expect=2).err
+    assert "--delimiter is for csv, tsv, not for jsonl" in desk.map("--delimiter", ";", expect=2).err
     assert "no text encoding" in desk.map("--encoding", "klingon", expect=2).err
     assert "No such file" in desk.map(file="missing.csv", expect=1).err
 

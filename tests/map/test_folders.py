@@ -78,7 +78,5 @@ def test_what_a_folder_is_refused_for(desk):
     assert "left as it is" in desk.map(**FOLDERS, expect=1).err
     Path("in/link").symlink_to("../out/a")
     assert "in/link is a link" in desk.map(file="in", output="new", expect=1).err
-    put({"big": bytes(9 << 20)})
-    assert "in/big has 9,437,184 bytes" in desk.map(file="in", output="new", expect=1).err
     assert results() == {"a": b"mine"} and not Path("new").exists()
     desk.has_paid(0)

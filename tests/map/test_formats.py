@@ -21,7 +21,7 @@ CSV = 'id,text\n1,Zoë\n2,"two\nlines"\n'.encode()
 
 def read(path, **layout):
     with checked_rows(path, Layout(**layout)) as index:
-        return [json.loads(input) for _, _, input in index.pending()]
+        return [json.loads(input) for _, _, input, _ in index.pending()]
 
 
 def keys(path):

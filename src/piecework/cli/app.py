@@ -28,6 +28,7 @@ COMMANDS = [
     ("auction", "auction:auction", "Auction one task to up to three workers."),
     ("job", "job:app", "List, show, review and settle jobs."),
     ("task", "task:app", "List, show and steer bidding tasks."),
+    ("online", "online:online", "List the workers that are connected, and what they take."),
     ("block", "block:block", "Keep a worker from your jobs, or list those that you block."),
     ("unblock", "block:unblock", "Let a worker back."),
     ("queue", "queue:app", "List, show, create and pause queues."),

@@ -3,21 +3,23 @@
 import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
+from piecework.cli.news import LOOK_S, Reasons
 from piecework.cli.options import Amount, Name, Text
 from piecework.cli.output import counted, print_json, safe, say
-from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, preview, value_json, write_value
+from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, SaveTo, preview, value_json, write_value
 from piecework.cli.views import record_json
 from piecework.cli.waiting import alongside, undone_on_interrupt
 from piecework.cli.work_options import NO_SHARED_FLAGS, NO_TASK_FLAGS, SharedFlags, TaskFlags, given
 from piecework.client.errors import NoAgreement, TaskFailed
 from piecework.protocol.errors import Refused, UsageError
-from piecework.protocol.queries import ListTasks
+from piecework.protocol.queries import ExplainWait, ListTasks
 from piecework.protocol.records import Bid, Task
 from piecework.protocol.units import show_duration
 
@@ -49,6 +51,7 @@ def auction(
     *,
     offer: Offer,
     wait: bool = False,
+    output: SaveTo = None,
     rounds: int = 1,
     source: PayloadSource = TEXT_PAYLOAD,
     json: Json = False,
@@ -72,6 +75,8 @@ def auction(
     """
     if rounds != 1 and not wait:
         raise UsageError("--rounds needs --wait, because this command opens the later rounds.")
+    if output and not wait:
+        raise UsageError("-o needs --wait.")
     value = source.read(payload)
 
     async def run() -> None:
@@ -81,7 +86,7 @@ def auction(
             )
             async with undone_on_interrupt(opening, _call_off if wait else _leave) as task:
                 if wait:
-                    await print_answer(market, task, json=json)
+                    await print_answer(market, task, output, json=json)
                 else:
                     await _watch_bidding(market, task, json=json)
 
@@ -138,6 +143,11 @@ class _Commentary:
         self._stage, self._bids = stage, task.bids
 
 
+async def _say_if_nobody_bids(market: "AsyncMarket", task: "AsyncTask") -> None:
+    await asyncio.sleep(LOOK_S)
+    Reasons("The bidding ends by itself.").tell(await market.read(ExplainWait(task=task.id)))
+
+
 async def _task_json(market: "AsyncMarket", task: "AsyncTask") -> dict[str, Any]:
     page = await market.read(ListTasks(ids=(task.id,)))
     return record_json(page.tasks[0] if page.tasks else task.record, page, market.token)
@@ -146,7 +156,8 @@ async def _task_json(market: "AsyncMarket", task: "AsyncTask") -> dict[str, Any]
 async def _watch_bidding(market: "AsyncMarket", task: "AsyncTask", *, json: bool) -> None:
     if not json:
         print(task.id, flush=True)
-    await _Commentary(market, task.id).follow(bidding_only=True)
+    async with alongside(_say_if_nobody_bids(market, task)):
+        await _Commentary(market, task.id).follow(bidding_only=True)
     if json:
         print_json(await _task_json(market, task))
     if not (await task.refresh()).bids:
@@ -154,10 +165,10 @@ async def _watch_bidding(market: "AsyncMarket", task: "AsyncTask", *, json: bool
     await _leave(task)
 
 
-async def print_answer(market: "AsyncMarket", task: "AsyncTask", *, json: bool) -> None:
+async def print_answer(market: "AsyncMarket", task: "AsyncTask", output: Path | None, *, json: bool) -> None:
     commentary = _Commentary(market, task.id)
     try:
-        async with alongside(commentary.follow()):
+        async with alongside(commentary.follow()), alongside(_say_if_nobody_bids(market, task)):
             answer = await task.result()
     except NoAgreement as error:
         results = "".join(f"\njob {id}: {safe(preview(result, 200))}" for id, result in error.results.items())
@@ -166,8 +177,8 @@ async def print_answer(market: "AsyncMarket", task: "AsyncTask", *, json: bool) 
     if json:
         print_json(await _task_json(market, task) | value_json("result", answer))
     paid = [job.id for job in task.jobs if job.state == "completed"]
-    if not json:
-        write_value(answer, f"piecework task result {task.id}")
+    if output or not json:
+        write_value(answer, f"piecework task result {task.id}", output)
     disputed = [str(job.id) for job in task.jobs if job.state == "disputed"]
     say(f"{counted(len(paid), 'result')} approved." + f" Disputed: job {', '.join(disputed)}." * bool(disputed))
 

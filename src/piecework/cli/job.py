@@ -1,15 +1,16 @@
 """`piecework job …`."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Bulk, Ids, add_command
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.names import Names
+from piecework.cli.news import progress_text
 from piecework.cli.options import Amount, JobId, Name, Text, Who
-from piecework.cli.output import Table, print_json, say
-from piecework.cli.values import File, read_value, write_value
+from piecework.cli.output import Table, print_json, safe, say
+from piecework.cli.values import FileName, SaveTo, read_value, write_value
 from piecework.cli.views import (
     NO_FILTERS,
     OF_STATE,
@@ -17,16 +18,21 @@ from piecework.cli.views import (
     Filters,
     print_listing,
     show_deadline,
+    show_pairs,
     show_time,
     time_left,
 )
+from piecework.client.news import Progress, progress_in
 from piecework.local.home import address_of
 from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.errors import UsageError
-from piecework.protocol.queries import ListJobs
+from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply
 from piecework.protocol.units import Token, show_duration, to_ms
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Market
 
 app = App(name="job", help="List, show, review and settle jobs. `piecework post` creates one.")
 
@@ -68,13 +74,21 @@ def show(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) ->
     with client.connect() as market:
         for number, id in enumerate(ids):
             details = Details(market, "job", id, "payload", "result", "error", "reason")
+            progress, why = _latest(market, details.record)
             if json:
-                details.print_json()
+                details.print_json(progress=progress and progress._asdict(), waiting=why)
                 continue
             if number:
                 print(f"\n{'-' * 60}\n")
-            details.print_record(_fields)
+            details.print_record(_fields, progress=progress_text(progress), waiting=why)
             details.print_timeline()
+
+
+def _latest(market: "Market", job: Job | None) -> tuple[Progress | None, str | None]:
+    """A running job's progress, and why an open one has not started."""
+    if job is not None and job.state == "claimed":
+        return progress_in(market.read(GetNews(job.id))), None
+    return None, market.read(ExplainWait(job=job.id)).message if job is not None and job.state == "open" else None
 
 
 def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, object]:
@@ -95,27 +109,52 @@ def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, obj
         "votes": ", ".join(votes) or None,
         "attempt": f"{job.attempt} of {job.max_retries + 1}",
         "timeout": show_duration(job.timeout_ms),
+        "heartbeat": show_duration(job.heartbeat_ms) if job.heartbeat_ms else None,
+        "needs": show_pairs(job.needs),
         "priority": job.priority or None,
         "not before": show_time(job.not_before) if job.not_before > reply.now_ms else None,
     }
 
 
 @app.command
-def payload(id: JobId, /, *, client: Client = DEFAULT_CLIENT) -> None:
+def payload(id: JobId, /, *, output: SaveTo = None, client: Client = DEFAULT_CLIENT) -> None:
     """Print a job's whole payload."""
     with client.connect() as market:
-        write_value(market.job(id).payload, f"piecework job payload {id}")
+        write_value(market.job(id).payload, f"piecework job payload {id}", output)
 
 
 @app.command
-def result(id: JobId, /, *, timeout: Duration | None = None, client: Client = DEFAULT_CLIENT) -> None:
+def result(
+    id: JobId, /, *, timeout: Duration | None = None, output: SaveTo = None, client: Client = DEFAULT_CLIENT
+) -> None:
     """Wait for a job's result and print it. This approves nothing.
 
     Args:
         timeout: Stop waiting after this long. The job goes on.
     """
     with client.connect() as market:
-        write_value(market.job(id).result(timeout), f"piecework job result {id}")
+        write_value(market.job(id).result(timeout), f"piecework job result {id}", output)
+
+
+@app.command
+async def logs(
+    id: JobId,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Print the lines that a job's handler has logged. The market keeps the latest ones, for a while.
+
+    Args:
+        follow: Go on printing until the job has an answer.
+    """
+    async with client.connect_async() as market:
+        line = None
+        async for line in (await market.job(id)).logs(follow=follow):
+            print(safe(line, lines=True), flush=True)
+    if line is None:
+        say(f"The market has no log lines of job {id}.")
 
 
 def _reason(reason: str | None) -> bytes | None:
@@ -137,7 +176,14 @@ async def dispute(ids: Ids | None = None, /, *, reason: Text | None = None, bulk
     return await bulk.send("dispute_result", "disputed", ids, _reason(reason))
 
 
-add_command(app, "cancel", "cancel_job", "cancelled", "Take back the rewards of jobs that no worker holds.")
+@app.command
+async def cancel(ids: Ids | None = None, /, *, running: bool = False, bulk: Bulk = BY_ID) -> int:
+    """Take back the rewards of jobs that no worker holds.
+
+    Args:
+        running: Also stop those that are running. Their workers are paid the share that the queue's terms state.
+    """
+    return await bulk.send("cancel_job", "cancelled", ids, running=running)
 
 
 @app.command
@@ -213,7 +259,7 @@ async def submit(
     result: str | None = None,
     /,
     *,
-    file: File | None = None,
+    file: FileName | None = None,
     result_json: bool = False,
     attempt: Attempt | None = None,
     json: Json = False,
@@ -223,7 +269,7 @@ async def submit(
 
     Args:
         result: The result, as text.
-        file: Send this file's bytes as the result. `-` reads stdin.
+        file: Send this file as the result. `-` reads stdin.
         result_json: Read the result, or the file, as JSON.
     """
     if result is None and file is None:

@@ -71,6 +71,7 @@ def map_rows(
     columns: Annotated[str | None, Parameter(group=_INPUT)] = None,
     no_quotes: Annotated[bool, Parameter(group=_INPUT)] = False,
     sheet: Annotated[str | None, Parameter(group=_INPUT, metavar="NAME")] = None,
+    as_file: Annotated[bool, Parameter(group=_INPUT)] = False,
     client: Client = DEFAULT_CLIENT,
 ) -> int:
     """Pay for the work on each row of a file, or each file of a folder. Run it again to go on where it stopped.
@@ -119,6 +120,8 @@ def map_rows(
         Take quotes in a table as ordinary characters.
     sheet
         The sheet that holds the rows, if a workbook has several.
+    as_file
+        Send each file of a folder as a `File` with its name. Without this, those up to 8 MiB are sent as bytes.
     """
     if (reward is None) == (price is None):
         raise UsageError("give either --reward, for a job for each row, or --price, for an auction for each row.")
@@ -128,7 +131,7 @@ def map_rows(
     for_auctions = given(task, price=price, rounds=rounds)
     if stray := next(iter(for_auctions if price is None else for_jobs), None):
         raise UsageError(f"--{stray.replace('_', '-')} goes with --{'price' if price is None else 'reward'}.")
-    options = for_jobs | for_auctions | given(shared, budget=budget)
+    options = for_jobs | for_auctions | given(shared, budget=budget, as_file=as_file)
     if json and not dry_run:
         raise UsageError("--json goes with --dry-run. The output's name chooses its format.")
     layout = Layout(
@@ -143,6 +146,8 @@ def map_rows(
     output = None if output == STDIN else output
     if file.is_dir() and output is None and not dry_run:
         raise UsageError("the results for a folder go to a folder. Name it with -o.")
+    if as_file and not file.is_dir():
+        raise UsageError("--as-file is for the files of a folder.")
 
     # These are slow to import, and help and usage errors do not need them.
     import uvloop
@@ -212,14 +217,10 @@ async def _go(run: "FileRun", token: Token, quote: "Quote", window: int | None) 
         for other in _STOP_SIGNALS:
             signal.signal(other, signal.SIG_DFL)
 
-    def status() -> tuple[int, str]:
-        failed = f"{run.failed:,} failed, " if run.failed else ""
-        return run.done + run.failed, f"{failed}{token.show(run.engine.spent)} spent"
-
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, on_signal, number)
     try:
-        async with alongside(show_progress(run.order.kind, run.rows, status, run.engine.last_error)):
+        async with alongside(show_progress(run, token.show)):
             with suppress(Interrupted):
                 await run.go(quote.most, window)
     finally:
@@ -241,6 +242,8 @@ def _print_report(run: "FileRun", token: Token) -> None:
         say(f"The first failure was {run.first_error}")
     if output.set_aside:
         say(f"Paid results that no row needs now: {output.set_aside:,}. They are kept in {output.aside.path}")
+    if output.has_saved_files:
+        say(f"The files in the results are saved in {output.files}")
     for path in output.rescued:
         say(f"The results that were paid for have been written again, to {path}")
     for path in output.edited:

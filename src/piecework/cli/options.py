@@ -66,6 +66,22 @@ Past = Annotated[datetime, Parameter(converter=_past, metavar="TIME")]
 Future = Annotated[datetime, Parameter(converter=_future, metavar="TIME")]
 
 
+def _pairs(_: object, tokens: Sequence[Token]) -> dict[str, str | float]:
+    pairs: dict[str, str | float] = {}
+    for name, _, value in (token.value.partition("=") for token in tokens):
+        if not (name and value) or name in pairs:
+            raise ValueError("Write it like gpu=a100 or vram_gb=40, and each name once.")
+        try:
+            pairs[name] = msgspec.json.decode(value, type=str | int | float)
+        except msgspec.DecodeError:
+            pairs[name] = value
+    return pairs
+
+
+# Needs or offers. The command gets a dict, in which a value is a number if it looks like one and has no double quotes.
+Pairs = Annotated[tuple[str, ...], Parameter(converter=_pairs, metavar="NAME=VALUE")]
+
+
 def as_operator(client: Client) -> Client:
     """For what only the operator may do: its key, if this home has it and the user has named no other."""
     if client.key or os.environ.get("PIECEWORK_KEY") or not key_path("operator").exists():

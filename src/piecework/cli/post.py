@@ -2,26 +2,24 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
+from piecework.cli.news import commentary
 from piecework.cli.options import Amount, Name, Text
-from piecework.cli.output import counted, json_text, print_json, say
-from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, value_json, write_value
+from piecework.cli.output import json_text, print_json, say
+from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, SaveTo, value_json, write_value
 from piecework.cli.views import record_json
-from piecework.cli.waiting import alongside, undone_on_interrupt
+from piecework.cli.waiting import undone_on_interrupt
 from piecework.cli.work_options import NO_JOB_FLAGS, NO_SHARED_FLAGS, JobFlags, SharedFlags, given
 from piecework.protocol.attachments import BadAttachment, WrongHash
-from piecework.protocol.errors import PieceworkError, Refused
-from piecework.protocol.limits import MAX_PAGE
-from piecework.protocol.queries import CountTakers, ListJobs, ListWorkers
+from piecework.protocol.errors import PieceworkError, Refused, UsageError
+from piecework.protocol.queries import ListJobs
 
 if TYPE_CHECKING:
     from piecework.client.job import AsyncJob
     from piecework.client.market import AsyncMarket
-
-# An idle worker claims within milliseconds, and one that is between two jobs within this.
-_UNCLAIMED_S: Final = 1.5
 
 
 def post(
@@ -31,6 +29,7 @@ def post(
     *,
     reward: Amount,
     wait: bool = False,
+    output: SaveTo = None,
     source: PayloadSource = TEXT_PAYLOAD,
     shared: SharedFlags = NO_SHARED_FLAGS,
     job_flags: JobFlags = NO_JOB_FLAGS,
@@ -49,10 +48,13 @@ def post(
     reward
         What the worker is paid, in tokens.
     wait
-        Wait for the result, print it and approve it. Ctrl-C or SIGTERM cancels the job unless a worker holds it.
+        Show the job's progress and log, then print its result and approve it. Ctrl-C or SIGTERM cancels the job unless
+        a worker holds it.
     idempotency_key
         Posting again with the same key finds the first job, and pays nothing more.
     """
+    if output and not wait:
+        raise UsageError("-o needs --wait.")
     value = source.read(payload)
 
     async def run() -> None:
@@ -62,10 +64,10 @@ def post(
             async with undone_on_interrupt(posting, _cancel) as job:
                 if wait:
                     say(f"Posted job {job.id} for {market.token.show(job.record.reward)}.")
-                    async with alongside(_say_if_nobody_takes(market, job)):
+                    async with commentary(market, job):
                         result = await _result_of(job)
             if wait:
-                await _deliver(market, job, result, json=json)
+                await _deliver(market, job, result, output, json=json)
                 return
             try:
                 print(json_text(await _job_json(market, job), indent=2) if json else job.id, flush=True)
@@ -92,9 +94,9 @@ async def _job_json(market: "AsyncMarket", job: "AsyncJob") -> dict[str, Any]:
     return record_json(page.jobs[0] if page.jobs else job.record, page, market.token)
 
 
-async def _deliver(market: "AsyncMarket", job: "AsyncJob", result: Any, *, json: bool) -> None:
-    if not json:
-        write_value(result, f"piecework job result {job.id}")
+async def _deliver(market: "AsyncMarket", job: "AsyncJob", result: Any, output: Path | None, *, json: bool) -> None:
+    if output or not json:
+        write_value(result, f"piecework job result {job.id}", output)
     if job.state == "submitted":
         try:
             await job.approve()
@@ -114,21 +116,8 @@ async def _cancel(job: "AsyncJob") -> None:
         await job.cancel()
         say(f"Cancelled job {job.id}. Its reward is back in your wallet.")
         return
-    say(f"Job {job.id} is {(await job.refresh()).state}, so it cannot be cancelled. See: piecework job show {job.id}")
-
-
-async def _say_if_nobody_takes(market: "AsyncMarket", job: "AsyncJob") -> None:
-    posted = job.record
-    await asyncio.sleep(_UNCLAIMED_S)
-    if (await job.refresh()).state != "open":
-        return
-    if (await market.read(CountTakers(posted.queue, posted.kind, posted.reward))).waiting:
-        return
-    workers = (await market.read(ListWorkers(queue=posted.queue, limit=MAX_PAGE))).workers
-    wanted = f"{posted.kind} jobs at {market.token.show(posted.reward)}"
-    if busy := sum(worker.active > 0 for worker in workers):
-        say(f"No idle worker takes {wanted}. Queue {posted.queue} has {counted(busy, 'busy worker')}.")
+    if (await job.refresh()).state == "claimed":
+        stop = f"To stop its worker, for a share of the reward: piecework job cancel {job.id} --running"
+        say(f"Job {job.id} is claimed, so it cannot be cancelled for free, and goes on.\n{stop}")
     else:
-        start = f"piecework worker --kind {posted.kind}{f' --queue {posted.queue}' * (posted.queue != 'default')}"
-        say(f"No worker is there for {wanted}. Start one with: {start} -- PROGRAM")
-    say("Still waiting. Ctrl-C cancels the job.")
+        say(f"Job {job.id} is {job.state}, so it cannot be cancelled. See: piecework job show {job.id}")

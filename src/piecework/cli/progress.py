@@ -3,32 +3,52 @@
 import asyncio
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from typing import Final
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
 
+from piecework.cli.news import Reasons, progress_text
 from piecework.cli.output import say
 from piecework.cli.waiting import alongside
 
+if TYPE_CHECKING:
+    from piecework.files.file_run import FileRun
+
 _DRAW_S: Final = 0.2
 _LOG_S: Final = 10.0
+_QUIET_S: Final = 3.0
 _SILENCE_S: Final = 15.0
+_JOBS_SHOWN: Final = 3
+_NOTE_CHARS: Final = 30
 
 
-async def show_progress(
-    kind: str, total: int, status: Callable[[], tuple[int, str]], last_error: Callable[[], Awaitable[str | None]]
-) -> None:
-    """Runs until it is cancelled. `status` gives the rows that have ended, and the rest in words."""
+async def show_progress(run: "FileRun", show: Callable[[int], str]) -> None:
+    """Runs until it is cancelled. `show` writes an amount."""
+    reports: list[str] = []
 
-    async def say_if_stuck() -> None:
+    def status() -> tuple[int, str]:
+        failed = f"{run.failed:,} failed, " if run.failed else ""
+        return run.done + run.failed, "; ".join([f"{failed}{show(run.engine.spent)} spent", *reports])
+
+    async def look_when_quiet() -> None:
+        """While results flow there is nothing to explain, and the market is spared the questions."""
+        reasons = Reasons("Ctrl-C cancels what is open.")
+        while True:
+            before = status()[0]
+            await asyncio.sleep(_QUIET_S)
+            running = await run.running(_JOBS_SHOWN) if status()[0] == before else None
+            texts = {id: progress_text(progress) for id, progress in (running or {}).items()}
+            reports[:] = [f"job {id}: {text[:_NOTE_CHARS]}" for id, text in texts.items() if text]
+            if running == {} and (waiting := await run.why_waiting()):
+                reasons.tell(waiting)
+
+    async def say_if_failing() -> None:
         at_start = status()[0]
         await asyncio.sleep(_SILENCE_S)
-        if status()[0] == at_start:
-            question = f"Is a worker running that takes the kind {kind} at this price, and that you have not blocked?"
-            cause = f"A worker gave a job back: {error}" if (error := await last_error()) else question
-            say(f"No result yet. {cause}\nCtrl-C cancels what is open.")
+        if status()[0] == at_start and (error := await run.engine.last_error()):
+            say(f"No result yet. A worker gave a job back: {error}\nCtrl-C cancels what is open.")
 
-    async with alongside(say_if_stuck()):
-        await (_draw if sys.stderr.isatty() else _log)(total, status)
+    async with alongside(look_when_quiet()), alongside(say_if_failing()):
+        await (_draw if sys.stderr.isatty() else _log)(run.rows, status)
 
 
 async def _log(total: int, status: Callable[[], tuple[int, str]]) -> None:

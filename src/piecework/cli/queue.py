@@ -105,6 +105,9 @@ class NewTerms:
     lapse_cap_bps: Rate | None = None
     """Limits what lapsed disputes pay a worker, in basis points of a job's slash. Default: 100000, ten times."""
 
+    cancel_pay_bps: Rate | None = None
+    """The share of the reward that a worker gets if its running job is cancelled. Default: 5000."""
+
     fee_bps: Rate | None = None
     """The operator's share of each payment. Default: 0."""
 

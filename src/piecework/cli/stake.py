@@ -8,12 +8,14 @@ from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
 from piecework.cli.options import Name, Quantity, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, say
+from piecework.cli.views import show_last_seen
 from piecework.local.home import address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
-from piecework.protocol.queries import ListWorkers
+from piecework.protocol.queries import ListPresence, ListWorkers
 from piecework.protocol.records import Worker
+from piecework.protocol.replies import Reply, Seen
 
 app = App(name="stake", help="List workers, and manage this key's stake. `piecework worker` registers by itself.")
 
@@ -25,11 +27,20 @@ def _status(worker: Worker) -> str:
     return "denied" if worker.allowed is False else "registered" if worker.registered else "unregistered"
 
 
+def _presence(processes: list[Seen], reply: Reply) -> tuple[str | None, str | None]:
+    """When an account was last seen, and for which kinds. The first of its processes is the one seen last."""
+    if not processes:
+        return None, None
+    latest = [seen for seen in processes if seen.online] or processes[:1]
+    kinds = {kind for seen in latest for kind in seen.kinds or ("any",)}
+    return show_last_seen(latest[0], reply), ", ".join(sorted(kinds))
+
+
 @app.command(name="list")
 def list_workers(
     *, queue: Name | None = None, mine: bool = False, json: Json = False, client: Client = DEFAULT_CLIENT
 ) -> None:
-    """List workers with their stakes, loads and records.
+    """List workers with their stakes, loads and records, and when each was last seen.
 
     Args:
         queue: Only in this queue.
@@ -41,8 +52,12 @@ def list_workers(
         if json:
             print_json_array(to_json(worker, text) for page in pages for worker in page.workers)
             return
+        presence = market.read(ListPresence(queue))
+        processes: dict[tuple[str, str], list[Seen]] = {}
+        for seen in sorted(presence.workers, key=lambda seen: (not seen.online, -seen.last_seen_ms)):
+            processes.setdefault((seen.queue, seen.address), []).append(seen)
         numbers = ("stake", "load", "done", "gave back", "expired", "lost", "disputed", "lapsed", "earned")
-        table = Table(("queue", "worker", "status", *numbers), right=numbers)
+        table = Table(("queue", "worker", "status", *numbers, "seen", "kinds"), right=numbers)
         for page in pages:
             table.print(
                 (
@@ -50,6 +65,7 @@ def list_workers(
                     f"{worker.active}/{worker.max_active}",
                     *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost),
                     *(worker.disputes_open, worker.disputes_lapsed, text(worker.earned)),
+                    *_presence(processes.get((worker.queue, worker.address), []), presence),
                 )
                 for worker in page.workers
             )

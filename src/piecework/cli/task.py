@@ -10,7 +10,7 @@ from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.names import Names
 from piecework.cli.options import Amount, Name, TaskId
 from piecework.cli.output import Table, print_table, say
-from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, preview
+from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, SaveTo, preview
 from piecework.cli.views import (
     NO_FILTERS,
     OF_STATE,
@@ -20,13 +20,14 @@ from piecework.cli.views import (
     print_listing,
     record_json,
     show_deadline,
+    show_pairs,
     time_left,
 )
 from piecework.client.bulk import in_pages, reset_tasks, send_for_each
 from piecework.client.inspection import Part, read_parts
 from piecework.client.options import creation
 from piecework.protocol.instructions import CreateTask
-from piecework.protocol.queries import ListJobs, ListTasks
+from piecework.protocol.queries import ExplainWait, ListJobs, ListTasks
 from piecework.protocol.records import Job, Task, TaskState
 from piecework.protocol.replies import Reply
 from piecework.protocol.units import Token, show_duration
@@ -65,12 +66,15 @@ def show(id: TaskId, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) 
     with client.connect() as market:
         details, token = Details(market, "task", id, "payload"), market.token
         jobs = _jobs_of(market, details.record) if details.record else []
+        is_waiting = details.record and details.record.state == "accepting_bids" and not details.record.bids
+        why = market.read(ExplainWait(task=id)).message if is_waiting else None
     if json:
         details.print_json(
-            jobs=[record_json(job, details.reply, token) | (part_json(part) if part else {}) for job, part in jobs]
+            waiting=why,
+            jobs=[record_json(job, details.reply, token) | (part_json(part) if part else {}) for job, part in jobs],
         )
         return
-    details.print_record(_fields)
+    details.print_record(_fields, waiting=why)
     if jobs:
         print()
     rows = [
@@ -104,14 +108,16 @@ def _fields(task: Task, reply: Reply, token: Token, names: Names) -> dict[str, o
         "results": f"{task.standing}, of {task.min_results} needed",
         "round": task.round,
         "timeout": show_duration(task.timeout_ms),
+        "heartbeat": show_duration(task.heartbeat_ms) if task.heartbeat_ms else None,
+        "needs": show_pairs(task.needs),
     }
 
 
 @app.command
-async def result(id: TaskId, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+async def result(id: TaskId, /, *, output: SaveTo = None, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
     """Wait for every seat, print the answer that they agree on, approve those results and dispute the others."""
     async with client.connect_async() as market:
-        await print_answer(market, await market.task(id), json=json)
+        await print_answer(market, await market.task(id), output, json=json)
 
 
 @app.command

@@ -2,7 +2,7 @@
 
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Final
@@ -20,7 +20,7 @@ from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks
 from piecework.protocol.records import Job, Task
-from piecework.protocol.replies import Reply
+from piecework.protocol.replies import Reply, Seen
 from piecework.protocol.units import Token, show_duration
 
 if TYPE_CHECKING:
@@ -43,6 +43,18 @@ def time_left(record: Job | Task, reply: Reply) -> str | None:
 
 def show_deadline(record: Job | Task, reply: Reply) -> str | None:
     return f"{show_time(record.due_ms + reply.outage_ms)} ({time_left(record, reply)})" if record.due_ms else None
+
+
+def show_last_seen(seen: Seen, reply: Reply) -> str:
+    ago_ms = max(1000, reply.now_ms - seen.last_seen_ms)
+    unit_ms = 1000 if ago_ms < 60_000 else 60_000
+    return "online" if seen.online else f"{show_duration(ago_ms // unit_ms * unit_ms)} ago"
+
+
+def show_pairs(pairs: Mapping[str, str | float] | None) -> str | None:
+    """Needs or offers, as they are written on the command line."""
+    shown = {name: value if isinstance(value, str) else f"{value:.15g}" for name, value in (pairs or {}).items()}
+    return " ".join(f"{name}={value}" for name, value in shown.items()) or None
 
 
 def record_json(record: Job | Task, reply: Reply, token: Token) -> dict[str, Any]:
@@ -143,9 +155,9 @@ class Details:
         timeline = [{"time_ms": time_ms, **to_json(event, self.token.to_text)} for time_ms, event in self._events]
         print_json(fields | more | {"timeline": timeline})
 
-    def print_record(self, fields: Callable[[Any, Reply, Token, Names], dict[str, object]]) -> None:
+    def print_record(self, fields: Callable[[Any, Reply, Token, Names], dict[str, object]], **more: object) -> None:
         found = fields(self.record, self.reply, self.token, self.names) if self.record else {"state": "gone"}
-        print_fields({self._noun: self._id, **found})
+        print_fields({self._noun: self._id, **found, **more})
         for part in self._parts:
             # The bar keeps a user's lines from passing as the command's own.
             text = textwrap.indent(safe(preview(part.value), lines=True).removesuffix("\n"), "  | ", lambda _: True)

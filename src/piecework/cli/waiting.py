@@ -12,10 +12,10 @@ H = TypeVar("H")
 
 
 @asynccontextmanager
-async def alongside(commentary: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+async def alongside(commentary: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
     running = asyncio.create_task(commentary)
     try:
-        yield
+        yield running
     finally:
         running.cancel()
         # The main wait meets the same failure, and reports it.

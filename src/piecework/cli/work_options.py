@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, TypeAlias
 from cyclopts import Group, Parameter
 
 from piecework.cli.common import Duration
-from piecework.cli.options import Future, Name, Whom
-from piecework.client.options import Accounts, Options, When, options_of
+from piecework.cli.options import Future, Name, Pairs, Whom
+from piecework.client.options import Accounts, Needs, Options, When, options_of
 from piecework.protocol.instructions import CreateJob, CreateTask
 from piecework.protocol.units import Seconds, show_duration
 
 JOBS: Final = Group("A job's options", sort_key=0.1)
 AUCTIONS: Final = Group("An auction's options", sort_key=0.2)
-_FLAG_TYPES: Final[dict[Any, Any]] = {Seconds: Duration, When: Future, str: Name, Accounts: Whom}
+_FLAG_TYPES: Final[dict[Any, Any]] = {Seconds: Duration, When: Future, str: Name, Accounts: Whom, Needs: Pairs}
 
 
 def _flags(instruction: type[CreateJob | CreateTask], group: Group | None) -> Any:
@@ -23,7 +23,7 @@ def _flags(instruction: type[CreateJob | CreateTask], group: Group | None) -> An
         if (name in Options.__annotations__) == (group is None):
             is_duration = option.type == Seconds and isinstance(option.default, int)
             default = show_duration(option.default) if is_duration else option.default
-            meaning = option.meaning + " Give it again for each." * (option.type == Accounts)
+            meaning = option.meaning + " Give it again for each." * (option.type in (Accounts, Needs))
             described = Parameter(help=f"{meaning} Default: {default}.", group=group or "Parameters")
             hint: Any = Annotated[_FLAG_TYPES.get(option.type, option.type) | None, described]
             fields.append((name, hint, field(default=None)))

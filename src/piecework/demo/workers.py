@@ -32,6 +32,8 @@ mortal.handler("primes", bid="1.8")(count_primes)
 @mortal.handler("factor")
 def kill_the_worker(number: int) -> None:
     """Kill the whole worker. If only this handler's process died, the worker would give the job back unharmed."""
+    # A job that the market has not heard of as started would go back with no slash.
+    time.sleep(1)
     os.kill(_WORKER_PID, signal.SIGKILL)
 
 

@@ -1,7 +1,7 @@
 """A user's program as the check of a run."""
 
 import asyncio
-import base64
+import os
 import shlex
 import shutil
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from piecework.client.options import Check
+from piecework.files.saved_values import as_json
 from piecework.protocol.errors import PieceworkError, UsageError
 
 
@@ -22,7 +23,7 @@ def program_check(command: str) -> Check:
         raise UsageError(f"--check needs a program that can be run, and {command!r} does not begin with one.")
 
     async def check(payload: Any, result: Any) -> bool:
-        pair = _with_encoding("input", payload) | _with_encoding("result", result)
+        pair = await asyncio.to_thread(lambda: _described("input", payload) | _described("result", result))
         # What it prints goes to stderr, since stdout may be carrying the results.
         program = await asyncio.create_subprocess_exec(*words, stdin=asyncio.subprocess.PIPE, stdout=2)
         try:
@@ -37,7 +38,8 @@ def program_check(command: str) -> Check:
     return check
 
 
-def _with_encoding(name: str, value: Any) -> dict[str, Any]:
+def _described(name: str, value: Any) -> dict[str, Any]:
+    plain, parts = as_json(value, os.fspath)
     if isinstance(value, bytes):
-        return {name: base64.b64encode(value).decode(), f"{name}_encoding": "base64"}
-    return {name: value}
+        return {name: plain, f"{name}_encoding": "base64"}
+    return {name: plain} | ({f"{name}_parts": parts} if parts else {})

@@ -15,8 +15,9 @@ from piecework.client.map.items import Keyed
 from piecework.client.map.order import Order, TaskOrder, new_order
 from piecework.client.map.recovery import Leftover
 from piecework.client.market import AsyncMarket
+from piecework.client.news import Progress, progress_in
 from piecework.files.folder import Folder
-from piecework.files.lines import Line, encode_json, fingerprint, inline, line_for, row_key
+from piecework.files.lines import Line, fingerprint, line_for, packed_row
 from piecework.files.output import Output, Printed
 from piecework.files.row_index import RowIndex
 from piecework.files.run_note import RunNote, ensure_note, read_note
@@ -24,7 +25,10 @@ from piecework.files.table_output import TABLE_SUFFIXES, TableOutput
 from piecework.local.home import private_folder
 from piecework.protocol.costs import cost_of
 from piecework.protocol.errors import Refused
+from piecework.protocol.files import File
+from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
 from piecework.protocol.records import Task, Terms
+from piecework.protocol.replies import Waiting
 from piecework.protocol.units import show_duration
 
 # A file, a folder if the input is one, or a function that prints lines.
@@ -38,7 +42,7 @@ class FileRun:
         self, market: AsyncMarket, order: Order, terms: Terms, output: Output, note: RunNote, limit: int | None
     ) -> None:
         self.order, self.output = order, output
-        self._token, self._note = market.token, note
+        self._market, self._token, self._note = market, market.token, note
         self._to_text = lru_cache(maxsize=1024)(market.token.to_text)
         # The number and the input of each row that is in the market, by its key.
         self._posted: dict[str | None, tuple[int, bytes]] = {}
@@ -53,8 +57,12 @@ class FileRun:
     async def open(
         cls, market: AsyncMarket, kind: str, options: dict[str, Any], source: Path, index: RowIndex, target: Target
     ) -> AsyncIterator[Self]:
-        """`options` are those of the SDK's `map`. This refuses what the market would, so that a dry run does too."""
+        """`options` are those of the SDK's `map`, and `as_file` for a folder.
+
+        This refuses what the market would, so that a dry run does too.
+        """
         options = dict(options)
+        as_files = options.pop("as_file", False)
         limit = None if (budget := options.pop("budget", None)) is None else market.token.to_units(budget)
         order = new_order(market.session, kind, options)
         terms = await market.session.terms(order.queue)
@@ -64,7 +72,7 @@ class FileRun:
         if (getattr(order.template, "review_ms", None) or 0) > terms.review_ms:
             longest = show_duration(terms.review_ms)
             raise Refused("invalid", f"the longest --review in queue {order.queue} is {longest}.")
-        with closing(_open_output(market, order, source, index, target)) as output:
+        with closing(_open_output(market, order, source, index, target, as_files)) as output:
             note = read_note(output.note_path, output.origin, order.queue, market.address)
             if note is None:
                 page = await market.read(order.listing(creator=market.address, kind=kind, limit=1))
@@ -91,9 +99,24 @@ class FileRun:
     async def _items(self) -> AsyncIterator[Keyed]:
         """First every row that has no result, and from then on those whose results have been distrusted since."""
         only, self._distrusted = self._distrusted, []
-        for n, key, input in self.output.index.pending(only):
+        for n, key, input, packed in self.output.index.pending(only):
             self._posted[key] = n, input
-            yield Keyed(key, self.output.payload(key, input))
+            yield Keyed(key, await self.output.payload(key, input, packed))
+
+    async def running(self, most: int) -> dict[int, Progress | None]:
+        """The progress of some of the jobs that workers hold, by id."""
+        read, note = self._market.read, self._note
+        held = ListJobs(queue=note.queue, kind=note.kind, creator=note.creator, states=("claimed",), limit=most)
+        return {job.id: progress_in(await read(GetNews(job.id))) for job in (await read(held)).jobs}
+
+    async def why_waiting(self) -> Waiting | None:
+        """Why the newest row that no worker has taken is waiting."""
+        note = self._note
+        states: Any = ("open",) if self.order.noun == "job" else ("accepting_bids",)
+        listing = self.order.listing(creator=note.creator, kind=note.kind, states=states, limit=1)
+        page = await self._market.read(listing)
+        found: list[dict[str, Any]] = [{self.order.noun: record.id} for record in page.tasks or page.jobs]
+        return await self._market.read(ExplainWait(**found[0])) if found else None
 
     # The engine's sink
 
@@ -124,11 +147,10 @@ class FileRun:
     async def store_unasked(self, finished: Sequence[Finished]) -> set[int]:
         output, lines = self.output, []
         for work in finished:
-            input = Raw(msgspec.json.encode(None if isinstance(work.payload, bytes) else work.payload))
-            key = f"{output.origin}.{output.index.spare_key(row_key(work.payload))}"
-            lines.append(inline(line_for(work, input, key, self._cost_text(work))))
-        output.keep_aside(list(map(encode_json, lines)))
-        output.set_aside += len(lines)
+            input = Raw(msgspec.json.encode(None if isinstance(work.payload, bytes | File) else work.payload))
+            key = f"{output.origin}.{output.index.spare_key(fingerprint(packed_row(work.payload)))}"
+            lines.append(line_for(work, input, key, self._cost_text(work)))
+        await output.record_aside(lines)
         return {line.id for line in lines if not line.is_undecided}
 
     def _cost_text(self, work: Finished) -> str:
@@ -145,7 +167,9 @@ class FileRun:
         self.output.require_intact()
 
 
-def _open_output(market: AsyncMarket, order: Order, source: Path, index: RowIndex, target: Target) -> Output:
+def _open_output(
+    market: AsyncMarket, order: Order, source: Path, index: RowIndex, target: Target, as_files: bool
+) -> Output:
     bought_as = "job"
     if isinstance(order, TaskOrder):
         bought_as = "agreement" if order.template.min_results > 1 else "auction"
@@ -155,7 +179,7 @@ def _open_output(market: AsyncMarket, order: Order, source: Path, index: RowInde
         return Printed(private_folder("maps") / f"{name}.jsonl", index, origin, target)
     path = Path(os.path.realpath(target))
     if source.is_dir():
-        return Folder(source, path, index, origin)
+        return Folder(source, path, index, origin, as_files)
     if target.suffix.lower() in TABLE_SUFFIXES:
         return TableOutput(path, index, origin, order.noun)
     return Output(path, index, origin)

@@ -1,6 +1,8 @@
-"""A folder as input: each file is a payload of bytes, and its result is a file of the same name in another folder."""
+"""A folder as input: each file is a payload, and its result has the same name in another folder."""
 
+import asyncio
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
@@ -9,16 +11,18 @@ import msgspec
 
 from piecework.files.lines import Line, encode_json, fingerprint
 from piecework.files.output import Output
-from piecework.files.row_index import RowIndex
+from piecework.files.row_index import Checked, RowIndex
+from piecework.files.saved_values import content_of, holds_files, make_folder, save
+from piecework.files.sent_files import bytes_or_file
 from piecework.local.atomic import atomic_file, sync_folder
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
+from piecework.protocol.files import File
 
 _RECORDS: Final = ".piecework"
 _LEFT_BY_WINDOWS: Final = ("thumbs.db", "desktop.ini")
 
 
-def folder_rows(root: Path) -> Iterator[tuple[str, bytes]]:
+def folder_rows(root: Path) -> Iterator[Checked]:
     """The key of each file, and its name as JSON."""
     for path in _files(root):
         name = path.relative_to(root).as_posix()
@@ -26,7 +30,7 @@ def folder_rows(root: Path) -> Iterator[tuple[str, bytes]]:
             input = encode_json(name)
         except UnicodeEncodeError:
             raise PieceworkError(f"the name {os.fsencode(name)!r} is not UTF-8. Rename the file.") from None
-        yield _key(input, _content(path)), input
+        yield _key(input, bytes_or_file(path)), input, None
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -40,23 +44,15 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from _files(path) if path.is_dir() else (path,)
 
 
-def _content(path: Path) -> bytes:
-    if (size := path.stat().st_size) > MAX_ATTACHMENT_BYTES:
-        raise PieceworkError(
-            f"{path} has {size:,} bytes, over the limit of 8 MiB for a payload. Put such files elsewhere, and map "
-            "over their URLs and hashes."
-        )
-    return path.read_bytes()
-
-
-def _key(input: bytes, content: bytes) -> str:
-    return fingerprint(input + content)
+def _key(input: bytes, content: bytes | File) -> str:
+    return fingerprint(input + content if isinstance(content, bytes) else b"file " + input + content.ref.sha256)
 
 
 class Folder(Output):
     """The lines are kept in a hidden folder among the results, and say which input each file answers."""
 
-    def __init__(self, source: Path, root: Path, index: RowIndex, origin: str) -> None:
+    def __init__(self, source: Path, root: Path, index: RowIndex, origin: str, as_files: bool) -> None:
+        self._as_files = as_files
         self._source, self._root, self._records = source, root, root / _RECORDS
         if root.exists() and not (root.is_dir() and (self._records.is_dir() or not any(root.iterdir()))):
             raise PieceworkError(
@@ -66,40 +62,45 @@ class Folder(Output):
         super().__init__(self._records / "results.jsonl", index, origin)
 
     def begin(self) -> None:
-        _make_folder(self._records)
+        make_folder(self._records)
         super().begin()
 
-    def payload(self, key: str, input: bytes) -> Any:
+    async def payload(self, key: str, input: bytes, packed: bytes | None) -> Any:
         path = self._source / msgspec.json.decode(input, type=str)
-        content = _content(path)
+        content = bytes_or_file(path)
+        if isinstance(content, File):
+            content = await asyncio.to_thread(content.as_it_is_now)
         if _key(input, content) != key:
             raise PieceworkError(f"{path} has changed since it was checked. Run the command again.")
-        return content
+        return File(path) if self._as_files else content
 
     def _store(self, lines: list[Line]) -> tuple[int, list[bytes]]:
         folders = set()
         for line in lines:
             if line.is_done:
                 folders.add(self._write(line).parent)
-                line.result = _name(line)
+                line.result, line.parts = _name(line), None
         for folder in folders:
             sync_folder(folder)
-        return self._append(lines)
+        return super()._store(lines)
 
     def _write(self, line: Line) -> Path:
-        content = line.result.encode() if isinstance(line.result, str) else line.result
-        content = content if isinstance(content, bytes) else encode_json(content) + b"\n"
-        target = self._vacated(line, content)
+        if line.parts is not None and holds_files(line.result):
+            shutil.rmtree(drafts := self._records / "drafts", ignore_errors=True)
+            make_folder(drafts)
+            save(line.result, drafts / "result")
+            return (drafts / "result").replace(self._vacated(line, line.result))
+        target = self._vacated(line, content := content_of(line.result))
         with atomic_file(target, private=False, draft=self._records / "draft", sync_name=False) as file:
             file.write(content)
         return target
 
-    def _vacated(self, line: Line, content: bytes | None = None) -> Path:
+    def _vacated(self, line: Line, result: object = None) -> Path:
         """Where a result goes. Anything else that is there is moved, never overwritten."""
         target = self._root / _name(line)
-        if target.exists() and not (target.is_file() and target.read_bytes() == content):
+        if target.exists() and not (target.is_file() and _holds(target, result)):
             _move(target, self._records / "dropped" / os.urandom(6).hex() / _name(line))
-        _make_folder(target.parent)
+        make_folder(target.parent)
         return target
 
     def _away(self, line: Line) -> Path:
@@ -109,8 +110,8 @@ class Folder(Output):
         if bytes(line.input) == b"null":
             # Its file was gone before the result came, so its name is not known.
             return False
-        is_away = self._away(line).is_file()
-        return is_away if aside else not is_away and (self._root / _name(line)).is_file()
+        is_away = self._away(line).exists()
+        return is_away if aside else not is_away and (self._root / _name(line)).exists()
 
     def _put_away(self, line: Line) -> None:
         _move(path := self._root / _name(line), self._away(line))
@@ -131,14 +132,13 @@ def _name(line: Line) -> str:
     return name
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+def _holds(path: Path, result: object) -> bool:
+    if isinstance(result, bytes):
+        return path.stat().st_size == len(result) and path.read_bytes() == result
+    return File(path) == result
 
 
 def _move(path: Path, target: Path) -> None:
-    _make_folder(target.parent)
+    make_folder(target.parent)
     path.replace(target)
     sync_folder(target.parent)

@@ -1,6 +1,6 @@
 """A line of the output, and how a finished job or task becomes one."""
 
-import base64
+from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, Final
 
@@ -10,7 +10,9 @@ from msgspec import Raw, Struct
 from piecework.client.errors import JobFailed, NoAgreement, TaskFailed
 from piecework.client.job import AsyncJob
 from piecework.client.task import AsyncTask
-from piecework.protocol.attachments import SALT_BYTES, BadAttachment, WrongHash, pack
+from piecework.files.saved_values import PartNote, as_json
+from piecework.protocol.attachments import SALT_BYTES, BadAttachment, WrongHash, has_parts, pack
+from piecework.protocol.files import File
 
 DISTRUSTED: Final = "distrusted"
 NO_SALT: Final = bytes(SALT_BYTES)
@@ -23,6 +25,8 @@ class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
     state: str
     result: Any
     encoding: str | None = None
+    # Until the line is made ready for JSON, an empty list says that the result may have parts.
+    parts: list[PartNote] | None = None
     error: str | None = None
     results: dict[str, dict[str, Any]] | None = None
     job: int = 0
@@ -55,16 +59,24 @@ def fingerprint(content: bytes) -> str:
     return sha256(content).hexdigest()[:24]
 
 
-def row_key(payload: object) -> str:
-    """The same for the same payload, whatever the order of its fields. Refuses one that the market would."""
-    return fingerprint(pack(payload, NO_SALT, sort_keys=True))
+def packed_row(payload: object) -> bytes:
+    """The same for the same payload, whatever the order of its fields. Its fingerprint is the row's key."""
+    return pack(payload, NO_SALT, sort_keys=True)
 
 
-def inline(line: Line) -> Line:
-    """JSON cannot hold bytes, and a reader has to be able to tell them from text."""
-    if isinstance(line.result, bytes):
-        line.result, line.encoding = base64.b64encode(line.result).decode(), "base64"
+def ready_for_json(line: Line, place: Callable[[File], str]) -> Line:
+    """JSON cannot hold bytes, arrays or files, and a reader has to be able to tell them from text and lists."""
+    if line.parts is not None or isinstance(line.result, bytes):
+        line.result, line.encoding, line.parts = _described(line.result, place)
+    for each in line.results.values() if line.results else ():
+        each["result"], encoding, parts = _described(each["result"], place)
+        each |= {name: said for name, said in (("encoding", encoding), ("parts", parts)) if said}
     return line
+
+
+def _described(result: Any, place: Callable[[File], str]) -> tuple[Any, str | None, list[PartNote] | None]:
+    plain, parts = as_json(result, place)
+    return (plain, "base64", None) if isinstance(result, bytes) else (plain, None, parts or None)
 
 
 def line_for(work: AsyncJob | AsyncTask, input: Raw, key: str, cost: str) -> Line:
@@ -76,21 +88,18 @@ def line_for(work: AsyncJob | AsyncTask, input: Raw, key: str, cost: str) -> Lin
         raise
     except NoAgreement as error:
         line.state, line.error = "no_agreement", str(error)
-        line.results = {str(job): _with_encoding(result) for job, result in error.results.items()}
+        line.results = {str(job): {"result": result} for job, result in error.results.items()}
     except (JobFailed, TaskFailed, BadAttachment) as error:
         line.state, line.error = "failed", str(error)
     if isinstance(work, AsyncTask):
-        line.task, line.checked = work.id, work._is_confirmed
+        line.task, line.checked, line.parts = work.id, work._is_confirmed, []
         return line
     line.job, line.checked, line.worker = work.id, work.checked, work.worker
+    if work._result is not None and has_parts(work._result):
+        line.parts = []
     if work._others:
         line.other_jobs = tuple(job.id for job in work._others)
     if work.state != "completed":
         line.state, line.result = work.state, None
         line.error = line.error or f"the result of job {work.id} is disputed."
     return line
-
-
-def _with_encoding(result: object) -> dict[str, Any]:
-    # The encoder writes bytes as base64.
-    return {"result": result, "encoding": "base64"} if isinstance(result, bytes) else {"result": result}

@@ -9,9 +9,12 @@ from typing import Any, Final
 import msgspec
 
 from piecework.files.journal import Journal
-from piecework.files.lines import DISTRUSTED, Line, decode_line, encode_json, inline
+from piecework.files.lines import DISTRUSTED, Line, decode_line, encode_json, ready_for_json
 from piecework.files.row_index import RowIndex
+from piecework.files.saved_values import files_in, save_in
+from piecework.protocol.attachments import unpack
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.files import File
 
 _BATCH: Final = 1000
 
@@ -29,6 +32,9 @@ class Output:
         self.journal = Journal(path)
         self.aside = Journal(aside or dropped_path(path))
         self.note_path = self.journal.beside("run")
+        # Where the files in results are saved.
+        self.files = path.with_name(f"{path.name}.files")
+        self.has_saved_files = False
         self.set_aside = 0
         # How many lines went to stdout before their worker was caught lying.
         self.printed_in_error = 0
@@ -71,6 +77,11 @@ class Output:
     def rescue(self) -> None:
         self.rescued += filter(None, (self.journal.rescue(), self.aside.rescue()))
 
+    async def record_aside(self, lines: list[Line]) -> None:
+        """The same, for results that no row needs."""
+        await asyncio.to_thread(lambda: self.keep_aside(list(map(encode_json, self._ready(lines)))))
+        self.set_aside += len(lines)
+
     def keep_aside(self, lines: list[bytes]) -> None:
         if lines:
             self.aside.begin()
@@ -90,7 +101,7 @@ class Output:
             self._mark_distrusted([line for _, line in rows])
             for _, line in rows:
                 self._discard(line)
-                line.result = line.encoding = None
+                line.result = line.encoding = line.parts = None
             self._place(rows, *self._append([line for _, line in rows]))
             numbers += [n for n, _ in rows]
         while places := self.index.aside_by(workers):
@@ -108,8 +119,8 @@ class Output:
         if self.journal.is_intact():
             self._tidy()
 
-    def payload(self, key: str, input: bytes) -> Any:
-        return msgspec.json.decode(input)
+    async def payload(self, key: str, input: bytes, packed: bytes | None) -> Any:
+        return msgspec.json.decode(input) if packed is None else unpack(packed)
 
     def _lines(self, journals: list[Journal]) -> Iterator[tuple[str, Line, bool, bool, int, int]]:
         for journal in journals:
@@ -136,7 +147,16 @@ class Output:
         self.journal.keep_only((offset, size) for _, _, offset, size in self.index.in_order())
 
     def _store(self, lines: list[Line]) -> tuple[int, list[bytes]]:
-        return self._append(list(map(inline, lines)))
+        return self._append(self._ready(lines))
+
+    def _ready(self, lines: list[Line]) -> list[Line]:
+        place = self._save
+        return [ready_for_json(line, place) for line in lines]
+
+    def _save(self, file: File) -> str:
+        """Returns the copy's path from the output's folder, so that the two can be moved together."""
+        self.has_saved_files = True
+        return f"{self.files.name}/{save_in(self.files, file).name}"
 
     def _append(self, lines: list[Line]) -> tuple[int, list[bytes]]:
         texts = [encode_json(line) for line in lines]
@@ -152,7 +172,7 @@ class Output:
     # For an output whose results are not in its lines
 
     def _has_result(self, line: Line, aside: bool) -> bool:
-        return True
+        return not line.parts or all((self.files.parent / path).is_file() for path in files_in(line.result, line.parts))
 
     def _put_away(self, line: Line) -> None:
         """Follow a line that has been set aside."""
@@ -183,6 +203,9 @@ class Printed(Output):
     def begin(self) -> None:
         super().begin()
         self._fresh_from = self.journal.end
+
+    def _save(self, file: File) -> str:
+        return str(self.files.parent / super()._save(file))
 
     async def show(self) -> None:
         await self._print(to_the_end=False)

@@ -18,7 +18,7 @@ _PANDAS_INDEX: Final = re.compile(r"__index_level_\d+__")
 
 def parquet_rows(path: Path) -> Iterator[Row]:
     try:
-        from pyarrow import ArrowException, parquet, types
+        from pyarrow import ArrowException, parquet, types  # type: ignore[import-untyped]
     except ImportError:
         raise PieceworkError("Parquet needs its reader. Install Piecework with the extra [parquet].") from None
     with open_bytes(path) as file:

@@ -9,14 +9,16 @@ from typing import Final
 
 from piecework.files.lines import Line
 
-# A row's number, key and input as JSON.
-Pending = tuple[int, str, bytes]
+# A row's key, its input as JSON, and its payload as an attachment if JSON cannot hold that.
+Checked = tuple[str, bytes, bytes | None]
+# The same, after the row's number.
+Pending = tuple[int, str, bytes, bytes | None]
 # A row's number, and its line's id, whether that is done, its offset, its size, its cost and its worker.
 Place = tuple[int, int, int, int, int, str, str | None]
 
 _TABLES: Final = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE rows (n INTEGER PRIMARY KEY, key TEXT, input BLOB);
+CREATE TABLE rows (n INTEGER PRIMARY KEY, key TEXT, input BLOB, packed BLOB);
 -- What earlier runs wrote, in the output or `aside` in its file of dropped results.
 CREATE TABLE lines (key TEXT, id INTEGER, done, aside, offset, size, cost, state, worker, others);
 -- The best line of each row that has one.
@@ -54,10 +56,10 @@ class RowIndex:
 
     # The input
 
-    def take_rows(self, rows: Iterable[tuple[str, bytes]]) -> None:
+    def take_rows(self, rows: Iterable[Checked]) -> None:
         # sqlite3 binds these types directly, and looks for an adapter for each bytes or bool.
-        bound = ((key, bytearray(input)) for key, input in rows)
-        self.rows = self._db.executemany("INSERT INTO rows (key, input) VALUES (?, ?)", bound).rowcount
+        bound = ((key, bytearray(input), packed) for key, input, packed in rows)
+        self.rows = self._db.executemany("INSERT INTO rows (key, input, packed) VALUES (?, ?, ?)", bound).rowcount
         self._db.executescript(_NUMBER_COPIES)
 
     def first_input(self) -> bytes:
@@ -160,7 +162,7 @@ class RowIndex:
         while True:
             page, size = [], 0
             found = self._db.execute(
-                "SELECT n, key, input FROM pending CROSS JOIN rows USING (n) WHERE pending.rowid > ? "
+                "SELECT n, key, input, packed FROM pending CROSS JOIN rows USING (n) WHERE pending.rowid > ? "
                 "ORDER BY pending.rowid LIMIT ?",
                 (after, _PAGE_ROWS),
             )

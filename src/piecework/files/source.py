@@ -10,10 +10,11 @@ from pathlib import Path
 
 from piecework.files.folder import folder_rows
 from piecework.files.journal import holds_lines
-from piecework.files.lines import encode_json, row_key
+from piecework.files.lines import encode_json, fingerprint, packed_row
 from piecework.files.readers import format_of, read_rows
-from piecework.files.row_index import RowIndex
+from piecework.files.row_index import Checked, RowIndex
 from piecework.files.text import STDIN, BadRow, Layout
+from piecework.protocol.attachments import has_parts
 from piecework.protocol.errors import PieceworkError, Refused, UsageError
 
 _LINE_END = re.compile("\r\n?")
@@ -63,7 +64,7 @@ def checked_rows(source: Path, layout: Layout) -> Iterator[RowIndex]:
         ) from None
 
 
-def _file_rows(path: Path, layout: Layout, index: RowIndex) -> Iterator[tuple[str, bytes]]:
+def _file_rows(path: Path, layout: Layout, index: RowIndex) -> Iterator[Checked]:
     def note_delimiter(delimiter: str) -> None:
         index.delimiter = ";" if delimiter == ";" else ","
 
@@ -74,7 +75,8 @@ def _file_rows(path: Path, layout: Layout, index: RowIndex) -> Iterator[tuple[st
             if has_cells and b"\\r" in input:
                 # A table that is saved again with other line ends keeps its rows' keys, and is not paid for again.
                 payload = {_LINE_END.sub("\n", name): _LINE_END.sub("\n", cell) for name, cell in payload.items()}
-            yield row_key(payload), input
+            packed = packed_row(payload)
+            yield fingerprint(packed), input, packed if has_parts(packed) else None
         except UnicodeEncodeError as error:
             raise BadRow(line, f"it holds {error.object[error.start]!r}, which is not a character.") from None
         except Refused as refusal:

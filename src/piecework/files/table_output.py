@@ -2,7 +2,6 @@
 
 import asyncio
 import csv
-import hashlib
 import io
 import os
 import time
@@ -22,6 +21,7 @@ from piecework.files.spreadsheet import as_cell
 from piecework.files.text import BYTE_ORDER_MARK
 from piecework.local.atomic import atomic_file, sync_folder, write_file
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.files import ref_of
 
 TABLE_SUFFIXES: Final = (".csv", ".tsv", ".tab")
 
@@ -53,6 +53,7 @@ class TableOutput(Output):
             )
         super().__init__(lines, index, origin, aside if holds_lines(aside) else self._dropped)
         self.note_path = _hidden(table, "run")
+        self.files = table.with_name(f"{table.name}.files")
         self._starts_afresh = self._hash.exists() and not (self._has_table or self.note_path.exists())
 
     def load(self) -> None:
@@ -82,25 +83,24 @@ class TableOutput(Output):
 
     async def _write(self) -> None:
         delimiter = self.index.delimiter if self._table.suffix.lower() == ".csv" else "\t"
-        rows = self._rows()
-        with atomic_file(self._table, private=False, draft=_hidden(self._table, "new")) as draft:
+        rows, new = self._rows(), _hidden(self._table, "new")
+        with atomic_file(self._table, private=False, draft=new) as draft:
             # Without the mark, Excel reads the file in the machine's own encoding.
             draft.write(BYTE_ORDER_MARK.encode())
             while batch := list(islice(rows, _BATCH)):
                 csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows(batch)
                 draft.write(text.getvalue().encode())
                 await asyncio.sleep(0)
-            draft.seek(0)
-            written = hashlib.file_digest(draft, "sha256").digest()  # type: ignore[arg-type]
+            draft.flush()
+            written = ref_of(new).sha256
             if self._table.exists():
                 os.fchmod(draft.fileno(), self._table.stat().st_mode)
                 self._keep_if_edited()
         write_file(self._hash, written)
 
     def _keep_if_edited(self) -> None:
-        with self._table.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").digest()
-        if self._table.stat().st_size and not (self._hash.exists() and self._hash.read_bytes() == found):
+        found = ref_of(self._table)
+        if found.size and not (self._hash.exists() and self._hash.read_bytes() == found.sha256):
             self.edited.append(self._table.with_stem(f"{self._table.stem}.edited-{os.urandom(3).hex()}"))
             self._table.replace(self.edited[-1])
             sync_folder(self._table.parent)

@@ -24,7 +24,7 @@ BYTE_ORDER_MARK: Final = "\ufeff"
 END_OF_FILE_MARK: Final = "\x1a"
 # Escapes and indentation make a row longer in a file than it is as a payload.
 LONGEST_ROW: Final = 4 * MAX_ATTACHMENT_BYTES
-TOO_LONG: Final = "the row is over the limit of 8 MiB for a payload. Put the data elsewhere, and send its URL and hash."
+TOO_LONG: Final = "the row is over the limit of 8 MiB for a row. Save such data as files, and map over their folder."
 
 # A byte that the encoding does not have arrives as one of these surrogates.
 _NOT_TEXT: Final = re.compile("[\0\udc80-\udcff]")

@@ -1,6 +1,6 @@
 """A sheet of a workbook. Cells become text, so a table gives the same rows as it does when saved as CSV."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, time, timedelta
 from itertools import chain, islice
 from pathlib import Path
@@ -61,7 +61,8 @@ def _records(sheet: CalamineSheet) -> Iterator[Record]:
     last_rows = {(row, left - margin): end for (row, left), (end, _) in sheet.merged_cell_ranges if end > row}
     # By column: the last row of the merged cell that is open there, and its text.
     merged: dict[int, tuple[int, str]] = {}
-    for row, values in enumerate(sheet.iter_rows(preserve_errors=True)):
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for row, values in enumerate(rows):
         cells = list(map(_as_text, values))
         if not "".join(cells).strip():
             continue
