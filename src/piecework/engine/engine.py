@@ -6,6 +6,7 @@ what is on disk, with no lock, and what arrives during a commit makes up the nex
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
@@ -23,6 +24,7 @@ from piecework.engine.outages import COMEBACK_MS, TICK_MS, Outages
 from piecework.engine.presence import Presence
 from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
+from piecework.engine.runs import Runs
 from piecework.engine.samples import Samples
 from piecework.engine.silence import Silence
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
@@ -72,6 +74,7 @@ class Engine:
             self.writer = Writer(store, self.market, unwritten, node)
             log_snapshot_if_rules_changed(store, self.market, self.writer, clock)
             self.samples = Samples(store, self.market)
+            self.runs = Runs(store.database)
             self.silence = Silence(self.market)
             crank = Crank(self.market, self.silence)
         self._crank = None if settings.sandbox else crank
@@ -116,6 +119,9 @@ class Engine:
             self._answer(request, Unavailable("the market's writer stopped before it could answer."))
         self.writer.feed.close()
         self.news.close()
+        if cause is None:
+            with suppress(StoreError):
+                self.runs.save()
 
     def require_serving(self) -> int:
         """Returns the time, or raises `Unavailable`."""
@@ -358,6 +364,7 @@ class Engine:
         """Renew the lease, write a slice of the checkpoint, and arrange the next step."""
         checkpointer = self.writer.checkpointer
         self._renewal.renew_if_due()
+        self.runs.save_if_due(self.market.now_ms)
         # Replies are sent only after this step returns, so put off the checkpoint to let them out. Only once in a row,
         # or steady load would starve it.
         self._slice_put_off = has_answers and not self._slice_put_off and checkpointer.seconds_until_due() <= 0

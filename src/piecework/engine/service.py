@@ -144,6 +144,11 @@ class Service:
             case q.ListPresence():
                 seen = engine.presence.seen(query.queue, query.address, now_ms)
                 return r.Presence(workers=list(seen), since_ms=engine.presence.since_ms)
+            case q.ReportRun():
+                engine.runs.note(self._member(reader), query, now_ms)
+                return r.Reply()
+            case q.ListRuns():
+                return r.Runs(runs=engine.runs.listed(query, reader, now_ms))
             case q.ExplainWait():
                 return explain_wait(market, engine.presence, self._work(query.job, query.task), now_ms)
         assert isinstance(query, q.GetLedger)
@@ -154,6 +159,11 @@ class Service:
             workers=list(market.workers.values()),
             head=self._writer.head(),
         )
+
+    def _member(self, reader: str | None) -> str:
+        if (party := self.engine.party(reader)) == STRANGERS:
+            raise Refused("not_allowed" if reader else "unauthenticated", "this needs a member's token.")
+        return party
 
     def _work(self, job: int | None, task: int | None) -> Job | Task:
         found = self._loader.tasks([task]) if task is not None else self._loader.jobs([job or 0])

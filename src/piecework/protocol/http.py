@@ -26,3 +26,7 @@ MAX_HOLDERS: Final = 100
 # The market cuts a longer note or log line.
 MAX_NOTE_CHARS: Final = 200
 MAX_LINE_CHARS: Final = 2000
+
+# In the report of a run: a name or a reason, and the number of different reasons.
+MAX_RUN_TEXT_CHARS: Final = 300
+MAX_RUN_FAILURES: Final = 5

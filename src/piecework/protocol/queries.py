@@ -254,6 +254,24 @@ class ExplainWait(Query[replies.Waiting], frozen=True):
             raise ValueError("give one of job and task")
 
 
+class ReportRun(Query[replies.Reply], replies.RunReport, frozen=True, kw_only=True):
+    """A creator's client says how far a run has got, about every second and at its end. Nothing of it is logged."""
+
+    path = "/v1/run"
+    method = "POST"
+
+
+class ListRuns(Query[replies.Runs], frozen=True):
+    """Runs, the latest to start first. Only the creator's account sees `name`, `why` and `failures`."""
+
+    path = "/v1/runs"
+
+    creator: Party | None = None
+    queue: Name | None = None
+    id: Name | None = None
+    limit: Limit = 100
+
+
 def _routes(base: type[Query[Any]]) -> list[type[Query[Any]]]:
     return [route for child in base.__subclasses__() for route in _routes(child) or [child]]
 

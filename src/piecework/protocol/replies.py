@@ -1,13 +1,14 @@
 """What the market answers."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from piecework.protocol.errors import Code
 from piecework.protocol.events import Moment
-from piecework.protocol.fields import Address, Amount, Hash, Offers
+from piecework.protocol.fields import Address, Amount, Count, Hash, Name, Offers
+from piecework.protocol.http import MAX_RUN_FAILURES, MAX_RUN_TEXT_CHARS
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.records import Account, Genesis, Job, Queue, Task, Totals, Worker
 from piecework.protocol.transactions import Outcome
@@ -173,6 +174,54 @@ class Waiting(Reply, kw_only=True):
 
     reason: WaitReason
     message: str
+
+
+class RunFailure(Struct, frozen=True):
+    """One reason for which items failed, how many did, and the id of one's job or task, or 0."""
+
+    reason: Annotated[str, Meta(max_length=MAX_RUN_TEXT_CHARS)]
+    count: Count
+    job: Count = 0
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    """How far a `map` has got, as its client says. `done` includes `failed`. With `tasks`, the ids are of tasks.
+
+    `id` is the same for each start of a named run. `at_ms` is the market's time, and orders the reports.
+    """
+
+    id: Name
+    at_ms: Count
+    queue: Name
+    kind: Name
+    name: Annotated[str, Meta(max_length=MAX_RUN_TEXT_CHARS)] | None = None
+    state: Literal["running", "finished", "stopped"] = "running"
+    why: Annotated[str, Meta(max_length=MAX_RUN_TEXT_CHARS)] = ""
+    total: Count | None = None
+    done: Count = 0
+    failed: Count = 0
+    failures: Annotated[tuple[RunFailure, ...], Meta(max_length=MAX_RUN_FAILURES)] = ()
+    checks_bought: Count = 0
+    checks_passed: Count = 0
+    lies: Count = 0
+    spent: Amount = 0
+    tasks: bool = False
+    first_id: Count = 0
+    last_id: Count = 0
+
+
+class Run(RunReport, frozen=True, kw_only=True):
+    """A run's latest report. It is `silent` if it says that it is running and has not been heard for a while."""
+
+    creator: Address
+    started_ms: int
+    heard_ms: int
+    left_ms: int | None = None
+    silent: bool = False
+
+
+class Runs(Reply, kw_only=True):
+    runs: list[Run]
 
 
 class History(Reply, kw_only=True):

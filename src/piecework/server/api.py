@@ -33,7 +33,7 @@ class Api:
         self._small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
         self._large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
         # Heartbeats count apart, or a worker that is busy sending results could be slashed for silence.
-        self._posted_queries = Allowance(32 * MIB, 128 * MIB, "too many heartbeats are under way")
+        self._posted_queries = Allowance(32 * MIB, 128 * MIB, "too many heartbeats and reports are under way")
         self._large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
 
     def routes(self) -> list[web.RouteDef]:
