@@ -109,3 +109,14 @@ async def test_a_task_says_that_it_needs_more_accounts(rig):
     assert "from 2 accounts, and only 1" in (await rig.read(ExplainWait(task=task))).message
     await beat(rig, "walt")
     assert (await rig.read(ExplainWait(task=task))).reason == "starting"
+
+
+async def test_a_job_names_what_holds_up_the_start_of_its_pipeline(rig):
+    first = await post(rig)
+    last = await post(rig, after=(await post(rig, after=(first,)),))
+    assert f"Job {first} has not started. No worker for kind" in (await rig.read(ExplainWait(last))).message
+    await rig.send("wanda", i.ClaimJob(first))
+    assert (await rig.read(ExplainWait(last))).message.endswith(f"Job {first} is running.")
+    await rig.deliver(first)
+    why = await rig.read(ExplainWait(last))
+    assert why.reason == "review" and f"job approve {first}." in why.message and "review=0" in why.message

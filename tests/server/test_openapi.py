@@ -81,6 +81,7 @@ def test_full_records_match_the_document(market, document):
         "log": {"after": start},
         "takers": {"queue": market.queue, "kind": "k", "reward": "1"},
         "heartbeat": {"queue": market.queue, "holders": ["one"], "min_reward": "1", "started": [job]},
+        "run": {"id": "a", "at_ms": 1, "queue": market.queue, "kind": "k", "spent": "5"},
         "news": {"job": job},
         "why": {"task": task},
     }

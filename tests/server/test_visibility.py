@@ -162,8 +162,12 @@ def test_records_and_the_log_are_for_members_unless_the_market_is_public(either_
         "changes": {"after": market.position()},
         "history": {"job": job},
         "log": {"limit": 1},
-    } | {what: {} for what in ("queues", "workers", "ledger", "jobs", "tasks")}
-    assert {f"/v1/{what}" for what in [*reads, "market", "head", "transactions"]} == set(
+        "why": {"job": job},
+    } | {what: {} for what in ("queues", "workers", "ledger", "jobs", "tasks", "presence", "members", "grants")}
+    reads |= {what: {} for what in ("kinds", "schedules", "runs")}
+    # These have tests of their own, since being a member is not enough for them, or not needed.
+    others = ["market", "head", "transactions", "heartbeat", "run", "news", "files/{sha256}"]
+    assert {f"/v1/{what}" for what in [*reads, *others]} == set(
         answer_on(market.anonymous.start("GET", "/openapi.json")).ok()["paths"]
     )
     for what, params in reads.items():

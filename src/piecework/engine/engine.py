@@ -13,6 +13,7 @@ from typing import Final
 from msgspec import Struct
 
 from piecework import rules
+from piecework.engine.access import member_of
 from piecework.engine.clock import Clock
 from piecework.engine.commit import Commit
 from piecework.engine.crank import Crank
@@ -26,12 +27,13 @@ from piecework.engine.recovery import recover
 from piecework.engine.requests import STRANGERS, Backlog, Decision, Request
 from piecework.engine.runs import Runs
 from piecework.engine.samples import Samples
+from piecework.engine.schedules import Schedules, check_new_schedules
 from piecework.engine.silence import Silence
 from piecework.engine.snapshot import log_snapshot_if_rules_changed
-from piecework.engine.waiting import WaitingClaims
+from piecework.engine.waiting import Waiter, WaitingClaims
 from piecework.engine.writer import Writer
 from piecework.protocol.errors import Refused, Unavailable
-from piecework.protocol.instructions import ClaimJob
+from piecework.protocol.instructions import ClaimJob, CreateSchedule, Grant, RemoveMember, Revoke, RotateKey
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_LIFETIME_MS, MAX_REQUEST_BYTES, MIB, SECOND
 from piecework.protocol.records import Genesis
@@ -45,6 +47,7 @@ _ENTRY_MESSAGE_BYTES: Final = MIB
 # pause it would wait for a slice in each.
 _SLICE_GAP_S: Final = 0.002
 _TIMER_PRECISION_S: Final = 0.001
+_CHANGES_KEYS: Final = (Grant, Revoke, RotateKey)
 
 Observer = Callable[[Commit], None]
 Answers = list[tuple[Request, Decision | Refused]]
@@ -75,6 +78,7 @@ class Engine:
             log_snapshot_if_rules_changed(store, self.market, self.writer, clock)
             self.samples = Samples(store, self.market)
             self.runs = Runs(store.database)
+            self.schedules = Schedules(self.market)
             self.silence = Silence(self.market)
             crank = Crank(self.market, self.silence)
         self._crank = None if settings.sandbox else crank
@@ -137,14 +141,22 @@ class Engine:
         """Wrap all use of memory or the database outside a step in this. Gives the time, or raises `Unavailable`."""
         return _Serving(self)
 
-    def party(self, address: str | None) -> str:
-        """Whose fair share of the server a request counts against: a member's own, or that of all strangers."""
-        return address if address is not None and self.market.is_member(address) else STRANGERS
+    def party(self, key: str | None) -> str:
+        """The member that a key acts for, or `STRANGERS`."""
+        return member_of(self.market, key)
+
+    def share(self, key: str | None) -> str:
+        """Whose fair share of the server a request counts against.
+
+        All of an account's granted keys have one together, and its own key another, so that it can always revoke them.
+        """
+        party = self.party(key)
+        return f"keys of {party}" if party != STRANGERS and key in self.market.grants else party
 
     async def submit(self, envelope: Envelope, sender: str | None = None) -> tuple[Request, Decision]:
         """The transaction and its outcomes, once they are on disk. `sender` is whose token came with it."""
         message = open_message(envelope.message, envelope.signature, self.market.genesis.id)
-        request = Request(envelope, message, self.party(message.signer))
+        request = Request(envelope, message, self.share(message.signer))
         if envelope.attachments:
             await request.check_attachments()
         with self.serving() as now_ms:
@@ -175,7 +187,7 @@ class Engine:
             raise Refused("invalid", f"a transaction expires within 5 minutes of the market's time, which is {now_ms}.")
         self.backlog.require_room(request.party)
         if request.may_wait:
-            self.waiting.require_room(message.signer)
+            self.waiting.require_room(self.party(message.signer))
         self._requests[request.id] = request
         self.backlog.add(request)
         self._step_soon()
@@ -187,16 +199,16 @@ class Engine:
             self.backlog.add(request)
             self._step_soon()
 
-    def _end_wait(self, request: Request, claim: ClaimJob) -> None:
-        if self.presence.has_gone_silent(request.message.signer, claim, self.clock.now_ms()):
+    def _end_wait(self, waiter: Waiter) -> None:
+        if self.presence.has_gone_silent(waiter.account, waiter.claim, self.clock.now_ms()):
             # Applied now, the claim could take a job. A worker that is there after all sends it again.
-            self.waiting.remove(request)
-            self._answer(request, Refused("busy", "this claim's holder has missed a heartbeat. Send it again."))
+            self.waiting.remove(waiter.request)
+            self._answer(waiter.request, Refused("busy", "this claim's holder has missed a heartbeat. Send it again."))
         else:
-            self._stop_waiting(request)
+            self._stop_waiting(waiter.request)
 
-    def retry_waiting_claims(self, signer: str, holder: str) -> None:
-        self.waiting.try_again(signer, holder)
+    def retry_waiting_claims(self, account: str, holder: str) -> None:
+        self.waiting.try_again(account, holder)
         self._step_soon()
 
     def persist_time(self) -> int:
@@ -261,6 +273,7 @@ class Engine:
                 self._crank.note(commit)
             self.samples.note(commit)
             self.news.note(commit)
+            self.schedules.note(commit)
             for observer in self._observers:
                 observer(commit)
         return bool(answers)
@@ -281,6 +294,10 @@ class Engine:
                 if request.message.expires_ms < self.market.now_ms and not request.message.lasts:
                     raise Refused("expired", "this transaction has expired and was never committed. Sign it again.")
                 self.writer.open(request, needs_attachments=not self.settings.sandbox)
+                if any(declared is CreateSchedule for declared, _ in request.groups):
+                    # Finding that a cron has no tick is slow, so one step does it for one transaction at most.
+                    instructions = _ENTRY_INSTRUCTIONS
+                    check_new_schedules(request, self.market.now_ms)
             except Refused as refusal:
                 answers.append((request, refusal))
             else:
@@ -297,8 +314,9 @@ class Engine:
         due, lag_ms = self._crank.take()
         if due:
             self.writer.apply_own(due)
-        if silent := self.silence.take():
-            self.writer.apply_own(silent)
+        for more in (self.silence, self.schedules):
+            if due := more.take():
+                self.writer.apply_own(due)
         return lag_ms
 
     def _apply(self, request: Request, answers: Answers) -> None:
@@ -310,37 +328,46 @@ class Engine:
         if not self.allowance.admits(request):
             answers.append((request, self.allowance.turn_away(request)))
             return
+        account = self.party(signer)
         outcomes = rules.apply(self.market, signer, request.orders)
-        self._note_claims(request)
+        if account != STRANGERS:
+            self._note_orders(account, request)
         if claim is not None and outcomes[0].jobs == []:
             wait_ms = min(request.envelope.wait_ms, request.message.expires_ms + 5 - self.market.now_ms)
-            self.waiting.add(request, claim, self._loop.call_later(wait_ms / SECOND, self._end_wait, request, claim))
-        elif self.market.is_member(signer) or any(outcome.code is None for outcome in outcomes):
-            answers.append((request, self._include(request, outcomes)))
+            waiter = Waiter(request, claim, account)
+            self.waiting.add(waiter, self._loop.call_later(wait_ms / SECOND, self._end_wait, waiter))
         else:
-            answers.append((request, Decision(outcomes, None)))
+            answers.append((request, self._decide(account, request, outcomes)))
 
-    def _note_claims(self, request: Request) -> None:
-        signer = request.message.signer
+    def _note_orders(self, account: str, request: Request) -> None:
         # A claim is applied again when its wait ends, which is no sign of life from one that owes heartbeats.
         has_waited = bool(request.envelope.wait_ms) and not request.may_wait
         for declared, group in request.groups:
-            for claim in group if declared is ClaimJob else ():
-                if not (has_waited and claim.heartbeats):
-                    self.presence.note_claim(signer, claim)
-                    self.silence.hear(signer, claim.holder)
+            if declared is ClaimJob:
+                for claim in group:
+                    if not (has_waited and claim.heartbeats):
+                        self.presence.note_claim(account, claim)
+                        self.silence.hear(account, claim.holder)
+            elif declared in _CHANGES_KEYS:
+                # Trying the account's waiting claims again refuses those whose keys may no longer work.
+                self.market.admitted.add(account)
+            elif declared is RemoveMember and account == self.market.genesis.operator:
+                self.market.admitted.update(order.member for order in group)
 
-    def _include(self, request: Request, outcomes: list[Outcome]) -> Decision:
+    def _decide(self, account: str, request: Request, outcomes: list[Outcome]) -> Decision:
+        """Log an applied transaction, unless it is a stranger's and did nothing."""
+        if account == STRANGERS and all(outcome.code is not None for outcome in outcomes):
+            return Decision(outcomes, None)
         self.allowance.charge(request, outcomes)
         position = self.writer.include(request.envelope, request.id, request.message.expires_ms, outcomes)
         return Decision(outcomes, position)
 
     def _serve_waiting_claims(self, answers: Answers) -> None:
         market = self.market
-        for request, claim in self.waiting.to_try(market):
+        for request, claim, account in self.waiting.to_try(market):
             if request.message.expires_ms < market.now_ms:
                 continue
-            if self.presence.has_gone_silent(request.message.signer, claim, market.now_ms):
+            if self.presence.has_gone_silent(account, claim, market.now_ms):
                 continue
             if not self.allowance.admits(request):
                 self._stop_waiting(request)
@@ -348,7 +375,7 @@ class Engine:
             outcomes = rules.apply(market, request.message.signer, request.orders)
             if outcomes[0].jobs != []:
                 self.waiting.remove(request)
-                answers.append((request, self._include(request, outcomes)))
+                answers.append((request, self._decide(self.party(request.message.signer), request, outcomes)))
 
     def _answer(self, request: Request, answer: Decision | Exception) -> None:
         del self._requests[request.id]

@@ -1,13 +1,13 @@
 """Saying why a job or a task has not started."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
 from piecework.engine.presence import Presence, Process
 from piecework.protocol.fields import meets
 from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.limits import SECOND
-from piecework.protocol.records import Job, Task, Worker
+from piecework.protocol.records import LIVE, Job, Task, Worker
 from piecework.protocol.replies import Waiting, WaitReason
 from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
@@ -16,6 +16,9 @@ from piecework.rules.matching import Claimant, is_welcome, wants
 from piecework.rules.workers import may_work
 
 _MOST_NAMED: Final = 5
+_MOST_LINKS: Final = 20_000
+# Of the jobs that another waits for, the one to name is that which its creator can do most about.
+_URGENCY: Final = ("submitted", "disputed", "open", "claimed")
 
 
 class _Candidate(NamedTuple):
@@ -25,8 +28,46 @@ class _Candidate(NamedTuple):
 
 
 def explain_wait(market: Market, presence: Presence, work: Job | Task, now_ms: int) -> Waiting:
+    if isinstance(work, Job) and work.state == "open" and work.waiting_for:
+        return _waits_for_others(market, presence, work, now_ms)
     reason, message = _held_up(market, work, now_ms) or _not_taken(market, presence, work, now_ms)
     return Waiting(reason=reason, message=message)
+
+
+def _waits_for_others(market: Market, presence: Presence, job: Job, now_ms: int) -> Waiting:
+    if job.failed_after:
+        return Waiting(reason="after", message=f"Job {job.failed_after} has no result, so it is being cancelled.")
+    first = min(_first_unfinished(market, job), key=lambda one: (_URGENCY.index(one.state), one.id), default=None)
+    waits = f"It waits for {job.waiting_for} of the jobs that it comes after."
+    if first is None:
+        return Waiting(reason="after", message=waits)
+    if first.state == "submitted":
+        left = _rough(first.due_ms + market.totals.outage_ms - now_ms)
+        message = (
+            f"Job {first.id} awaits your review, for up to {left} more. Approve it with: piecework job approve "
+            f"{first.id}. To go on without you, post such jobs with review=0."
+        )
+        return Waiting(reason="review", message=f"{waits} {message}")
+    if first.state == "open":
+        message = f"Job {first.id} has not started. {explain_wait(market, presence, first, now_ms).message}"
+    else:
+        message = f"Job {first.id} is {'running' if first.state == 'claimed' else 'disputed, and awaits the arbiters'}."
+    return Waiting(reason="after", message=f"{waits} {message}")
+
+
+def _first_unfinished(market: Market, job: Job) -> Iterator[Job]:
+    """The jobs that `job` waits for, directly or not, and that themselves wait for none. The search is bounded."""
+    to_visit, seen, links = [job], set(), 0
+    while to_visit and links < _MOST_LINKS:
+        after = to_visit.pop().after
+        links += len(after)
+        for id in after:
+            if id not in seen and (earlier := market.jobs.get(id)) is not None and earlier.state in LIVE:
+                seen.add(id)
+                if earlier.waiting_for:
+                    to_visit.append(earlier)
+                else:
+                    yield earlier
 
 
 def _held_up(market: Market, work: Job | Task, now_ms: int) -> tuple[WaitReason, str] | None:
@@ -80,7 +121,7 @@ def _not_taken(market: Market, presence: Presence, work: Job | Task, now_ms: int
     if not allowed:
         return "kept_from", (
             "The workers online that could do it are kept from it: by its `workers` or `exclude`, a block, their own "
-            "wish to avoid this creator, or results of theirs that await review. Allow one of them, or start another."
+            "wish to avoid this creator or job, or results of theirs that await review. Allow one, or start another."
         )
     if all(_is_full(market, one) for one in allowed):
         return "busy", "Every worker that could do it is busy, or has no stake free. Wait, or start more workers."
@@ -102,7 +143,7 @@ def _may_take(market: Market, work: Job | Task, reward: int, one: _Candidate) ->
         return False
     if isinstance(work, Task):
         return address not in work.delivered
-    return Claimant(market, market.queues[work.queue], address, one.takes).room_for(work) > 0
+    return Claimant(market, market.queues[work.queue], address, one.takes).may_take(work)
 
 
 def _is_full(market: Market, one: _Candidate) -> bool:

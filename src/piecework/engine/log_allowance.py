@@ -14,6 +14,7 @@ from math import ceil
 from operator import attrgetter
 from typing import Any, Final
 
+from piecework.engine.access import member_of
 from piecework.engine.requests import STRANGERS, Request
 from piecework.engine.settling import SETTLES, is_settling, is_taking_money_out
 from piecework.protocol import instructions as i
@@ -96,7 +97,8 @@ class LogAllowance:
         self._unlimited = (market.genesis.operator, market.genesis.node)
         self._budgets = defaultdict[str, Budget](lambda: Budget(BURST_BYTES, REFILL_BYTES_PER_S))
         self._for_settling, self._for_money_out = _reserves(), _reserves()
-        # The reserve on which the latest transaction was admitted, if it needed one.
+        # The party of the latest transaction, and the reserve on which it was admitted, if it needed one.
+        self._party = STRANGERS
         self._reserve: Budget | None = None
         # A bidder that is always undercut earns nothing, so each round of bidding brings every other member some bytes
         # that only bids can use. These are the total so far, and how much of it each party no longer has.
@@ -113,22 +115,41 @@ class LogAllowance:
 
     def admits(self, request: Request) -> bool:
         """Call this before the rules run, with the records that the transaction names loaded."""
-        party, self._reserve = request.party, None
+        party = self._party = member_of(self._market, request.message.signer)
+        self._reserve = None
         if self._budgets[party].left(self._market.now_ms) > 0 or party in self._unlimited or request.is_relayed:
+            return True
+        if self._only_revokes(request):
+            # Or a stolen key could spend the account's allowance, and so keep itself from being revoked.
             return True
         self._reserve = self._reserve_for(request)
         return self._reserve is not None and self._reserve.left(self._market.now_ms) > 0
 
+    def _only_revokes(self, request: Request) -> bool:
+        """Whether each instruction ends another of the party's grants, which can happen only once for each."""
+        grants, signer = self._market.grants, request.message.signer
+        keys = {order.key for order in request.orders if isinstance(order, i.Revoke)}
+        is_unpadded = len(request.envelope.message) <= _LONE_INSTRUCTION_BYTES * len(keys)
+        return (
+            is_unpadded
+            and len(keys) == len(request.orders)
+            and (signer not in grants or keys == {signer})
+            and all((grant := grants.get(key)) and grant.account == self._party and not grant.revoked for key in keys)
+        )
+
     def _reserve_for(self, request: Request) -> Budget | None:
-        # These go by signer, since a key that is no member can still have a wallet, from cranking.
+        # These go by key, so that a stolen one cannot use up its owner's. A key that is no member can still have a
+        # wallet, from cranking.
         signer = request.message.signer
+        account = self._party or signer
         if is_settling(self._market, request):
             return self._for_settling[signer]
-        return self._for_money_out[signer] if signer in self._market.accounts and is_taking_money_out(request) else None
+        has_wallet = account in self._market.accounts and signer not in self._market.grants
+        return self._for_money_out[signer] if has_wallet and is_taking_money_out(request) else None
 
     def turn_away(self, request: Request) -> Refused:
         """Count and report a transaction that is not admitted, and return its answer."""
-        party, now_ms = request.party, self._market.now_ms
+        party, now_ms = self._party, self._market.now_ms
         self.turned_away[party] += 1
         who = "keys that are not members have" if party == STRANGERS else f"{party} has"
         if now_ms >= self._warn_at_ms.get(party, 0):
@@ -144,7 +165,7 @@ class LogAllowance:
 
     def charge(self, request: Request, outcomes: list[Outcome]) -> None:
         """Call this for an admitted transaction that is logged, straight after the rules have run."""
-        party, budget = request.party, self._budgets[request.party]
+        party, budget = self._party, self._budgets[self._party]
         size = _stored_size(request, outcomes, budget)
         self.logged_bytes[party] += size
         settled = unclosed = end = 0

@@ -27,10 +27,21 @@ _PAGE_LINES: Final = 1000
 class Report:
     """What has been said of one job. Its lines are numbered on from one attempt to the next."""
 
-    __slots__ = ("claim", "claim_line", "creator", "fraction", "lines", "next_line", "note", "size", "worker")
+    __slots__ = (
+        "claim",
+        "claim_line",
+        "creator",
+        "fraction",
+        "lines",
+        "next_line",
+        "note",
+        "posted_by",
+        "size",
+        "worker",
+    )
 
-    def __init__(self, creator: str) -> None:
-        self.creator = creator
+    def __init__(self, job: Job) -> None:
+        self.creator, self.posted_by = job.creator, job.posted_by
         self.worker = ""
         self.claim: Hashable = None
         # The number of the first line of that claim.
@@ -87,7 +98,7 @@ class NewsBoard:
         return self._reports.get(job)
 
     def add(self, job: Job, news: JobNews) -> None:
-        report = self._take_out(job.id) if job.id in self._reports else Report(job.creator)
+        report = self._take_out(job.id) if job.id in self._reports else Report(job)
         if report.add(job, news):
             self._wake(job.id)
         worker = report.worker

@@ -78,8 +78,8 @@ class Presence:
         self.since_ms = now_ms
         self._by_worker: dict[str, _Processes] = {}
 
-    def note_claim(self, signer: str, claim: ClaimJob) -> None:
-        if claim.queue is not None and (key := worker_key(claim.queue, signer)) in self._market.workers:
+    def note_claim(self, account: str, claim: ClaimJob) -> None:
+        if claim.queue is not None and (key := worker_key(claim.queue, account)) in self._market.workers:
             now_ms = self._market.now_ms
             process = self._hear(key, claim.holder, now_ms)
             process.claims = with_claim(process.claims, PastClaim(now_ms, claim), now_ms - _LATEST_MS)
@@ -112,9 +112,9 @@ class Presence:
                 return
             processes.names -= processes.pop(oldest.holder).names
 
-    def has_gone_silent(self, signer: str, claim: ClaimJob, now_ms: int) -> bool:
+    def has_gone_silent(self, account: str, claim: ClaimJob, now_ms: int) -> bool:
         """Whether the sender of this waiting claim promised heartbeats, and has missed one."""
-        return claim.heartbeats and self._is_silent(worker_key(claim.queue or "", signer), claim.holder, now_ms)
+        return claim.heartbeats and self._is_silent(worker_key(claim.queue or "", account), claim.holder, now_ms)
 
     def _is_silent(self, key: str, holder: str | None, now_ms: int) -> bool:
         processes = self._by_worker.get(key)

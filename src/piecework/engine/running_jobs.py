@@ -2,7 +2,9 @@
 
 import time
 
+from piecework.engine.access import has_right
 from piecework.engine.engine import Engine
+from piecework.engine.requests import STRANGERS
 from piecework.engine.visibility import Viewer
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import SECOND
@@ -11,8 +13,8 @@ from piecework.protocol.records import Job
 from piecework.protocol.replies import HeartbeatReply, News
 
 
-def take_heartbeat(engine: Engine, beat: SendHeartbeat, reader: str | None, now_ms: int) -> HeartbeatReply:
-    address, holders = _known(reader), set(beat.holders)
+def take_heartbeat(engine: Engine, beat: SendHeartbeat, address: str, now_ms: int) -> HeartbeatReply:
+    holders = set(beat.holders)
     engine.market.queue(beat.queue)
 
     def held(id: int) -> Job | None:
@@ -39,10 +41,12 @@ def take_heartbeat(engine: Engine, beat: SendHeartbeat, reader: str | None, now_
 
 
 async def read_news(engine: Engine, query: GetNews, reader: str | None) -> News:
+    if reader is None:
+        raise Refused("unauthenticated", "a job's news needs the token of its creator or worker.")
     until, first = time.monotonic() + query.wait_ms / SECOND, None
     while True:
-        with engine.serving():
-            news = _news_now(engine, query, _known(reader))
+        with engine.serving() as now_ms:
+            news = _news_now(engine, query, reader, engine.market.account_of(reader, now_ms))
         first = first or news
         left_s = until - time.monotonic()
         if news.lines or news.ended or news != first or left_s <= 0:
@@ -50,23 +54,22 @@ async def read_news(engine: Engine, query: GetNews, reader: str | None) -> News:
         await engine.news.wait(query.job, left_s)
 
 
-def _news_now(engine: Engine, query: GetNews, reader: str) -> News:
+def _news_now(engine: Engine, query: GetNews, key: str, account: str) -> News:
     market, loader = engine.market, engine.writer.loader
     if not 0 < query.job <= market.totals.last_job:
         raise Refused("not_found", f"there is no job {query.job}.")
     job = next(iter(loader.jobs([query.job])), None)
     report = engine.news.report_of(query.job)
     if job is None:
-        is_creator = report is not None and report.creator == reader
-        return engine.news.read(query.job, None, query.after, only_of=None if is_creator else reader)
-    if not Viewer(market, loader, reader).sees_result(job):
+        # It is closed, and its log stays only for its creator.
+        may_read = (
+            report is not None
+            and report.creator == account
+            and (key == report.posted_by or has_right(market, key, "read", "review"))
+        )
+        return engine.news.read(query.job, None, query.after, only_of=None if may_read else STRANGERS)
+    if not Viewer(market, loader, key).sees_result(job):
         raise Refused("not_allowed", f"only job {job.id}'s creator and worker may see its progress and log.")
     # The log of an earlier attempt may give most of the result away, so a worker reads only its own.
-    is_only_its_worker = reader == job.worker != job.creator
-    return engine.news.read(job.id, job, query.after, only_of=reader if is_only_its_worker else None)
-
-
-def _known(reader: str | None) -> str:
-    if reader is None:
-        raise Refused("unauthenticated", "this needs your token in the Authorization header, even in a public market.")
-    return reader
+    is_only_its_worker = account == job.worker != job.creator
+    return engine.news.read(job.id, job, query.after, only_of=account if is_only_its_worker else None)

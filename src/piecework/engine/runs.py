@@ -61,7 +61,7 @@ class Runs:
         if not goes_on or key not in self._paces:
             self._paces[key] = _Pace((now_ms, report.done), (now_ms, report.done))
         runs[report.id] = Run(
-            **asdict(report) | {"at_ms": min(report.at_ms, now_ms)},
+            **asdict(replace(report, at_ms=min(report.at_ms, now_ms))),
             creator=creator,
             started_ms=last.started_ms if last else now_ms,
             heard_ms=now_ms,

@@ -5,7 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from piecework.engine import running_jobs, slow_reads
+from piecework.engine import directory, running_jobs, slow_reads
+from piecework.engine.access import Access, has_right, member_of
+from piecework.engine.catalogue import Catalogue
 from piecework.engine.engine import Engine
 from piecework.engine.explain import explain_wait
 from piecework.engine.fair_scheduler import FairScheduler
@@ -16,10 +18,10 @@ from piecework.engine.visibility import Viewer
 from piecework.protocol import queries as q
 from piecework.protocol import replies as r
 from piecework.protocol.attachments import Role
-from piecework.protocol.credentials import token_holder
+from piecework.protocol.credentials import proven_key, token_holder
 from piecework.protocol.delta import job_key, task_key, worker_key
 from piecework.protocol.errors import Refused
-from piecework.protocol.keys import public_key, short
+from piecework.protocol.keys import public_key
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Account, Job, Task
 from piecework.protocol.transactions import Envelope
@@ -30,12 +32,13 @@ R = TypeVar("R", bound=r.Reply)
 
 
 class Service:
-    """Answers transactions and queries. `reader` is the address whose token a request carries, or None."""
+    """Answers transactions and queries. `reader` is the key whose token a request carries, or None."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.slow = SlowReader(engine.store)
         self._scheduler = FairScheduler()
+        self._catalogue = Catalogue(engine.market, engine.presence)
         self._market = engine.market
         self._writer = engine.writer
         self._loader = engine.writer.loader
@@ -45,18 +48,18 @@ class Service:
 
     def wait_for_turn(self, reader: str | None) -> Awaitable[None]:
         """Await this before work for `reader` that does not yield."""
-        return self._scheduler.wait_for_turn(self.engine.party(reader))
+        return self._scheduler.wait_for_turn(self.engine.share(reader))
 
     async def submit(self, envelope: Envelope, reader: str | None) -> r.Receipt:
         request, (outcomes, position) = await self.engine.submit(envelope, reader)
         claimed = [job for outcome in outcomes if outcome.jobs for job in outcome.jobs]
         if claimed:
             await self.wait_for_turn(reader)
-        with self.engine.serving():
+        with self.engine.serving() as now_ms:
             receipt = r.Receipt(id=request.id, outcomes=outcomes, committed_at=position, head=self._writer.head())
             # Any member can copy a claim from the log, so it is the token and not the signer that decides who sees
             # the payloads.
-            if self.engine.party(reader) != STRANGERS:
+            if member_of(self._market, reader, now_ms) != STRANGERS:
                 if claimed:
                     receipt.jobs = self._loader.jobs(claimed)
                     self._attach(receipt, reader, ("payloads",))
@@ -64,24 +67,18 @@ class Service:
                     jobs, tasks = request.subjects(outcomes)
                     receipt.jobs += self._loader.jobs(jobs)
                     receipt.tasks = self._loader.tasks(tasks) if tasks else []
+                    self._attach(receipt, reader, ())
         return self._stamp(receipt)
 
     async def read(self, query: q.Query[R], reader: str | None) -> R:
-        own_balance = isinstance(query, q.GetBalance) and query.address == reader
-        if not (query.open_to_all or own_balance):
-            self.require_member(reader)
+        if not query.open_to_all:
+            query = self.access(reader).permitted(query)
         reply: R = await self._answer(query, reader)
         return self._stamp(reply)
 
-    def require_member(self, reader: str | None) -> None:
-        if self.engine.settings.public:
-            return
-        if reader is None:
-            raise Refused("unauthenticated", "reading needs a member's token, in the Authorization header.")
-        if not self._market.is_member(reader):
-            raise Refused(
-                "not_allowed", f"{short(reader)} is not a member. Ask the operator to run: piecework invite {reader}"
-            )
+    def access(self, reader: str | None) -> Access:
+        """Ask again after any wait, since a key can be revoked meanwhile."""
+        return Access(self._market, reader, self.engine.clock.now_ms(), is_public=self.engine.settings.public)
 
     def _stamp(self, reply: R) -> R:
         now_ms = self.engine.require_serving()
@@ -89,8 +86,11 @@ class Service:
         return reply
 
     def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:
-        if reader is not None and roles and (records.jobs or records.tasks):
-            Viewer(self._market, self._loader, reader).attach(records, roles)
+        """Take out what the reader may not see, and add the attachments that it may."""
+        if records.jobs or records.tasks:
+            self.access(reader).hide_others(records)
+            if reader is not None and roles:
+                Viewer(self._market, self._loader, reader).attach(records, roles)
 
     async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:
         match query:
@@ -100,7 +100,13 @@ class Service:
                 return await self._listing(query, reader)
             case q.GetNews():
                 return await running_jobs.read_news(self.engine, query, reader)
+            case q.ListKinds():
+                return await self._catalogue.listed(query, self.engine.require_serving())
             case q.GetHistory():
+                if (access := self.access(reader)).is_removed and query.address is None:
+                    with self.engine.serving():
+                        if not access.owns(self._work(query.job, query.task)):
+                            raise access.not_its_own()
                 return await self._search(reader, lambda store: slow_reads.history(store, query))
             case q.GetLog():
                 head = self._writer.head()
@@ -113,9 +119,10 @@ class Service:
 
     def _from_memory(self, query: q.Query[Any], reader: str | None, now_ms: int) -> r.Reply:
         engine, market = self.engine, self._market
+        account = member_of(market, reader, now_ms)
         match query:
             case q.GetMarket():
-                return r.MarketInfo(genesis=market.genesis, public=self.engine.settings.public)
+                return self._market_info(proven_key(query.proof) if query.proof else reader, now_ms)
             case q.GetFate():
                 return self._fate(query)
             case q.GetHead(position=position):
@@ -138,17 +145,24 @@ class Service:
             case q.ListWorkers():
                 return self._workers(query)
             case q.CountTakers():
-                return count_takers(market, engine.waiting, engine.presence, query, reader or "", now_ms)
+                return count_takers(market, engine.waiting, engine.presence, query, account, now_ms)
             case q.SendHeartbeat():
-                return running_jobs.take_heartbeat(engine, query, reader, now_ms)
+                return running_jobs.take_heartbeat(engine, query, account, now_ms)
             case q.ListPresence():
                 seen = engine.presence.seen(query.queue, query.address, now_ms)
                 return r.Presence(workers=list(seen), since_ms=engine.presence.since_ms)
             case q.ReportRun():
-                engine.runs.note(self._member(reader), query, now_ms)
+                engine.runs.note(account, query, now_ms)
                 return r.Reply()
             case q.ListRuns():
-                return r.Runs(runs=engine.runs.listed(query, reader, now_ms))
+                sees_words = has_right(market, reader or "", "read", "review")
+                return r.Runs(runs=engine.runs.listed(query, account if sees_words else None, now_ms))
+            case q.ListMembers():
+                return directory.members(market, query)
+            case q.ListGrants():
+                return r.Grants(grants=market.grants.of(query.account or account))
+            case q.ListSchedules():
+                return directory.schedules(market, engine.schedules, query, now_ms)
             case q.ExplainWait():
                 return explain_wait(market, engine.presence, self._work(query.job, query.task), now_ms)
         assert isinstance(query, q.GetLedger)
@@ -160,10 +174,15 @@ class Service:
             head=self._writer.head(),
         )
 
-    def _member(self, reader: str | None) -> str:
-        if (party := self.engine.party(reader)) == STRANGERS:
-            raise Refused("not_allowed" if reader else "unauthenticated", "this needs a member's token.")
-        return party
+    def _market_info(self, key: str | None, now_ms: int) -> r.MarketInfo:
+        market = self._market
+        return r.MarketInfo(
+            genesis=market.genesis,
+            public=self.engine.settings.public,
+            operator=market.operator,
+            node=market.node,
+            identity=None if key is None else directory.identity(market, key, now_ms),
+        )
 
     def _work(self, job: int | None, task: int | None) -> Job | Task:
         found = self._loader.tasks([task]) if task is not None else self._loader.jobs([job or 0])
@@ -206,11 +225,12 @@ class Service:
 
     async def _search(self, reader: str | None, read: Callable[[Store], T], *, in_tables: bool = True) -> T:
         """Each key searches one at a time, so a key with many searches delays another's by one at most."""
-        async with self._scheduler.lock(self.engine.party(reader)):
+        async with self._scheduler.lock(self.engine.share(reader)):
             if in_tables:
                 await self.catch_up()
             found = await self.slow.run(read)
             await self.wait_for_turn(reader)
+            self.access(reader)
             return found
 
     async def catch_up(self) -> None:
@@ -255,6 +275,7 @@ class Service:
             raise Refused("invalid", f"the log ends at {self._writer.position}, before position {after}.")
         while True:
             with self.engine.serving():
+                access = self.access(reader)
                 after, jobs, tasks, gone_jobs, gone_tasks = self._writer.feed.page(query, after)
                 left_s = until - time.monotonic()
                 if jobs or tasks or gone_jobs or gone_tasks or left_s <= 0 or after < self._writer.position:
@@ -263,6 +284,7 @@ class Service:
                     changes.jobs = [job for job in jobs if job.state != "completed"]
                     self._attach(changes, reader, query.include)
                     changes.jobs = jobs
+                    access.hide_others(changes)
                     return changes
             after = await self._writer.feed.wait(query, left_s)
             await self.wait_for_turn(reader)

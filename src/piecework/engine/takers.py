@@ -27,11 +27,11 @@ def count_takers(
 ) -> Takers:
     job = (creator, query.kind, query.reward, _needs(query))
     idle = [
-        signer
-        for request, claim in waiting.for_kind(query.queue, query.kind)
+        account
+        for _, claim, account in waiting.for_kind(query.queue, query.kind)
         if wants(claim, *job)
-        and not is_blocked(market, creator, signer := request.message.signer)
-        and not presence.has_gone_silent(signer, claim, now_ms)
+        and not is_blocked(market, creator, account)
+        and not presence.has_gone_silent(account, claim, now_ms)
     ]
     idle_once = set(idle)
     workers = [

@@ -30,6 +30,15 @@ def token_holder(token: str, market: str, now_ms: int, purpose: str = "read") ->
     return address
 
 
+def prove_key(key: Key) -> str:
+    """For a first `GetMarket`, before the market's id and time are known. It reads the key's identity and no more."""
+    return issue_token(key, "", 0, "identity")
+
+
+def proven_key(proof: str) -> str:
+    return _verify(proof, "", "identity")[0]
+
+
 @lru_cache(maxsize=16_384)
 def _verify(token: str, market: str, purpose: str) -> tuple[str, int]:
     parts = _TOKEN.fullmatch(token)

@@ -6,9 +6,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from piecework.protocol.queries import Listing, Query
-from piecework.protocol.replies import History, Records, Workers
+from piecework.protocol.replies import History, Members, Records, Schedules, Workers
 
-Page = TypeVar("Page", Records, Workers, History)
+Page = TypeVar("Page", Records, Workers, History, Members, Schedules)
 
 
 async def pages(read: Callable[[Query[Page]], Awaitable[Page]], query: Query[Page]) -> AsyncGenerator[Page, None]:

@@ -39,10 +39,15 @@ class Query(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True, 
 
 
 class GetMarket(Query[replies.MarketInfo], frozen=True):
-    """The market's id, keys, token and time. Needs no token."""
+    """The market's id, keys, token and time. Needs no token.
+
+    With a token, or a `proof` of a key, it also says which account that key acts for.
+    """
 
     path = "/v1/market"
     open_to_all = True
+
+    proof: Annotated[str, Meta(max_length=200)] | None = None
 
 
 class GetFate(Query[replies.Fate], frozen=True):
@@ -86,6 +91,49 @@ class ListWorkers(Query[replies.Workers], frozen=True):
 
     queue: Name | None = None
     address: Party | None = None
+    after: str = ""
+    limit: Limit = 100
+
+
+class ListMembers(Query[replies.Members], frozen=True):
+    """Members by address, removed ones too. `named` keeps to those with a name. `after` is the last page's `next`."""
+
+    path = "/v1/members"
+
+    address: Party | None = None
+    name: Name | None = None
+    named: bool = False
+    after: str = ""
+    limit: Limit = MAX_PAGE
+
+
+class ListGrants(Query[replies.Grants], frozen=True):
+    """The keys that an account has granted, by default the reader's. Some may be revoked, or have expired."""
+
+    path = "/v1/grants"
+
+    account: Party | None = None
+
+
+class ListKinds(Query[replies.Kinds], frozen=True):
+    """The kinds of work that are wanted, offered or described, the most wanted first.
+
+    Schemas and examples come only when a `kind` is asked for.
+    """
+
+    path = "/v1/kinds"
+
+    queue: Name | None = None
+    kind: Name | None = None
+    limit: Annotated[int, Meta(ge=1, le=500)] = 100
+
+
+class ListSchedules(Query[replies.Schedules], frozen=True):
+    """Schedules by creator and name, each with its next tick. `after` is the last page's `next`."""
+
+    path = "/v1/schedules"
+
+    creator: Party | None = None
     after: str = ""
     limit: Limit = 100
 

@@ -10,7 +10,18 @@ from piecework.protocol.events import Moment
 from piecework.protocol.fields import Address, Amount, Count, Hash, Name, Offers
 from piecework.protocol.http import MAX_RUN_FAILURES, MAX_RUN_TEXT_CHARS
 from piecework.protocol.log import Head, StoredEntry
-from piecework.protocol.records import Account, Genesis, Job, Queue, Task, Totals, Worker
+from piecework.protocol.records import (
+    Account,
+    Genesis,
+    Job,
+    KeyGrant,
+    PublishedKind,
+    Queue,
+    Schedule,
+    Task,
+    Totals,
+    Worker,
+)
 from piecework.protocol.transactions import Outcome
 
 
@@ -71,9 +82,88 @@ class Changes(Records, kw_only=True):
     gone_tasks: list[int] = []
 
 
+class Identity(Struct, kw_only=True):
+    """The account that a key acts for. If the key was revoked or replaced, or has expired, `ended` says so."""
+
+    key: Address
+    account: Address
+    name: str | None = None
+    grant: KeyGrant | None = None
+    member: bool = False
+    removed: bool = False
+    ended: str | None = None
+
+
 class MarketInfo(Reply, kw_only=True):
+    """`operator` and `node` are the present keys of the two accounts that `genesis` names."""
+
     genesis: Genesis
     public: bool
+    operator: Address | None = None
+    node: Address | None = None
+    identity: Identity | None = None
+
+
+class Member(Struct):
+    address: Address
+    name: str | None
+    removed: bool
+
+
+class Members(Reply, kw_only=True):
+    members: list[Member]
+    next: str | None = None
+
+
+class Grants(Reply, kw_only=True):
+    grants: list[KeyGrant]
+
+
+class Description(Struct):
+    """What a member has published about a kind, and that member's name."""
+
+    name: str | None
+    published: PublishedKind
+
+
+class Kind(Struct, kw_only=True):
+    """One kind in one queue, or with no queue if it is only described.
+
+    `open` counts the jobs that could be claimed now, and `waited_ms` is the longest wait among them. The pay is that of
+    open and running jobs and of auctions. `online` counts worker processes, and `lowest_ask` is their least reward.
+    """
+
+    kind: str
+    queue: str | None
+    open: int = 0
+    running: int = 0
+    auctions: int = 0
+    lowest_pay: Amount | None = None
+    highest_pay: Amount | None = None
+    waited_ms: int = 0
+    online: int = 0
+    lowest_ask: Amount | None = None
+    published: list[Description] = []
+
+
+class Kinds(Reply, kw_only=True):
+    """`more` counts the kinds that did not fit."""
+
+    kinds: list[Kind]
+    more: int = 0
+
+
+class Scheduled(Struct):
+    """`next_ms` is None if there is no further tick. `problem` says why the schedule cannot fire, while it cannot."""
+
+    schedule: Schedule
+    next_ms: int | None
+    problem: str | None
+
+
+class Schedules(Reply, kw_only=True):
+    schedules: list[Scheduled]
+    next: str | None = None
 
 
 class Fate(Reply, kw_only=True):
@@ -165,7 +255,17 @@ class News(Reply, kw_only=True):
 
 
 WaitReason = Literal[
-    "not_waiting", "paused", "not_before", "no_worker", "no_machine", "low_reward", "kept_from", "busy", "starting"
+    "not_waiting",
+    "paused",
+    "not_before",
+    "after",
+    "review",
+    "no_worker",
+    "no_machine",
+    "low_reward",
+    "kept_from",
+    "busy",
+    "starting",
 ]
 
 

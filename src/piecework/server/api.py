@@ -47,7 +47,7 @@ class Api:
             try:
                 service = self._node.service(wire.number_header(request, SEEN_HEADER))
                 reader = service.authenticate(wire.bearer_token(request))
-                party = service.engine.party(reader)
+                party = service.engine.share(reader)
                 with self._requests.holding(party, 1):
                     body, headers = wire.encode(request, await endpoint(request, service, reader))
                     if len(body) <= PIECE_BYTES:
@@ -63,9 +63,11 @@ class Api:
         return web.route("*", path, handle, expect_handler=wire.defer_continue)
 
     async def _submit(self, request: web.Request, service: Service, reader: str | None) -> Reply:
-        party = service.engine.party(reader)
+        party = service.engine.share(reader)
         size = request.content_length or SMALL_BODY_BYTES
         if size > (SMALL_BODY_BYTES if party == STRANGERS else MAX_REQUEST_BYTES):
+            # A key that was revoked is told so, and not that it lacks a token.
+            service.access(reader)
             raise _too_large(size)
         if party != STRANGERS:
             service.engine.backlog.require_room(party)
@@ -101,7 +103,7 @@ class Api:
         too_large = Refused("too_large", f"the body of {declared.path} has at most 256 KiB. Send less at a time.")
         if size > MAX_HEARTBEAT_BYTES:
             raise too_large
-        with self._posted_queries.holding(service.engine.party(reader), size):
+        with self._posted_queries.holding(service.engine.share(reader), size):
             wire.send_continue(request)
             try:
                 body = await read_body(request, size)

@@ -95,11 +95,13 @@ def send_continue(request: web.Request) -> None:
 def decode_query(request: web.Request, declared: type[Q], body: bytes) -> Q:
     try:
         if request.headers.get(hdrs.CONTENT_TYPE) == MSGPACK:
-            return msgspec.msgpack.decode(body, type=declared)
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-        return msgspec.convert(from_json(declared, fields, amounts_as_text=True), declared)
+            query: Q = msgspec.msgpack.decode(body, type=declared)
+        else:
+            fields = msgspec.json.decode(body, type=dict[str, Any])
+            query = msgspec.convert(from_json(declared, fields, amounts_as_text=True), declared)
     except MALFORMED as error:
         raise Refused("invalid", f"the request's body is malformed: {str(error)[:300]}") from None
+    return query
 
 
 def decode_envelope(request: web.Request, body: bytes) -> Envelope:
