@@ -1,67 +1,51 @@
-"""Counts the lines in each language of a text that is too big to be a payload.
+"""Embeds texts: a whole file of any size in one long job, or one text in each job, many jobs at a time."""
 
-MODEL is the file that model.py wrote. ALLOWED_ORIGIN, such as https://data.example.org, is the one place that this
-worker fetches from: a creator must not be able to point it at whatever else its machine can reach.
-"""
+from collections.abc import Iterator
+from itertools import islice
 
-import hashlib
-import http.client
-import json
-import os
-import sys
-import tempfile
-from collections import Counter
-from contextlib import closing
-from pathlib import Path
-from typing import IO
-from urllib.parse import urlsplit
-
-from model import Model, language_of
+import numpy
+from encoder import WIDTH, Encoder
 
 import piecework
 
-MODEL = Path(os.environ["MODEL"])
-ORIGIN = os.environ["ALLOWED_ORIGIN"].rstrip("/")
-MOST_BYTES = 1 << 30
+BATCH = 32
 LONGEST_LINE = 1 << 16
 
-worker = piecework.Worker()
-model: Model = {}
+worker = piecework.Worker(offers={"model": "all-MiniLM-L6-v2"})
+encoder: Encoder
 
 
 @worker.setup
 def load_model() -> None:
-    model.update(json.loads(MODEL.read_text()))
-    print(f"Loaded a model of {len(model)} languages.", file=sys.stderr, flush=True)
+    global encoder
+    encoder = Encoder()
 
 
-@worker.handler("languages")
-def languages(source: dict[str, str]) -> dict[str, int]:
-    with tempfile.TemporaryFile() as file:
-        if download(source["url"], file) != source["sha256"]:
-            raise ValueError("what the URL serves does not match the hash")
-        file.seek(0)
-        lines = (line.decode(errors="replace") for line in iter(lambda: file.readline(LONGEST_LINE), b""))
-        return dict(Counter(language_of(model, line) for line in lines if line.strip()))
+@worker.handler("embed", batch=BATCH)
+def embed(texts: list[str]) -> numpy.ndarray:
+    return encoder.encode(texts)
 
 
-def download(url: str, file: IO[bytes]) -> str:
-    """Returns the SHA-256 of what it wrote. Only the path is the creator's, and no redirect is followed."""
-    if not url.startswith(f"{ORIGIN}/"):
-        raise ValueError(f"this worker fetches only from {ORIGIN}")
-    origin, digest = urlsplit(ORIGIN), hashlib.sha256()
-    connect = http.client.HTTPSConnection if origin.scheme == "https" else http.client.HTTPConnection
-    with closing(connect(origin.netloc, timeout=30)) as connection:
-        connection.request("GET", url.removeprefix(ORIGIN))
-        with connection.getresponse() as response:
-            if response.status != 200:
-                raise ValueError(f"the URL answered {response.status}")
-            while chunk := response.read(1 << 20):
-                if file.tell() + len(chunk) > MOST_BYTES:
-                    raise ValueError(f"the input has more than {MOST_BYTES:,} bytes")
-                digest.update(chunk)
-                file.write(chunk)
-    return digest.hexdigest()
+@worker.handler("embed-file")
+def embed_file(texts: piecework.File) -> piecework.File:
+    """A .npy file with a row for each line."""
+    job, count = piecework.current_job(), sum(1 for _ in lines_of(texts))
+    job.log(f"{count:,} lines")
+    path, lines = job.folder / "vectors.npy", lines_of(texts)
+    vectors = numpy.lib.format.open_memmap(path, "w+", "float32", (count, WIDTH))
+    for start in range(0, count, BATCH):
+        job.progress(start / count, f"{start:,} of {count:,} lines")
+        vectors[start : start + BATCH] = encoder.encode(list(islice(lines, BATCH)))
+    vectors.flush()
+    return piecework.File(path)
+
+
+def lines_of(texts: piecework.File) -> Iterator[str]:
+    with texts.open() as file:
+        while line := file.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE:
+                raise piecework.Reject(f"a line has {LONGEST_LINE:,} bytes or more.")
+            yield line.decode(errors="replace").strip()
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ class CurrentJob:
     reward: Decimal
     deadline: datetime
     task: int | None
+    creator: str
     _context: JobContext | None = field(repr=False, compare=False)
     _folder: CallFolder = field(repr=False, compare=False)
     _after: tuple[int, ...] = field(repr=False, compare=False)
@@ -170,6 +171,6 @@ def current_job() -> CurrentJob:
     def shown(job: Job, batch: tuple[CurrentJob, ...] = ()) -> CurrentJob:
         deadline = datetime.fromtimestamp((give_up_ms(job) + context.clock_offset_ms()) / SECOND, UTC)
         facts = (job.id, job.kind, job.attempt, context.token.to_decimal(job.reward), deadline, job.task or None)
-        return CurrentJob(*facts, context, context.folder, job.after, batch)
+        return CurrentJob(*facts, job.creator, context, context.folder, job.after, batch)
 
     return shown(running, tuple(map(shown, context.batch)))
