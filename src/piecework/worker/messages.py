@@ -47,9 +47,11 @@ class Chunk(Order):
     """Run these jobs in turn, and put their results in the shared buffer.
 
     No job but the first starts after `until`, on the monotonic clock, so the worker may then take the rest back.
+    Nor does one start once the results have more than `room_bytes`.
     """
 
     until: float
+    room_bytes: int
 
 
 class Call(Order):

@@ -144,7 +144,7 @@ class Slot(JobContext):
         """Returns whether it ended because a job set a context variable."""
         held, running, clock, salt = self._held, self._watchdog.pulse.running, time.monotonic, self._salts.__next__
         functions, ready, meters, deliver = self._functions, held.ready, held.prefetch.meters, held.deliver
-        now = clock()
+        now, room = clock(), held.result_room_bytes
         while ready:
             job, payload = ready[0]
             if not (function := functions.get(job.kind)) or job.after or (payload and payload[SALT_BYTES] == PARTS):
@@ -172,7 +172,8 @@ class Slot(JobContext):
             now, meter = clock(), meters[job.kind]
             meter.new_jobs += 1
             meter.new_seconds += now - self.started_at
-            if now > self.until:
+            room -= len(result)
+            if now > self.until or room < 0:
                 break
             try:
                 if copy_context() != clean:
@@ -199,7 +200,8 @@ class Slot(JobContext):
             chunk.append(ready.popleft())
         kinds, size = {job.kind for job, _ in chunk}, len(chunk)
         self._collected, self._done_at_last_look, self.started_at = 0, None, time.monotonic()
-        order = Chunk(chunk, self.clock_offset_ms(), os.fsencode(self.folder.path), self.started_at + _CHUNK_S)
+        folder, until = os.fsencode(self.folder.path), self.started_at + _CHUNK_S
+        order = Chunk(chunk, self.clock_offset_ms(), folder, until, held.result_room_bytes)
         outcomes = await self._ask_process(order, 1)
         done = self._collect()
         left, self._chunk = self._chunk[done:], []

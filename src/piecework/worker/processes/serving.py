@@ -137,6 +137,7 @@ class _Server(JobContext):
     def _run_chunk(self, chunk: Chunk) -> list[Outcome]:
         memory, done, ends, end = self._results.memory, self._results.done, self._results.ends, channel.TABLE_BYTES
         functions, new_context, self.until = self._functions, self._context.copy, chunk.until
+        full = min(end + chunk.room_bytes, channel.FULL_BYTES)
         for count, ((job, payload), salt) in enumerate(zip(chunk.works, self._salts, strict=False), 1):
             self.job, function, context = job, functions[job.kind], new_context()
             try:
@@ -155,7 +156,7 @@ class _Server(JobContext):
             memory[start:end] = result
             ends[count] = end
             done[0] = count
-            if end > channel.FULL_BYTES or time.monotonic() > self.until:
+            if end > full or time.monotonic() > self.until:
                 break
         return []
 
