@@ -6,12 +6,15 @@ Each writes what the market acknowledged to it in NAME.receipts, and a creator w
 import asyncio
 import itertools
 import logging
+import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import piecework
 from piecework.client.connection import Connection
+from piecework.client.http import HttpTransport
 from piecework.protocol.attachments import digest, pack
 from piecework.protocol.instructions import Burn, ClaimJob, CreateJob, SubmitResult
 from tests.faults.checks import fingerprint
@@ -19,6 +22,8 @@ from tests.faults.faults import JOB_TIMEOUT_S
 
 PATIENCE_S = 300
 _RACE_MS = 200
+# Long enough for a file on a poor link. The heartbeat is short, so that a fault which silences it shows.
+_FAR_OPTIONS = {"reward": "0.01", "timeout": 120, "heartbeat": 20, "max_retries": 20}
 
 
 def keep_receipts(journal):
@@ -66,6 +71,62 @@ def slow_worker(name):
 def _work(worker, handler):
     worker.handler("square")(handler)
     worker.run()
+
+
+def reverse(payload):
+    job = piecework.current_job()
+    job.progress(0.5, "reversing")
+    job.log("reversing")
+    (job.folder / "out").write_bytes(_reversed(payload["own"], payload["shared"]))
+    return {"reversed": piecework.File(job.folder / "out")}
+
+
+def _reversed(own, shared):
+    return (Path(own).read_bytes() + Path(shared).read_bytes()[:100])[::-1]
+
+
+def wait_for_ever(_):
+    piecework.current_job().log("started")
+    time.sleep(3600)
+
+
+def far_worker(name):
+    """Reaches every node through a relay. FAR_URLS has pairs of a node's URL and its relay's."""
+    relayed = dict(pair.split("=") for pair in os.environ["FAR_URLS"].split(","))
+    next_url = HttpTransport._next_url
+    # A standby names the writer by its own URL, which would let this worker leave its poor link.
+    HttpTransport._next_url = lambda self, failed, writer: next_url(self, failed, relayed.get(writer))
+    worker = piecework.Worker(key=name, stake="1000", concurrency=3, url=",".join(relayed.values()))
+    worker.handler("reverse")(reverse)
+    worker.handler("wait")(wait_for_ever)
+    worker.run()
+
+
+def file_creator(name):
+    """Has files reversed, one after another. Each job also has a file that all share, and every other job is closed."""
+    dice, own, shared = random.Random(name), Path(f"{name}.own"), Path(f"{name}.shared")
+    shared.write_bytes(dice.randbytes(500_000))
+    with piecework.connect(key=name, patience=PATIENCE_S) as market, Path(f"{name}.files").open("a", 1) as journal:
+        for serial in itertools.count():
+            own.write_bytes(dice.randbytes(dice.randint(1, 400_000)))
+            payload = {"own": piecework.File(own), "shared": piecework.File(shared)}
+            job = market.post("reverse", payload, **_FAR_OPTIONS)
+            with job.result()["reversed"].open() as result:
+                assert result.read() == _reversed(own, shared)
+            job.approve()
+            if serial % 2:
+                job.close()
+            print(job.id, file=journal)
+
+
+def canceller(name):
+    """Cancels jobs that would never end. The worker has three slots, so it soon stalls if it does not stop them."""
+    with piecework.connect(key=name, patience=PATIENCE_S) as market, Path(f"{name}.cancels").open("a", 1) as journal:
+        while True:
+            job = market.post("wait", **_FAR_OPTIONS)
+            next(iter(job.logs(follow=True)))
+            job.cancel(running=True)
+            print(job.id, file=journal)
 
 
 def racer(name):

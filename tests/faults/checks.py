@@ -16,14 +16,17 @@ def fingerprint(outcomes):
 class Checker:
     """Give it the log's entries in order, and then whatever was acknowledged before they were read."""
 
-    def __init__(self, live_workers, timeout_ms):
+    def __init__(self, live_workers, timeout_ms, far_worker=None):
         self._live_workers = live_workers
+        # Its jobs have a longer timeout.
+        self._far_worker = far_worker
         self._timeout_ms = timeout_ms
         self._transactions = {}
         self._burns = set()
         self._claimed_ms = {}
         self._paid = set()
         self._slashed = set()
+        self._cancelled = set()
         self._acknowledged_jobs = set()
         self._acknowledged_numbers = set()
         self.position = 0
@@ -46,7 +49,7 @@ class Checker:
         elif what == "claimed":
             self._claimed_ms[job] = time_ms
         elif what == "submitted":
-            is_late = time_ms - self._claimed_ms.pop(job) > self._timeout_ms
+            is_late = time_ms - self._claimed_ms.pop(job) > self._timeout_ms and event.address != self._far_worker
             self.tally["saved"] += is_late and event.address in self._live_workers
         elif what == "paid":
             assert job not in self._paid, f"job {job} was paid twice"
@@ -58,6 +61,9 @@ class Checker:
             assert job not in self._paid, f"job {job} was paid and then slashed"
             self._slashed.add(job)
             self.tally["races slashed"] += 1
+        elif what == "cancelled":
+            assert job not in self._cancelled, f"job {job} was refunded twice"
+            self._cancelled.add(job)
         elif what == "gave_back":
             self.tally["given back"] += 1
         elif what == "burned":
@@ -80,3 +86,12 @@ class Checker:
         self._acknowledged_jobs.add(job)
         self._acknowledged_numbers.add(number)
         self.tally["jobs"] += 1
+
+    def file(self, line):
+        assert int(line) in self._paid, f"the approval of job {line} was acknowledged, and the log has no payment"
+        self.tally["files"] += 1
+
+    def cancel(self, line):
+        assert int(line) in self._cancelled, f"the cancel of job {line} was acknowledged, and the log has no refund"
+        self.tally["cancels"] += 1
+        self.tally["cancels paid"] += int(line) in self._paid

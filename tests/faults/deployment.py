@@ -11,6 +11,9 @@ from pathlib import Path
 from tests.faults.proxy import Proxy
 from tests.support.postgres import Cluster
 from tests.support.processes import eventually, free_port
+from tests.support.relay import Relay
+
+UPLINK_BYTES_PER_S = 1_000_000
 
 
 class Server:
@@ -25,12 +28,13 @@ class Server:
         self.set_clock(clock_offset_ms)
         self.proxy = Proxy(self._port)
         self.url = f"http://127.0.0.1:{self.proxy.port}"
+        self.far_link = Relay(self._port, round_trip_s=0.1, up_bytes_per_s=UPLINK_BYTES_PER_S)
         self.process = None
 
     def start(self):
         launcher = (sys.executable, Path(__file__).with_name("skewed.py"), self._clock)
         options = ("--db", self._database, "--port", self._port, "--advertise", self.url)
-        self.process = self._site.spawn(*launcher, "serve", *options)
+        self.process = self._site.spawn(*launcher, "serve", *options, "--files", self._site.folder / "files")
 
     def set_clock(self, offset_ms):
         self.clock_offset_ms = offset_ms
@@ -83,6 +87,7 @@ class Deployment:
         self.writer()
 
     def close(self):
-        for part in (*(server.proxy for server in self.servers), *self.routes, self.cluster, self.standby):
+        fronts = [front for server in self.servers for front in (server.proxy, server.far_link)]
+        for part in (*fronts, *self.routes, self.cluster, self.standby):
             if part is not None:
                 part.close()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psycopg
 
+from tests.faults.deployment import UPLINK_BYTES_PER_S
 from tests.faults.proxy import is_commit, is_receipt
 from tests.support.postgres import Cluster
 from tests.support.processes import eventually
@@ -167,6 +168,33 @@ def clock_falls_back(deployment, random, moment):
     writer.set_clock(writer.clock_offset_ms - random.randint(1000, _HOUR_MS))
 
 
+def drop_far_link(deployment, random, moment):
+    """Several times, so that transfers are cut part way."""
+    moment()
+    for _ in range(4):
+        time.sleep(random.uniform(0, 0.5))
+        for server in deployment.servers:
+            server.far_link.drop()
+
+
+def silence_far_link(deployment, random, moment):
+    """Its connections go dead with no word, and for a while new ones do too."""
+    moment()
+    for server in deployment.servers:
+        server.far_link.silence(new_ones_too=True)
+    time.sleep(random.uniform(0, 2))
+    for server in deployment.servers:
+        server.far_link.restore()
+
+
+def throttle_far_link(deployment, random, moment):
+    moment()
+    for bytes_per_s, seconds in ((random.randint(20_000, 100_000), random.uniform(2, 6)), (UPLINK_BYTES_PER_S, 0)):
+        for server in deployment.servers:
+            server.far_link.up.bytes_per_s = bytes_per_s
+        time.sleep(seconds)
+
+
 _ANYWHERE = [
     kill_writer,
     freeze_writer,
@@ -177,5 +205,8 @@ _ANYWHERE = [
     kill_twice,
     freeze_any_briefly,
     kill_all_for_long,
+    drop_far_link,
+    silence_far_link,
+    throttle_far_link,
 ]
 FAULTS = {"sqlite": _ANYWHERE, "postgres": [*_ANYWHERE, crash_postgres, promote_standby, lose_commit]}

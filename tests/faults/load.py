@@ -11,17 +11,28 @@ import piecework
 from piecework.local.home import ensure_key
 from tests.faults.actors import PATIENCE_S
 
-_ROLES = {"ada": "creator", "ben": "creator", "cy": "quick_worker", "di": "slow_worker", "eve": "racer"}
+_ROLES = {
+    "ada": "creator",
+    "ben": "creator",
+    "cy": "quick_worker",
+    "di": "slow_worker",
+    "eve": "racer",
+    "fay": "far_worker",
+    "gus": "file_creator",
+    "hal": "canceller",
+}
+JOURNALS = ("receipts", "results", "files", "cancels")
 _RESULT_BYTES = 32
 _STUCK_S = 120
 
 
 class Load:
-    def __init__(self, site):
+    def __init__(self, site, servers):
         self._folder = site.folder
         self.addresses = {name: ensure_key(name).address for name in _ROLES}
         self.creators = [name for name, role in _ROLES.items() if role == "creator"]
         self.live_workers = {self.addresses[name] for name, role in _ROLES.items() if role.endswith("worker")}
+        self.far_worker = self.addresses["fay"]
         self.ordered = Counter()
         self._read_up_to = Counter()
         with piecework.connect(site.url, "operator", patience=PATIENCE_S) as operator:
@@ -30,9 +41,10 @@ class Load:
                 operator.mint(address, 10**6)
         folders = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = site.env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        env["FAR_URLS"] = ",".join(f"{server.url}={server.far_link.url}" for server in servers)
         self._processes = {}
         for name, role in _ROLES.items():
-            for journal in ("results", "receipts"):
+            for journal in JOURNALS:
                 (site.folder / f"{name}.{journal}").touch()
             command = (sys.executable, "-m", "tests.faults.actors", role, name)
             self._processes[name] = site.spawn(*command, env=env, stdin=subprocess.PIPE, bufsize=0)
@@ -56,6 +68,16 @@ class Load:
             assert time.monotonic() - moved_at < _STUCK_S, f"stuck at {finished} of {jobs} jobs"
             self.require_alive()
             time.sleep(0.005)
+
+    def await_far_work(self):
+        """Until one more file has come back, and one more running job has been cancelled."""
+        journals = [self._folder / "gus.files", self._folder / "hal.cancels"]
+        for journal, size in [(journal, journal.stat().st_size) for journal in journals]:
+            until = time.monotonic() + _STUCK_S
+            while journal.stat().st_size == size:
+                assert time.monotonic() < until, f"{journal.name} is stuck"
+                self.require_alive()
+                time.sleep(0.02)
 
     def require_alive(self):
         for name, process in self._processes.items():

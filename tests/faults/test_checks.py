@@ -26,6 +26,7 @@ def checker_after(*events, times_logged=1):
         ([Event("paid", RACER, 1), Event("slashed", RACER, 1)], "paid and then slashed"),
         ([Event("slashed", RACER, 1), Event("paid", RACER, 1)], "slashed and then paid"),
         ([Event("slashed", LIVE, 1)], "live worker was slashed"),
+        ([Event("cancelled", RACER, 1)] * 2, "refunded twice"),
         ([Event("burned", RACER, detail="3")] * 2, "applied twice"),
     ],
 )
@@ -47,6 +48,8 @@ def test_an_acknowledgement_that_the_log_does_not_bear_out():
         (checker.receipt, f"{'0' * 64} 7 {fingerprint([DONE])}", "not in the log"),
         (checker.receipt, f"{ID} 6 {fingerprint([DONE])}", "otherwise"),
         (checker.receipt, f"{ID} 7 {fingerprint([Outcome(job=1)])}", "otherwise"),
+        (checker.file, "2", "no payment"),
+        (checker.cancel, "1", "no refund"),
         (checker.result, "2 11", "no payment"),
         (checker.result, "1 11", "handed back twice"),
     ]:

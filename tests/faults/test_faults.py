@@ -19,10 +19,12 @@ def survives(site, database, kinds):
     report = trial.run(site, database, jobs, trial.shuffled_rounds(kinds, len(kinds), seed=1), seed=1)
     assert report.tally["jobs"] == jobs
     assert report.under_load > 0
+    assert report.tally["files"] > 0
+    assert report.tally["cancels paid"] > 0
 
 
 def test_one_node_on_sqlite(site):
-    survives(site, "sqlite", [*SHARED, faults.kill_twice])
+    survives(site, "sqlite", [*SHARED, faults.kill_twice, faults.drop_far_link])
 
 
 @pytest.mark.usefixtures("postgres")

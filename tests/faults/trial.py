@@ -15,7 +15,7 @@ from tests.faults.actors import PATIENCE_S
 from tests.faults.checks import Checker
 from tests.faults.deployment import Deployment
 from tests.faults.faults import JOB_TIMEOUT_S
-from tests.faults.load import Load
+from tests.faults.load import JOURNALS, Load
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Report:
             f"{tally['instructions']:,} acknowledged instructions in {tally['transactions']:,} transactions, all kept",
             f"no live worker slashed: {tally['saved']:,} results came in time only thanks to `resume`, "
             f"and {tally['given back']:,} jobs were given back",
+            f"behind a poor link: {tally['files']:,} files reversed and checked, and {tally['cancels']:,} jobs "
+            f"cancelled, of which {tally['cancels paid']:,} were running and paid their share",
             f"races with the deadline: {tally['races paid']:,} paid, {tally['races slashed']:,} slashed, none both",
             f"audit: {self.audit}",
         ]
@@ -62,9 +64,9 @@ def run(site, database, jobs, plan, seed, say=print):
         stack.callback(site.close)
         deployment.start()
         site.url = deployment.urls
-        load = stack.enter_context(closing(Load(site)))
+        load = stack.enter_context(closing(Load(site, deployment.servers)))
         reader = stack.enter_context(piecework.connect(site.url, "operator", patience=PATIENCE_S))
-        checker, auditor = Checker(load.live_workers, JOB_TIMEOUT_S * 1000), Auditor()
+        checker, auditor = Checker(load.live_workers, JOB_TIMEOUT_S * 1000, load.far_worker), Auditor()
         report = Report(checker.tally)
 
         def moment(finished):
@@ -84,6 +86,8 @@ def run(site, database, jobs, plan, seed, say=print):
             _check(load, reader, checker, auditor)
             say(f"{number}/{len(plan)} {fault.__name__}: {load.finished:,} jobs, {time.monotonic() - started:.1f} s")
 
+        load.await_far_work()
+        _check(load, reader, checker, auditor)
         assert checker.tally["jobs"] == jobs
         report.audit = site.run("audit", "--url", site.url, timeout=None).stdout.strip()
     return report
@@ -91,7 +95,7 @@ def run(site, database, jobs, plan, seed, say=print):
 
 def _check(load, reader, checker, auditor):
     load.require_alive()
-    receipts, results = load.new_lines("receipts"), load.new_lines("results")
+    journals = [load.new_lines(journal) for journal in JOURNALS]
     page = reader.read(GetLog(checker.position))
     end = page.head.position
     while page.entries:
@@ -101,10 +105,9 @@ def _check(load, reader, checker, auditor):
         if checker.position >= end:
             break
         page = reader.read(GetLog(checker.position))
-    for line in receipts:
-        checker.receipt(line)
-    for line in results:
-        checker.result(line)
+    for check, lines in zip((checker.receipt, checker.result, checker.file, checker.cancel), journals, strict=True):
+        for line in lines:
+            check(line)
     for name in load.creators:
         posted = checker.posted[load.addresses[name]]
         assert posted == load.ordered[name], f"{load.ordered[name]} jobs were ordered, and {posted} were posted"
