@@ -11,7 +11,7 @@ from piecework.solana.chain import Chain
 from piecework.solana.errors import VaultError
 from piecework.solana.tree import Balance, Tree
 from piecework.solana.vault import Vault
-from piecework.solana.witness import memory, view
+from piecework.solana.witness import follower, memory, view
 from tests.solana.bare_vault import ALICE, BOB
 from tests.solana.local_rpc import NO_FAULTS
 from tests.solana.scripted_market import DELAY_S
@@ -79,6 +79,21 @@ async def test_a_witness_that_returns_late_catches_up_before_it_judges(scripted)
     await scripted.watch()
     scripted.rpc.advance(DELAY_S // 10)
     assert (await scripted.vault.state()).root == tree.root
+
+
+async def test_a_root_is_not_blamed_for_what_a_witness_was_not_there_to_relay(scripted, own_clock, monkeypatch):
+    await scripted.witness.take_relay(sign(ALICE, scripted.vault.terms.market.hex(), None, [Withdraw(1)]))
+    scripted.rpc.advance(DELAY_S)
+    scripted.clock.catch_up(scripted.clock.now_ms() + DELAY_S * 1000)
+    tree = await scripted.mark()
+    own_clock.ahead_s = DELAY_S + 300
+    monkeypatch.setattr(follower, "time", own_clock)
+    scripted.restart_witness()
+    assert await scripted.survives(tree)
+
+    own_clock.ahead_s += DELAY_S
+    scripted.clock.catch_up(own_clock.time_ns() // 10**6)
+    assert "which was handed to this witness" in await scripted.objection(await scripted.mark())
 
 
 async def test_a_witness_that_returns_late_and_keeps_crashing_still_vetoes(scripted):

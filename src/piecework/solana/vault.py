@@ -39,7 +39,7 @@ from piecework.solana.transactions import PROPOSAL_FEES, VETO_FEES, Fee, assembl
 from piecework.solana.tree import Proof, Root
 
 FIRST_PROGRAM: Final = (
-    "is the first release's, in which a halt of the chain can let a false root through. Its vaults take no more "
+    "is that of Piecework 0.1.0, in which a halt of the chain can let a false root through. Its vaults take no more "
     "deposits. Holders can still withdraw and escape, and `piecework vault deploy` makes a vault to move to."
 )
 

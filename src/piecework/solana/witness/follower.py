@@ -1,6 +1,7 @@
 """Following the log: the audit, the log's clock, and the root at every mark."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import Final
 
@@ -46,6 +47,7 @@ class Follower:
         if not journal.seen.position:
             self._saved.unlink(missing_ok=True)
         self.auditor = Auditor.load(self._saved) if self._saved.exists() else Auditor()
+        self._started_ms = time.time_ns() // 1_000_000
         self._final: VaultState | None = None
         # Why the log is followed no further. Only a wrong time is saved, since a restart finds other faults again.
         self.fault = journal.seen.clock_fault
@@ -108,7 +110,8 @@ class Follower:
             made = latest.now.plus(-late_s)
             # By the clock of a stuck node or a halted chain, a mark that is new would later seem to be old.
             made = Moment(max(made.s, entry.time_ms // SECOND), made.slot)
-            await self._note_mark(made, [final.root, final.pending, latest.root, latest.pending])
+            was_away = entry.time_ms + CLOCK_TOLERANCE_MS < self._started_ms
+            await self._note_mark(made, was_away, [final.root, final.pending, latest.root, latest.pending])
         seen.position, seen.hash = auditor.position, auditor.hash
 
     def _require_own_rules(self, stored: StoredEntry) -> None:
@@ -134,12 +137,13 @@ class Follower:
             self._journal.save()
             raise failure
 
-    async def _note_mark(self, made: Moment, on_chain: list[Root | None]) -> None:
+    async def _note_mark(self, made: Moment, was_away: bool, on_chain: list[Root | None]) -> None:
         auditor, journal = self.auditor, self._journal
+        # While this witness was away, nobody sent the server what it had been handed.
         lacking = [
             (relay.since, f"the transaction {id.hex()}, which was handed to this witness")
             for id, relay in self._relays.waiting.items()
-            if id not in auditor.lasting
+            if id not in auditor.lasting and not was_away
         ] + [
             (deposit.since, f"a final deposit by {owner}")
             for owner, deposit in journal.seen.uncredited.items()

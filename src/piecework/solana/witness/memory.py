@@ -30,6 +30,8 @@ class MemoryLimit:
 
     def __init__(self, most_bytes: int | None = None) -> None:
         self.most_bytes = most_bytes or _available_bytes() // 2
+        # A page of the log is about 4 MiB and one entry. The records that it makes take many times its size.
+        self.most_page_bytes = max(self.most_bytes // 16, 16 * MIB)
 
     def require_room(self, share: float = 1) -> None:
         if peak_bytes() > self.most_bytes * share:

@@ -12,7 +12,6 @@ from aiohttp import web
 from piecework.client.connection import Connection
 from piecework.protocol.errors import Refused
 from piecework.protocol.keys import Key
-from piecework.protocol.limits import MIB
 from piecework.protocol.transactions import Envelope
 from piecework.solana import backing, peers
 from piecework.solana.accounts import Terms, VaultState, pubkey
@@ -38,8 +37,6 @@ _FASTEST_SLOTS_PER_S: Final = 5
 # How long one attempt at a veto can take to expire, counted in slots.
 _ATTEMPT_S: Final = 100
 _WARNING_SHARE_OF_MEMORY: Final = 0.75
-# A page of the log ends with the entry that takes it past 4 MiB, and an honest entry has under 3 MiB of messages.
-_MOST_PAGE_BYTES: Final = 64 * MIB
 _FIRST_ROOT: Final = Tree().root
 
 
@@ -200,7 +197,7 @@ class Witness:
         if self._connection is None:
             # The follower checks the history itself, and the poller tries again, so the connection need do neither.
             connection = await Connection.open(
-                self._url, self._key, patience_s=0, check_history=False, most_reply_bytes=_MOST_PAGE_BYTES
+                self._url, self._key, patience_s=0, check_history=False, most_reply_bytes=self._memory.most_page_bytes
             )
             try:
                 await backing.require_backs(self._vault, connection.genesis)
