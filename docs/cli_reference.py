@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cyclopts import App, Argument, Parameter
 
-from piecework.cli.app import COMMANDS, build_app
+from piecework.cli.app import COMMANDS, NAMES, build_app
 from piecework.protocol.units import show_duration, to_ms
 
 PAGE = Path(__file__).with_name("cli.md")
@@ -141,8 +141,9 @@ def _section(name: str) -> str:
 
 
 def page() -> str:
-    index = _table(("Command", "Does"), [(f"[{name}](#{name})", summary) for name, _, summary in COMMANDS])
-    sections = [_section(name) for name, _, _ in COMMANDS]
+    rows = [(heading, ", ".join(f"[{name}](#{name})" for name, _, _ in some)) for heading, some in COMMANDS.items()]
+    index = _table(("For", "Commands"), rows)
+    sections = map(_section, NAMES)
     return "\n\n".join([INTRODUCTION.rstrip(), f"## Commands\n\n{index}", *sections]) + "\n"
 
 

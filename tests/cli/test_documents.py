@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from docs import cli_reference
-from piecework.cli.app import COMMANDS, run
+from piecework.cli.app import NAMES, run
 from piecework.protocol.queries import GetLedger
 from tests.support.processes import free_port
 
@@ -71,7 +71,7 @@ def test_a_second_person_goes_from_keygen_to_cashing_out_by_the_quickstart(site)
     assert (ledger.totals.supply, ledger.queues[0].vault) == (997_000_000, 0)
 
 
-@pytest.mark.parametrize("name", [name for name, _, _ in COMMANDS])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_reference_has_every_command_and_option(name, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     page = cli_reference.PAGE.read_text()

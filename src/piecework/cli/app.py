@@ -3,7 +3,7 @@
 import sys
 from typing import Final
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from piecework.cli.output import complain
 from piecework.cli.streams import explain
@@ -16,41 +16,56 @@ USAGE: Final = 2
 INTERRUPTED: Final = 130
 PIPE_CLOSED: Final = 141
 
-# Name, "module:function or App" within piecework.cli, and the line in `piecework --help`.
-COMMANDS = [
-    ("serve", "serve:serve", "Serve a market."),
-    ("demo", "demo:demo", "Watch a temporary market with honest workers, one that dies and one that lies."),
-    ("simulate", "simulate:simulate", "Show what each cheat gains or loses under a queue's terms."),
-    ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
-    ("arbiter", "arbiter:arbiter", "Rule on disputes, by redoing each job."),
-    ("post", "post:post", "Post one job, and wait for its result if asked."),
-    ("map", "map:map_rows", "Pay for the work on each row of a file, or each file of a folder."),
-    ("auction", "auction:auction", "Auction one task to up to three workers."),
-    ("job", "job:app", "List, show, review and settle jobs."),
-    ("task", "task:app", "List, show and steer bidding tasks."),
-    ("online", "online:online", "List the workers that are connected, and what they take."),
-    ("block", "block:block", "Keep a worker from your jobs, or list those that you block."),
-    ("unblock", "block:unblock", "Let a worker back."),
-    ("queue", "queue:app", "List, show, create and pause queues."),
-    ("stake", "stake:app", "List workers, and manage this key's stake."),
-    ("keygen", "keys:keygen", "Make a key."),
-    ("keys", "keys:keys", "List your keys."),
-    ("balance", "money:balance", "Show a key's money, and what waits for it."),
-    ("statement", "statement:statement", "List every movement of a key's money."),
-    ("invite", "money:invite", "For the operator: make a key a member."),
-    ("mint", "money:mint", "For the operator: make new credit."),
-    ("transfer", "money:transfer", "Pay another member."),
-    ("burn", "money:burn", "Destroy your own credit, to cash out."),
-    ("crank", "crank:crank", "Send whatever has fallen due."),
-    ("transaction", "transaction:transaction", "Find out what became of a transaction."),
-    ("vault", "vault:app", "Move real tokens in and out of a market on Solana."),
-    ("witness", "witness:witness", "Guard the vault of a market on Solana."),
-    ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
-    ("backup", "backup:backup", "Copy a market to a file, while it serves."),
-    ("restore", "backup:restore", "Load a backup into a new database."),
-    ("dashboard", "dashboard:dashboard", "Open the dashboard, logged in as your key."),
-    ("metrics-token", "dashboard:metrics_token", "Print the token that Prometheus needs for /metrics."),
-]
+# Under each heading of `piecework --help`: a name, "module:function or App" within piecework.cli, and one short line.
+COMMANDS: Final = {
+    "Getting started": [
+        ("serve", "serve:serve", "Serve a market."),
+        ("demo", "demo:demo", "Watch a temporary market, with a crash and a liar."),
+        ("dashboard", "dashboard:dashboard", "Open the dashboard, logged in as your key."),
+    ],
+    "Paying for work": [
+        ("post", "post:post", "Post one job, and wait for its result if asked."),
+        ("map", "map:map_rows", "Pay for each row of a file, or each file of a folder."),
+        ("auction", "auction:auction", "Auction one task to up to three workers."),
+        ("job", "job:app", "List, show, review and settle jobs."),
+        ("task", "task:app", "List, show and steer bidding tasks."),
+        ("block", "block:block", "Keep a worker from your jobs, or list those you block."),
+        ("unblock", "block:unblock", "Let a worker back."),
+    ],
+    "Doing work": [
+        ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
+        ("online", "online:online", "List the connected workers, and what they take."),
+        ("stake", "stake:app", "List workers, and manage your stake."),
+        ("arbiter", "arbiter:arbiter", "Rule on disputes, by redoing each job."),
+    ],
+    "Money": [
+        ("balance", "money:balance", "Show an account's money, and what waits for it."),
+        ("statement", "statement:statement", "List every movement of an account's money."),
+        ("transfer", "money:transfer", "Pay another member."),
+        ("burn", "money:burn", "Destroy your own credit, to cash out."),
+        ("vault", "vault:app", "Move real tokens in and out of a market on Solana."),
+    ],
+    "Keys": [
+        ("keygen", "keys:keygen", "Make a key."),
+        ("keys", "keys:keys", "List the keys on this machine."),
+    ],
+    "Running a market": [
+        ("invite", "money:invite", "Make a key a member."),
+        ("mint", "money:mint", "Make new credit."),
+        ("queue", "queue:app", "List, show, create and pause queues."),
+        ("backup", "backup:backup", "Copy a market to a file, while it serves."),
+        ("restore", "backup:restore", "Load a backup into a new database."),
+        ("metrics-token", "dashboard:metrics_token", "Print the token that Prometheus needs for /metrics."),
+    ],
+    "Checking a market": [
+        ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),
+        ("simulate", "simulate:simulate", "Show what each cheat gains under a queue's terms."),
+        ("transaction", "transaction:transaction", "Find out what became of a transaction."),
+        ("crank", "crank:crank", "Send whatever has fallen due."),
+        ("witness", "witness:witness", "Guard the vault of a market on Solana."),
+    ],
+}
+NAMES: Final = [name for commands in COMMANDS.values() for name, _, _ in commands]
 
 
 def _shown_default(default: object) -> str | None:
@@ -59,19 +74,22 @@ def _shown_default(default: object) -> str | None:
 
 def build_app(chosen: str | None = None) -> App:
     """The `chosen` command's help is its docstring, as Markdown. The front page needs neither, and is quicker so."""
-    is_command = any(chosen == name for name, _, _ in COMMANDS)
     app = App(
         name="piecework",
-        help="A job queue in which work is paid for.",
-        help_format="markdown" if is_command else "plaintext",
+        help="A job queue in which work is paid for. Each command has its own --help.",
+        help_format="markdown" if chosen in NAMES else "plaintext",
         default_parameter=Parameter(negative=(), show_default=_shown_default),
         result_action="return_value",
         print_error=False,
         exit_on_error=False,
         suppress_keyboard_interrupt=False,
     )
-    for name, target, summary in COMMANDS:
-        app.command(f"piecework.cli.{target}", name=name, help=None if name == chosen else summary)
+    for place, (heading, commands) in enumerate(COMMANDS.items()):
+        group = Group(heading, sort_key=place)
+        for name, target, summary in commands:
+            line = None if name == chosen else summary
+            app.command(f"piecework.cli.{target}", name=name, help=line, group=group, sort_key=NAMES.index(name))
+    app["--help"].group = app["--version"].group = Group("Options", sort_key=len(COMMANDS))
     return app
 
 

@@ -126,8 +126,11 @@ class NewTerms:
     retry_backoff: Duration | None = None
     """The wait after a job is given back, which doubles each time. Default: 1s."""
 
+    close_after: Duration | None = None
+    """Close finished jobs and tasks after this long, which deletes their results. Default: never."""
+
     invite_only: bool = False
-    """A worker has no access until the operator gives it."""
+    """Nobody can post or work here until the operator allows it."""
 
     def fields(self, token: Token) -> dict[str, Any]:
         fields = {}
@@ -153,6 +156,7 @@ def create(
     no_lapse_cap: bool = False,
     no_fair_share: bool = False,
     no_others_first: bool = False,
+    anyone_posts: bool = False,
     client: Client = DEFAULT_CLIENT,
 ) -> None:
     """For the operator: open a queue. Its terms can never change.
@@ -164,8 +168,12 @@ def create(
         no_lapse_cap: Let every lapsed dispute pay the worker half of the reward.
         no_fair_share: Among equal rewards, do not let creators take turns.
         no_others_first: Let a worker that failed a job take it again as soon as others may.
+        anyone_posts: With --invite-only: let every member post, so that only workers need to be allowed.
     """
+    if anyone_posts and not terms.invite_only:
+        raise UsageError("--anyone-posts goes with --invite-only. In any other queue every member can post.")
     changed: dict[str, Any] = {"fair_share": not no_fair_share, "others_first": not no_others_first}
+    changed["invite_creators"] = not anyone_posts
     for cap, is_lifted in (("slash", no_slash_cap), ("lapse", no_lapse_cap)):
         if is_lifted and getattr(terms, f"{cap}_cap_bps") is not None:
             raise UsageError(f"give either --{cap}-cap-bps or --no-{cap}-cap, not both.")
