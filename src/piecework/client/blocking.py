@@ -10,8 +10,9 @@ from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Location
 from piecework.client.handle import Handle, as_type
 from piecework.client.job import AsyncJob
-from piecework.client.map.intake import Intake
+from piecework.client.map.intake import Intake, source_of
 from piecework.client.market import AsyncMarket
+from piecework.client.names import Names
 from piecework.client.news import Progress
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
 from piecework.client.task import AsyncTask, Bid
@@ -203,7 +204,19 @@ class Market(_Front[AsyncMarket]):
 
     @property
     def address(self) -> str:
+        """The key's."""
         return self._inner.address
+
+    @property
+    def account(self) -> str:
+        """The address that owns this key's money and jobs. It is the key's own, unless the key was granted."""
+        return self._inner.account
+
+    @property
+    def names(self) -> Names:
+        """For showing many addresses, with `brief` and `full`. They are read again if they are a minute old."""
+        self._thread.run(self._inner.names.load())
+        return self._inner.names
 
     @property
     def token(self) -> Token:
@@ -256,7 +269,7 @@ class Market(_Front[AsyncMarket]):
     def map(self, kind: str, items: Iterable[Any], **options: Any) -> Generator[Any, None, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
         front = Job if "reward" in options else Task
-        return self._drive(self._inner._new_run(kind, items, options), front)
+        return self._drive(self._thread.run(self._inner._new_run(kind, source_of(items), options)), front)
 
     def _drive(self, intake: Intake[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
         thread = self._thread
@@ -295,6 +308,13 @@ class Market(_Front[AsyncMarket]):
         return self._each(self._inner.pages(query))
 
     online = _blocking(AsyncMarket.online)
+    kinds = _blocking(AsyncMarket.kinds)
+    grant = _blocking(AsyncMarket.grant)
+    revoke = _blocking(AsyncMarket.revoke)
+    grants = _blocking(AsyncMarket.grants)
+    members = _blocking(AsyncMarket.members)
+    address_of = _blocking(AsyncMarket.address_of)
+    name_of = _blocking(AsyncMarket.name_of)
     block = _blocking(AsyncMarket.block)
     unblock = _blocking(AsyncMarket.unblock)
     balance = _blocking(AsyncMarket.balance)

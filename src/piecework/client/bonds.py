@@ -64,7 +64,7 @@ class BondWatch:
             # The post is refused too, and says why in its own words.
             with suppress(Refused):
                 self._terms[queue] = await session.terms(queue)
-                self._wallet = (await session.connection.read(GetBalance(session.address))).account.wallet
+                self._wallet = (await session.connection.read(GetBalance(session.account))).account.wallet
                 self._trusted_until = time.monotonic() + _TRUSTED_S
         finally:
             self._reading = None

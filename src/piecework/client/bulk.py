@@ -42,7 +42,7 @@ def subject_of(op: str) -> str:
 async def _judged_queues(market: "AsyncMarket") -> set[str]:
     """The queues of which this key is an arbiter. Raises if there are none."""
     queues = (await market.read(ListQueues())).queues
-    if not (judged := {queue.name for queue in queues if market.address in queue.terms.arbiters}):
+    if not (judged := {queue.name for queue in queues if market.account in queue.terms.arbiters}):
         raise Refused("not_allowed", "this key is no queue's arbiter. Name one that is, as in: --key operator")
     return judged
 
@@ -70,7 +70,7 @@ class ReadyIds:
         if role == "arbiter":
             self._judged = await _judged_queues(market)
         else:
-            filters[role] = market.address
+            filters[role] = market.account
         async for page in market.pages((ListTasks if subject_of(self._op) == "task" else ListJobs)(**filters)):
             if ids := [record.id for record in page.jobs or page.tasks if self._is_ready(record)]:
                 yield ids
@@ -79,7 +79,7 @@ class ReadyIds:
         if isinstance(record, Task):
             return self._op != "close_task" or record.at_rest
         if self._op == "resolve_dispute":
-            return record.queue in self._judged and all(vote.arbiter != self._market.address for vote in record.votes)
+            return record.queue in self._judged and all(vote.arbiter != self._market.account for vote in record.votes)
         is_left_out = bool(record.task) and self._op in _NOT_FOR_JOBS_OF_TASKS
         self.in_tasks += is_left_out
         return not is_left_out

@@ -13,13 +13,14 @@ import msgspec
 from piecework.client.errors import HistoryRewritten, OutcomeUnknown
 from piecework.client.file_transfer import FileTransfers
 from piecework.client.heads import Heads
+from piecework.client.names import Names
 from piecework.client.retry import retry
 from piecework.client.transport import Request, Transport, Unreachable
 from piecework.local import rerun
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.home import KeySource, load_key
 from piecework.local.threads import in_thread
-from piecework.protocol.credentials import issue_token
+from piecework.protocol.credentials import issue_token, prove_key
 from piecework.protocol.errors import Closed, PieceworkError, Refused, Unavailable
 from piecework.protocol.file_requests import FileRequest
 from piecework.protocol.http import DEFAULT_URL
@@ -28,7 +29,7 @@ from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_WAIT_MS, MINUTE, SECOND
 from piecework.protocol.queries import GetHead, GetMarket, Query
 from piecework.protocol.records import Genesis
-from piecework.protocol.replies import MarketInfo, Receipt, Reply, SignedHead
+from piecework.protocol.replies import Identity, MarketInfo, Receipt, Reply, SignedHead
 from piecework.protocol.transactions import Envelope, sign, transaction_id
 
 T = TypeVar("T")
@@ -64,12 +65,21 @@ async def _transport_to(location: str, most_reply_bytes: int | None = None) -> T
     return await in_thread(lambda: LocalTransport(location))
 
 
+def _identity_in(info: MarketInfo, key: Key) -> Identity:
+    return info.identity or Identity(key=key.address, account=key.address)
+
+
 class Connection:
     genesis: Genesis
+    # What the market said of the key when the connection opened.
+    identity: Identity
+    # The account that the key acts for. It is the key's own address, unless the key was granted or replaced another.
+    account: str
+    address: str
 
     def __init__(self, location: str, transport: Transport, key: Key, patience_s: float) -> None:
         self.key = key
-        self.address = key.address
+        self.names = Names(self)
         # How long to keep trying while no writer answers.
         self.patience_s = patience_s
         self.longest_wait_ms, self.is_remote = transport.longest_wait_ms, transport.is_remote
@@ -108,7 +118,9 @@ class Connection:
         try:
             # The key is loaded second, because a new market in this process makes the key `default`.
             connection = cls(location, transport, load_key(key), patience_s)
-            connection.genesis = (await connection.read(GetMarket())).genesis
+            info = await connection._introduce(connection.key)
+            connection.genesis, connection.identity = info.genesis, _identity_in(info, connection.key)
+            connection.account = connection.address = connection.identity.account
             if transport.is_remote and check_history:
                 connection.heads = Heads(connection.genesis)
                 await connection._keep_trying(connection._check_history)
@@ -116,6 +128,19 @@ class Connection:
             await transport.close()
             raise
         return connection
+
+    async def identity_of(self, key: Key) -> Identity:
+        """The account that a key acts for now, and its grant."""
+        return _identity_in(await self._introduce(key), key)
+
+    async def _introduce(self, key: Key) -> MarketInfo:
+        try:
+            return await self.read(GetMarket(prove_key(key)))
+        except Refused as refusal:
+            if refusal.code != "invalid":
+                raise
+        # A server of release 0.1.0 takes no proof. There, every key is its own account.
+        return await self.read(GetMarket())
 
     async def close(self) -> None:
         if self.is_closed:

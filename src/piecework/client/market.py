@@ -1,8 +1,8 @@
 """The asynchronous client."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Generator, Iterable, Sequence
 from decimal import Decimal
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Final, Self, TypeVar, Unpack, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -12,25 +12,48 @@ from piecework.client.connection import DEFAULT_PATIENCE_S, Connection, Location
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
 from piecework.client.map.checking import CheckReport
-from piecework.client.map.intake import Intake
+from piecework.client.map.intake import Intake, Source, source_of
 from piecework.client.map.items import Encoder
 from piecework.client.map.order import new_order
 from piecework.client.map.recovery import Recovery
 from piecework.client.map.run import WINDOW
-from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions, creation
+from piecework.client.names import Names
+from piecework.client.options import (
+    JobOptions,
+    MapJobOptions,
+    MapTaskOptions,
+    TaskOptions,
+    When,
+    creation,
+    moment_ms,
+    with_addresses,
+)
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, create_task, require_rounds
 from piecework.local.home import KeySource, address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
+from piecework.protocol.keys import Key
 from piecework.protocol.paging import Page, pages
-from piecework.protocol.queries import GetBalance, GetChanges, ListJobs, ListPresence, ListTasks, Query
-from piecework.protocol.records import Genesis
-from piecework.protocol.replies import Changes, Reply, Seen
+from piecework.protocol.queries import (
+    GetBalance,
+    GetChanges,
+    ListGrants,
+    ListJobs,
+    ListKinds,
+    ListMembers,
+    ListPresence,
+    ListTasks,
+    Query,
+)
+from piecework.protocol.records import Genesis, KeyGrant
+from piecework.protocol.replies import Changes, Kind, Member, Reply, Seen
 from piecework.protocol.transactions import Outcome, build
 from piecework.protocol.units import Seconds, Token, Tokens, to_ms
 
 R = TypeVar("R", bound=Reply)
+
+_MOST_KINDS: Final = 500
 
 
 class AsyncMarket:
@@ -59,7 +82,17 @@ class AsyncMarket:
 
     @property
     def address(self) -> str:
-        return self.session.address
+        """The key's."""
+        return self.session.connection.key.address
+
+    @property
+    def account(self) -> str:
+        """The address that owns this key's money and jobs. It is the key's own, unless the key was granted."""
+        return self.session.account
+
+    @property
+    def names(self) -> Names:
+        return self.session.names
 
     @property
     def token(self) -> Token:
@@ -82,7 +115,14 @@ class AsyncMarket:
     ) -> AsyncJob:
         """Escrow `reward` for one job."""
         session, units = self.session, self.token.to_units(reward)
-        create = creation(session, CreateJob, options, kind=kind, reward=units, idempotency_key=idempotency_key)
+        create = creation(
+            session,
+            CreateJob,
+            await with_addresses(session, options),
+            kind=kind,
+            reward=units,
+            idempotency_key=idempotency_key,
+        )
         create, attachment, sent = await session.with_payload(create, payload)
         unpayable_bond = await session.bonds.before_posting(create.queue, units)
         record, is_earlier, receipt = await session.create(create, attachment)
@@ -105,7 +145,14 @@ class AsyncMarket:
         """Create a task and open its bidding. `price` is the most that one seat may cost."""
         session, units = self.session, self.token.to_units(price)
         require_rounds(rounds)
-        create = creation(session, CreateTask, options, kind=kind, price=units, idempotency_key=idempotency_key)
+        create = creation(
+            session,
+            CreateTask,
+            await with_addresses(session, options),
+            kind=kind,
+            price=units,
+            idempotency_key=idempotency_key,
+        )
         with_payload = await session.with_payload(create, payload)
         unpayable_bond = await session.bonds.before_posting(create.queue, units, create.seats)
         task = await create_task(session, *with_payload, same, rounds)
@@ -125,14 +172,18 @@ class AsyncMarket:
 
     def map(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Any, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
-        return _one_by_one(self._new_run(kind, items, options))
+        return self._one_by_one(kind, source_of(items), options)
 
-    def _new_run(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], options: dict[str, Any]) -> Intake[Any]:
-        if isinstance(items, str | bytes | dict):
-            raise TypeError(f"map would pay for each element of this {type(items).__name__}. Pass a list of payloads.")
+    async def _one_by_one(self, kind: str, source: Source, options: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        async with await self._new_run(kind, source, options) as intake:
+            async for done in intake:
+                for handle in done:
+                    yield handle
+
+    async def _new_run(self, kind: str, items: Source, options: dict[str, Any]) -> Intake[Any]:
         session, name, limit = self.session, options.pop("name", None), options.pop("budget", None)
         ordered, window = options.pop("ordered", True), options.pop("window", WINDOW)
-        order = new_order(session, kind, options)
+        order = new_order(session, kind, await with_addresses(session, options))
         budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
         recovery = None if name is None else Recovery(session, order, name)
         encode = Encoder(session, kind, name).encode
@@ -161,24 +212,72 @@ class AsyncMarket:
         return [seen for seen in (await self.read(ListPresence(queue))).workers if seen.online]
 
     async def block(self, worker: str) -> None:
-        """Keep an address, or a local key's name, from all of this account's jobs and auctions from now on."""
-        await self.send("set_block", worker=address_of(worker), blocked=True)
+        """Keep an account from all of this account's jobs and auctions from now on."""
+        await self.send("set_block", worker=await self.address_of(worker), blocked=True)
 
     async def unblock(self, worker: str) -> None:
-        await self.send("set_block", worker=address_of(worker), blocked=False)
+        await self.send("set_block", worker=await self.address_of(worker), blocked=False)
+
+    async def kinds(self, queue: str | None = None, kind: str | None = None) -> list[Kind]:
+        """The work that is wanted, offered or described, the most wanted first. Schemas come only with `kind`."""
+        return (await self.read(ListKinds(queue, kind, _MOST_KINDS))).kinds
+
+    # Keys and members
+
+    async def grant(
+        self,
+        key: str | Key,
+        *,
+        can: str | Collection[str],
+        cap: Tokens | None = None,
+        per: Seconds | None = None,
+        expires: When | None = None,
+    ) -> None:
+        """Let a new key act for this account. It may spend `cap` in all, or in each period of `per`."""
+        address = _key_address(key)
+        rights = [right.strip() for right in can.split(",")] if isinstance(can, str) else list(can)
+        await self.send(
+            "grant",
+            key=address,
+            can=rights,
+            cap=None if cap is None else self.token.to_units(cap),
+            per_ms=None if per is None else to_ms(per),
+            expires_ms=None if expires is None else moment_ms(self.session, expires),
+            secret=self.session.secret.sealed_for(address).hex() if "post" in rights else None,
+        )
+
+    async def revoke(self, key: str | Key) -> None:
+        """End a key's grant at once. Its jobs stay the account's, and its schedules are removed."""
+        await self.send("revoke", key=_key_address(key))
+
+    async def grants(self) -> list[KeyGrant]:
+        """The keys that this account has granted, in base units. Some may be revoked, or have expired."""
+        return (await self.read(ListGrants())).grants
+
+    async def members(self) -> list[Member]:
+        """Every member, removed ones too."""
+        return [member async for page in self.pages(ListMembers()) for member in page.members]
+
+    async def address_of(self, who: str) -> str:
+        """The account that an address, a member's name or a local key's name stands for."""
+        return await self.names.address_of(who)
+
+    async def name_of(self, address: str) -> str:
+        """An account's name, or its shortened address. Names are read at most once a minute."""
+        return await self.names.show(address)
 
     # Money
 
     async def balance(self) -> Decimal:
-        """This key's wallet."""
-        return self.token.to_decimal((await self.read(GetBalance(self.address))).account.wallet)
+        """The account's wallet."""
+        return self.token.to_decimal((await self.read(GetBalance(self.account))).account.wallet)
 
     async def transfer(self, to: str, amount: Tokens) -> None:
-        await self.send("transfer", to=to, amount=self.token.to_units(amount))
+        await self.send("transfer", to=await self.address_of(to), amount=self.token.to_units(amount))
 
     async def mint(self, to: str, amount: Tokens) -> None:
         """For the operator: new credit, which also makes `to` a member."""
-        await self.send("mint", to=to, amount=self.token.to_units(amount))
+        await self.send("mint", to=await self.address_of(to), amount=self.token.to_units(amount))
 
     async def burn(self, amount: Tokens, memo: str | None = None) -> None:
         await self.send("burn", amount=self.token.to_units(amount), memo=memo)
@@ -224,11 +323,8 @@ class AsyncMarket:
             query = replace(query, after=changes.through)
 
 
-async def _one_by_one(intake: Intake[Any]) -> AsyncGenerator[Any, None]:
-    async with intake:
-        async for done in intake:
-            for handle in done:
-                yield handle
+def _key_address(key: str | Key) -> str:
+    return key.address if isinstance(key, Key) else address_of(key)
 
 
 def connect_async(

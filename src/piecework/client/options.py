@@ -22,7 +22,7 @@ Create = TypeVar("Create", CreateJob, CreateTask)
 Check = Callable[[Any, Any], object]
 # A moment, or a delay from now.
 When = datetime | Seconds
-# Addresses, or the names of local keys.
+# Addresses, or the names of members or of local keys.
 Accounts = Collection[str]
 # What a machine has to offer, by name: the same text, or at least this number.
 Needs = Mapping[str, str | float]
@@ -41,7 +41,7 @@ class Option(NamedTuple):
 class Options(TypedDict, total=False):
     queue: Annotated[str, Option("The queue to post in.", default=DEFAULT_QUEUE)]
     timeout: Annotated[Seconds, Option("How long a worker has, once the work is its own.", "timeout_ms")]
-    workers: Annotated[Accounts, Option("Only these may do the work: addresses or local keys' names.", default="any")]
+    workers: Annotated[Accounts, Option("Only these may do the work: addresses or names.", default="any")]
     exclude: Annotated[Accounts, Option("These may not do the work.", default="none")]
     heartbeat: Annotated[
         Seconds, Option("How long a worker may be silent before it loses the work. 0 is no limit.", "heartbeat_ms")
@@ -103,6 +103,12 @@ def options_of(instruction: type[CreateJob | CreateTask]) -> dict[str, Declared]
     return found
 
 
+async def with_addresses(session: "Session", options: Any) -> dict[str, Any]:
+    """`options`, with an address in place of each account's name."""
+    named = {name: options[name] for name in ("workers", "exclude") if options.get(name) is not None}
+    return {**options, **{name: await session.names.addresses_of(whom, name) for name, whom in named.items()}}
+
+
 def creation(session: "Session", instruction: type[Create], options: Any, **fields: Any) -> Create:
     """The checked instruction that makes a job or a task with these options and these other fields."""
     declared, fields["queue"] = options_of(instruction), DEFAULT_QUEUE
@@ -116,6 +122,10 @@ def creation(session: "Session", instruction: type[Create], options: Any, **fiel
     return cast(Create, build(instruction.op(), fields))
 
 
+def moment_ms(session: "Session", when: When) -> int:
+    return to_ms(when.timestamp()) if isinstance(when, datetime) else session.connection.now_ms() + to_ms(when)
+
+
 def _in_market_units(session: "Session", name: str, type: Any, value: Any) -> Any:
     if type == Accounts:
         return addresses_of(value, name)
@@ -124,5 +134,5 @@ def _in_market_units(session: "Session", name: str, type: Any, value: Any) -> An
             raise TypeError(f'{name} takes a dict, such as {{"gpu": "a100", "vram_gb": 40}}.')
         return dict(value) or None
     if type == When:
-        return to_ms(value.timestamp()) if isinstance(value, datetime) else session.connection.now_ms() + to_ms(value)
+        return moment_ms(session, value)
     return to_ms(value) if type == Seconds else value

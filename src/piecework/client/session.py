@@ -12,6 +12,7 @@ from piecework.client.connection import Connection
 from piecework.client.copies import pack_aside, upload_files
 from piecework.client.options import Create
 from piecework.client.outbox import Outbox
+from piecework.client.secrets import AccountSecret
 from piecework.client.tracker import Tracker
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.loop_thread import LoopThread
@@ -35,7 +36,9 @@ class Stoppable(Protocol):
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.address = connection.address
+        self.account = self.address = connection.account
+        self.names = connection.names
+        self.secret = AccountSecret(connection.key, connection.genesis.id, connection.identity.grant)
         self.token = connection.genesis.token
         self.outbox = Outbox(connection)
         self.tracker = Tracker(connection)

@@ -253,7 +253,7 @@ class AsyncTask(Handle[Task]):
         checkers = self._checkers = self._checkers or Checkers(session, like_a_seat)
         # The key lets another process, or a later one, find the job and not pay for a second.
         key = f"check of task {task.id}.{task.round}"
-        page = await session.connection.read(ListJobs(keys=(key,), queue=task.queue, creator=session.address))
+        page = await session.connection.read(ListJobs(keys=(key,), queue=task.queue, creator=session.account))
         self._check = AsyncJob(session, page.jobs[0], page.position, self._payload) if page.jobs else None
         if self._check is not None and self._check.state == "cancelled":
             await session.outbox.send_all([CloseJob(self._check.id)])

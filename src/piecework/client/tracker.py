@@ -140,10 +140,10 @@ class Tracker:
 
     def admit(self, audience: Audience, ids: list[int], position: int) -> None:
         """Until `dismiss`, tell `audience` of this key's answered jobs. It knows `ids` as they were at `position`."""
-        self._stream(self._connection.address).admit(audience, ids, position)
+        self._stream(self._connection.account).admit(audience, ids, position)
 
     def dismiss(self, audience: Audience) -> None:
-        self._stream(self._connection.address).audiences.discard(audience)
+        self._stream(self._connection.account).audiences.discard(audience)
 
     def _stream(self, creator: str) -> _Stream:
         if creator not in self._streams:

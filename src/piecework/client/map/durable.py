@@ -100,7 +100,7 @@ class DurableRun:
         # This start also pays for what earlier ones left with workers, even if the input no longer has it.
         most += sum(leftover.cost.work - leftover.spent for leftover in self.leftovers if not leftover.is_unbegun)
         listed = (await session.connection.read(ListWorkers(order.queue, limit=MAX_PAGE))).workers
-        checks = order.expected_checks(items, self._terms, [one for one in listed if one.registered], session.address)
+        checks = order.expected_checks(items, self._terms, [one for one in listed if one.registered], session.account)
         return Quote(int(min(work, left)), checks, int(min(most, left)), left < most)
 
     async def require_funds(self, quote: Quote) -> None:
@@ -121,7 +121,7 @@ class DurableRun:
             )
 
     async def _wallet(self) -> int:
-        return (await self._market.read(GetBalance(self._market.address))).account.wallet
+        return (await self._market.read(GetBalance(self._market.account))).account.wallet
 
     async def last_error(self) -> str | None:
         """What a worker last said as it gave back one of the run's jobs that are in the market."""

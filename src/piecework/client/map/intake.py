@@ -26,6 +26,16 @@ from piecework.protocol.attachments import WouldBlock
 _PULL_S: Final = 0.02
 
 
+Source = Iterable[Any] | AsyncIterable[Any]
+
+
+def source_of(items: Source) -> Source:
+    """Call this on the caller's thread, since starting to iterate can itself use a database."""
+    if isinstance(items, str | bytes | dict):
+        raise TypeError(f"map would pay for each element of this {type(items).__name__}. Pass a list of payloads.")
+    return items if isinstance(items, AsyncIterable) else iter(items)
+
+
 class Intake(Generic[H]):
     """Starts a run and feeds it. Use it with `async with`, and take lists of finished handles with `async for`.
 
@@ -40,7 +50,7 @@ class Intake(Generic[H]):
         earlier: Earlier,
         checks: CheckReport,
         encode: Encode,
-        source: Iterable[Any] | AsyncIterable[Any],
+        source: Source,
         ordered: bool,
         window: int,
     ) -> None:

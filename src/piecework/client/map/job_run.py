@@ -41,13 +41,13 @@ class JobRun(Run[AsyncJob]):
         # Their results are in memory for the review, and do not count against the window yet.
         self._fetched: set[JobItem] = set()
         self._reviewing = False
-        self._failures = Failures(self._session.address)
+        self._failures = Failures(self._session.account)
         # The accounts that have a stake in the queue, and whether one besides the creator's ever had.
         self._accounts: set[str] = set()
         self._has_had_strangers = False
 
     async def _keep_spare(self) -> None:
-        me = self._session.address
+        me = self._session.account
         workers = (await self._session.connection.read(ListWorkers(self._order.queue))).workers
         self._has_had_strangers = any(worker.address != me for worker in workers)
         self._accounts = {worker.address for worker in workers if worker.registered}
@@ -62,7 +62,7 @@ class JobRun(Run[AsyncJob]):
     def _hand_back(self) -> list[AsyncJob]:
         done = super()._hand_back()
         self.checks.checked += [job._passed for job in done].count(True)
-        self.checks.own += [job.record.worker for job in done].count(self._session.address)
+        self.checks.own += [job.record.worker for job in done].count(self._session.account)
         return done
 
     # Posting

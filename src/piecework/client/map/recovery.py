@@ -64,7 +64,7 @@ class Recovery:
     async def find(self) -> AsyncIterator[list[Leftover]]:
         """A page at a time, newest first."""
         order, after = self._order, self._after
-        query = order.listing(creator=self._session.address, kind=order.kind, limit=MAX_PAGE)
+        query = order.listing(creator=self._session.account, kind=order.kind, limit=MAX_PAGE)
         async with aclosing(pages(self._session.connection.read, query)) as listed:
             async for page in listed:
                 records = [record for record in page.tasks or page.jobs if record.id > after]
@@ -108,7 +108,7 @@ class Recovery:
 
 async def blocked_among(session: Session, accounts: set[str]) -> set[str]:
     """A run blocks a liar before it disputes it, so a later start takes a blocked account that it disputed for one."""
-    return accounts and accounts.intersection((await session.connection.read(GetBalance(session.address))).blocked)
+    return accounts and accounts.intersection((await session.connection.read(GetBalance(session.account))).blocked)
 
 
 Earlier = Recovery | list[Leftover] | None

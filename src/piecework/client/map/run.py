@@ -281,7 +281,7 @@ class Run(ABC, Generic[H]):
 
     async def _read_wallet(self) -> None:
         self._budget.note_wallet(
-            (await self._session.connection.read(GetBalance(self._session.address))).account.wallet
+            (await self._session.connection.read(GetBalance(self._session.account))).account.wallet
         )
 
     async def _post_with_what_is_left(self) -> None:

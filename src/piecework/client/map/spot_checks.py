@@ -60,7 +60,7 @@ class SpotCheckedRun(JobRun):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._me, self._liars = self._session.address, self.checks.liars
+        self._me, self._liars = self._session.account, self.checks.liars
         self._checkers = Checkers(self._session, self._order.template)
         self._inquiry = Inquiry(self._me, self._checkers, self._order.same, self.checks, self._count_extra_job)
         self._earlier_checks = EarlierChecks(self._session)
