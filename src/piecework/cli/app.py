@@ -34,6 +34,8 @@ COMMANDS: Final = {
     ],
     "Doing work": [
         ("worker", "worker:worker", "Do jobs, with Python handlers or any program."),
+        ("kinds", "kind:kinds", "List the work that is wanted and offered."),
+        ("kind", "kind:app", "Show or publish the description of a kind of work."),
         ("online", "online:online", "List the connected workers, and what they take."),
         ("stake", "stake:app", "List workers, and manage your stake."),
         ("arbiter", "arbiter:arbiter", "Rule on disputes, by redoing each job."),
@@ -48,9 +50,13 @@ COMMANDS: Final = {
     "Keys": [
         ("keygen", "keys:keygen", "Make a key."),
         ("keys", "keys:keys", "List the keys on this machine."),
+        ("grant", "grants:grant", "Let a key act for your account, within limits."),
+        ("revoke", "grants:revoke", "End a key's grant at once."),
+        ("grants", "grants:grants", "List the keys that you have granted."),
     ],
     "Running a market": [
-        ("invite", "money:invite", "Make a key a member."),
+        ("invite", "member:invite", "Make a key a member."),
+        ("member", "member:app", "List, rename and remove members."),
         ("mint", "money:mint", "Make new credit."),
         ("queue", "queue:app", "List, show, create and pause queues."),
         ("backup", "backup:backup", "Copy a market to a file, while it serves."),

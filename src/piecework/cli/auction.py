@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Final
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names
 from piecework.cli.news import LOOK_S, Reasons
 from piecework.cli.options import Amount, Name, Text
 from piecework.cli.output import counted, print_json, safe, say
@@ -101,11 +100,11 @@ class _Commentary:
     def __init__(self, market: "AsyncMarket", id: int) -> None:
         self._market = market
         self._id = id
-        self._names = Names()
         self._stage: tuple[int, str] = self._UNSEEN
         self._bids: tuple[Bid, ...] = ()
 
     async def look(self) -> tuple[Task | None, int]:
+        await self._market.names.load()
         page = await self._market.read(ListTasks(ids=(self._id,)))
         for task in page.tasks:
             self._tell(task)
@@ -113,7 +112,7 @@ class _Commentary:
 
     async def follow(self, *, bidding_only: bool = False) -> None:
         task, position = await self.look()
-        async with aclosing(self._market.changes(position, only="tasks", creator=self._market.address)) as stream:
+        async with aclosing(self._market.changes(position, only="tasks", creator=self._market.account)) as stream:
             while task is not None and (task.state == "accepting_bids" or not bidding_only):
                 changes = await anext(stream)
                 if self._id in changes.gone_tasks:
@@ -122,7 +121,7 @@ class _Commentary:
                 self._tell(task)
 
     def _tell(self, task: Task) -> None:
-        show, name = self._market.token.show, self._names.brief
+        show, name = self._market.token.show, self._market.names.brief
         is_bidding = task.state == "accepting_bids"
         stage = (task.round, "bidding" if is_bidding else "working" if task.bids else "unwound")
         if task.round != self._stage[0]:

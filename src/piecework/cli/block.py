@@ -1,29 +1,22 @@
 """`piecework block` and `piecework unblock`."""
 
-from typing import Annotated
-
-from cyclopts import Parameter
-
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names
+from piecework.cli.options import Member
 from piecework.cli.output import print_json, say
-from piecework.local.home import address_of
 from piecework.protocol.queries import GetBalance
 
-Worker = Annotated[str, Parameter(metavar="KEY", help="The worker's address, or a local key's name.")]
 
-
-def block(worker: Worker | None = None, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
-    """Keep a worker from all your jobs and auctions, or with no KEY, list those that you block.
+def block(worker: Member | None = None, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) -> None:
+    """Keep a worker from all your jobs and auctions, or without one, list those that you block.
 
     It can finish the work that it holds.
     """
-    names = Names()
     with client.connect() as market:
+        names = market.names
         if worker is not None:
             market.block(worker)
-            say(f"Blocked {names.full(address_of(worker))}. To undo it: piecework unblock {worker}")
-        blocked = market.read(GetBalance(market.address)).blocked
+            say(f"Blocked {names.full(market.address_of(worker))}. To undo it: piecework unblock {worker}")
+        blocked = market.read(GetBalance(market.account)).blocked
     if json:
         print_json(blocked)
     elif worker is None and blocked:
@@ -32,8 +25,8 @@ def block(worker: Worker | None = None, /, *, json: Json = False, client: Client
         say("You block nobody.")
 
 
-def unblock(worker: Worker, /, *, client: Client = DEFAULT_CLIENT) -> None:
+def unblock(worker: Member, /, *, client: Client = DEFAULT_CLIENT) -> None:
     """Let a worker that you blocked take your jobs and bid in your auctions again."""
     with client.connect() as market:
         market.unblock(worker)
-    say(f"{Names().full(address_of(worker))} may take your jobs again.")
+        say(f"{market.names.full(market.address_of(worker))} may take your jobs again.")

@@ -21,7 +21,7 @@ BY_THE_SERVER: Final = "The server does this by itself."
 class Bulk:
     """The options of a command that takes ids or --all."""
 
-    all: Annotated[bool, Parameter(help="Instead of ids: all of this key's that are ready for it.")] = False
+    all: Annotated[bool, Parameter(help="Instead of ids: all of yours that are ready for it.")] = False
     queue: Annotated[Name, Parameter(help="With --all: only in this queue.")] | None = None
     kind: Annotated[Name, Parameter(help="With --all: only of this kind.")] | None = None
     json: Json = False

@@ -6,7 +6,6 @@ from cyclopts import App, Parameter
 
 from piecework.cli.bulk import BY_ID, BY_THE_SERVER, Bulk, Ids, add_command
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
-from piecework.cli.names import Names
 from piecework.cli.news import progress_text
 from piecework.cli.options import Amount, JobId, Name, Text, Who
 from piecework.cli.output import Table, print_json, safe, say
@@ -22,8 +21,8 @@ from piecework.cli.views import (
     show_time,
     time_left,
 )
+from piecework.client.names import Names
 from piecework.client.news import Progress, progress_in
-from piecework.local.home import address_of
 from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.errors import UsageError
 from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
@@ -53,17 +52,17 @@ def list_jobs(
     """List jobs, newest first.
 
     Args:
-        worker: Only those that this address or local key holds or has done.
+        worker: Only those that this member holds or has done.
     """
     with client.connect() as market:
-        names, text = Names(), market.token.to_text
+        names, text = market.names, market.token.to_text
 
         def row(job: Job, reply: Reply) -> tuple[object, ...]:
-            parties = names.brief(job.creator), names.brief(job.worker)
+            parties = names.brief(job.creator), job.worker and names.brief(job.worker)
             place = job.queue, job.task or None
             return job.id, job.state, job.kind, text(job.reward), *parties, *place, time_left(job, reply)
 
-        query = ListJobs(states=state, worker=address_of(worker) if worker else None, **filters.fields(market.address))
+        query = ListJobs(states=state, worker=worker and market.address_of(worker), **filters.fields(market))
         columns = ("id", "state", "kind", "reward", "creator", "worker", "queue", "task", "due")
         print_listing(market, query, filters, None if json else Table(columns, ("id", "reward", "task")), row)
 
@@ -99,11 +98,14 @@ def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, obj
         "kind": job.kind,
         "queue": job.queue,
         "task": job.task or None,
+        "schedule": job.schedule,
+        "after": ", ".join(map(str, job.after)) or None,
         "reward": token.show(job.reward),
         "creator": names.full(job.creator),
-        "worker": names.full(job.worker),
-        "only for": ", ".join(str(names.brief(each)) for each in job.workers or ()) or None,
-        "not for": ", ".join(str(names.brief(each)) for each in job.exclude) or None,
+        "posted by": job.posted_by and f"the key {names.full(job.posted_by)}",
+        "worker": job.worker and names.full(job.worker),
+        "only for": ", ".join(map(names.brief, job.workers or ())) or None,
+        "not for": ", ".join(map(names.brief, job.exclude)) or None,
         "slash": token.show(job.slash) if job.worker else None,
         "bond": token.show(job.bond) if job.bond else None,
         "votes": ", ".join(votes) or None,
@@ -265,7 +267,7 @@ async def submit(
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
 ) -> int:
-    """Deliver the result of a job that this key holds.
+    """Deliver the result of a job that your account holds.
 
     Args:
         result: The result, as text.
@@ -282,7 +284,7 @@ async def submit(
 async def fail(
     ids: Ids | None = None, /, *, reason: Text | None = None, attempt: Attempt | None = None, bulk: Bulk = BY_ID
 ) -> int:
-    """Give back jobs that this key holds, before their deadlines.
+    """Give back jobs that your account holds, before their deadlines.
 
     Args:
         reason: Why, for the creator.

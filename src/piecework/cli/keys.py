@@ -24,6 +24,7 @@ def keygen(name: str = "default", /, *, json: Json = False) -> None:
         print(address, flush=True)
     say(f"Saved in {key_path(name)}. Back it up: whoever has this file has its money.")
     say(f"To join a market, ask its operator to run: piecework invite {address} --credit 25")
+    say(f"Or, to act for an account, have its owner run: piecework grant {address} --can work")
 
 
 def keys(name: str | None = None, /, *, json: Json = False) -> int:

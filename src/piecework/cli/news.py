@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Final
 
-from piecework.cli.output import safe, say
+from piecework.cli.output import quoted, safe, say
 from piecework.cli.waiting import alongside
 from piecework.protocol.queries import ExplainWait
 from piecework.protocol.replies import Waiting
@@ -56,8 +56,7 @@ async def commentary(market: "AsyncMarket", job: "AsyncJob") -> AsyncIterator[No
 
 async def _say_log(job: "AsyncJob") -> None:
     async for line in job.logs(follow=True):
-        # The bar keeps a worker's lines from passing as the command's own.
-        say(f"  | {safe(line)}")
+        say(quoted(line))
 
 
 async def _say_state(market: "AsyncMarket", job: "AsyncJob") -> None:

@@ -5,7 +5,6 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names
 from piecework.cli.options import Name
 from piecework.cli.output import print_json_array, print_table, say
 from piecework.cli.views import show_last_seen, show_pairs
@@ -29,7 +28,7 @@ def online(
         every: Also those that have left or gone silent, since the server last started.
     """
     with client.connect() as market:
-        presence, text, names = market.read(ListPresence(queue)), market.token.to_text, Names()
+        presence, text, names = market.read(ListPresence(queue)), market.token.to_text, market.names
     found = [
         seen
         for seen in presence.workers

@@ -18,9 +18,9 @@ Id = Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63), meta
 JobId = Annotated[Id, Parameter(help="The job.")]
 TaskId = Annotated[Id, Parameter(help="The task.")]
 Amount = Annotated[str, Parameter(metavar="AMOUNT")]
-Who = Annotated[str, Parameter(metavar="ADDRESS")]
-Whom = Annotated[tuple[str, ...], Parameter(metavar="ADDRESS")]
-Member = Annotated[Who, Parameter(help="Another member's address, or a local key's name.")]
+Who = Annotated[str, Parameter(metavar="MEMBER")]
+Whom = Annotated[tuple[str, ...], Parameter(metavar="MEMBER")]
+Member = Annotated[Who, Parameter(help="A member's name or address.")]
 Quantity = Annotated[Amount, Parameter(help="How many tokens.")]
 Text = Annotated[str, Parameter(metavar="TEXT")]
 
@@ -42,6 +42,16 @@ def _require_names(_: object, given: str | tuple[str, ...] | None) -> None:
 
 
 Name = Annotated[str, Parameter(metavar="NAME", validator=_require_names)]
+
+
+def _require_member_name(_: object, given: str | None) -> None:
+    try:
+        msgspec.convert(given, fields.MemberName | None)
+    except (msgspec.ValidationError, UnicodeError):
+        raise ValueError("A member's name is up to 31 of a-z, 0-9 and . _ -, and begins with a letter.") from None
+
+
+MemberName = Annotated[str, Parameter(metavar="NAME", validator=_require_member_name)]
 
 
 def _moment(text: str, direction: int) -> datetime:

@@ -11,6 +11,11 @@ def safe(text: object, *, lines: bool = False) -> str:
     return visible(str(text), lines=lines)
 
 
+def quoted(text: str) -> str:
+    """Another's text, behind a bar that keeps its lines from passing as the command's own."""
+    return "\n".join(f"  | {line}" for line in safe(text, lines=True).removesuffix("\n").split("\n"))
+
+
 def say(message: object) -> None:
     """Progress or advice, on stderr."""
     print(safe(message, lines=True), file=sys.stderr, flush=True)

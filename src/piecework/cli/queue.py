@@ -8,10 +8,9 @@ from typing import Annotated, Any, Final
 from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
-from piecework.cli.names import Names
-from piecework.cli.options import Amount, Name, Who, as_operator
+from piecework.cli.options import Amount, Member, Name, Who, as_operator
 from piecework.cli.output import print_fields, print_json, print_table, say
-from piecework.local.home import address_of
+from piecework.client.names import Names
 from piecework.protocol.errors import UsageError
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import ListQueues
@@ -19,12 +18,11 @@ from piecework.protocol.records import LIVE, Queue
 from piecework.protocol.units import Token, to_ms
 from piecework.protocol.wording import describe_disputes, describe_terms, describe_vault, queue_status
 
-app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who may work.")
+app = App(name="queue", help="List and show queues. The operator creates and pauses them, and says who has access.")
 
 Rate = Annotated[int, Parameter(metavar="BPS")]
 QueueName = Annotated[Name, Parameter(help="The queue's name.")]
 InQueue = Annotated[Name, Parameter(help="The queue that this is about.")]
-WorkerAddress = Annotated[str, Parameter(help="The worker's address, or a local key's name.")]
 
 
 @app.command(name="list")
@@ -52,17 +50,18 @@ async def show(name: QueueName = "default", /, *, json: Json = False, client: Cl
     async with client.connect_async() as market:
         await market.session.terms(name)
         (queue,) = (await market.read(ListQueues(name))).queues
+        await market.names.load()
     if json:
         print_json(to_json(queue, market.token.to_text))
     else:
-        print_fields(_fields(queue, market.token))
+        print_fields(_fields(queue, market.token, market.names))
 
 
 def _counts(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or "none"
 
 
-def _fields(queue: Queue, token: Token) -> dict[str, object]:
+def _fields(queue: Queue, token: Token, names: Names) -> dict[str, object]:
     return {
         "queue": queue.name,
         "status": queue_status(queue),
@@ -72,7 +71,7 @@ def _fields(queue: Queue, token: Token) -> dict[str, object]:
         "paid so far": token.show(queue.paid),
         "slashed so far": token.show(queue.slashed),
         "disputes": describe_disputes(queue),
-        **describe_terms(queue.terms, token, Names().full),
+        **describe_terms(queue.terms, token, names.full),
     }
 
 
@@ -162,8 +161,7 @@ def create(
     """For the operator: open a queue. Its terms can never change.
 
     Args:
-        arbiter: An address or local key that rules on disputes. Give it again for a panel of up to 11. Default: the
-            operator.
+        arbiter: A member that rules on disputes. Give it again for a panel of up to 11. Default: the operator.
         no_slash_cap: Let a slash be any multiple of the reward.
         no_lapse_cap: Let every lapsed dispute pay the worker half of the reward.
         no_fair_share: Among equal rewards, do not let creators take turns.
@@ -181,7 +179,7 @@ def create(
             changed[f"{cap}_cap_bps"] = None
     with as_operator(client).connect() as market:
         fields = terms.fields(market.token) | changed
-        arbiters = [address_of(who) for who in arbiter] or [market.genesis.operator]
+        arbiters = [market.address_of(who) for who in arbiter] or [market.genesis.operator]
         market.send("create_queue", queue=name, arbiters=arbiters, **fields)
     say(f"Created queue {name}. See its terms with: piecework queue show {name}")
 
@@ -204,15 +202,27 @@ def unpause(name: QueueName, /, *, client: Client = DEFAULT_CLIENT) -> None:
     _send(client, "pause_queue", f"Queue {name} is running.", queue=name, paused=False)
 
 
-@app.command
-def allow(worker: WorkerAddress, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
-    """For the operator: let a worker register, claim and bid."""
-    done = f"{worker} has access to queue {queue}."
-    _send(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=True)
+def _set_access(client: Client, member: str, queue: str, **access: bool) -> str:
+    """Returns how to show the member."""
+    with as_operator(client).connect() as market:
+        market.send("set_access", queue=queue, worker=(address := market.address_of(member)), **access)
+        return market.names.full(address)
 
 
 @app.command
-def deny(worker: WorkerAddress, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
-    """For the operator: stop a worker from registering, claiming or bidding. It can still finish, be paid and leave."""
-    done = f"{worker} has no access to queue {queue}."
-    _send(client, "set_access", done, queue=queue, worker=address_of(worker), allowed=False)
+def allow(member: Member, /, *, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
+    """For the operator: let an account post and work in a queue. That makes it a member, even if it was removed."""
+    say(f"{_set_access(client, member, queue, allowed=True)} can post and work in queue {queue}.")
+
+
+@app.command
+def deny(
+    member: Member, /, *, queue: InQueue = "default", work_only: bool = False, client: Client = DEFAULT_CLIENT
+) -> None:
+    """For the operator: stop an account from posting and working in a queue. It can still finish, be paid and leave.
+
+    Args:
+        work_only: Stop it only from registering, claiming and bidding.
+    """
+    who = _set_access(client, member, queue, allowed=False, posting=not work_only)
+    say(f"{who} can no longer {'work' if work_only else 'post or work'} in queue {queue}. Work under way can finish.")

@@ -5,11 +5,9 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names
 from piecework.cli.options import Name, Quantity, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, say
 from piecework.cli.views import show_last_seen
-from piecework.local.home import address_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
@@ -17,13 +15,15 @@ from piecework.protocol.queries import ListPresence, ListWorkers
 from piecework.protocol.records import Worker
 from piecework.protocol.replies import Reply, Seen
 
-app = App(name="stake", help="List workers, and manage this key's stake. `piecework worker` registers by itself.")
+app = App(name="stake", help="List workers, and manage your stake. `piecework worker` registers by itself.")
 
 InQueue = Annotated[Name, Parameter(help="The queue that the stake is in.")]
-Slots = Annotated[int, Parameter(help="The most jobs and bids that this key may hold at once.")]
+Slots = Annotated[int, Parameter(help="The most jobs and bids that your account may hold at once.")]
 
 
 def _status(worker: Worker) -> str:
+    if worker.removed:
+        return "removed"
     return "denied" if worker.allowed is False else "registered" if worker.registered else "unregistered"
 
 
@@ -44,15 +44,15 @@ def list_workers(
 
     Args:
         queue: Only in this queue.
-        mine: Only this key's.
+        mine: Only your account's.
     """
     with client.connect() as market:
-        pages = market.pages(ListWorkers(queue=queue, address=market.address if mine else None, limit=MAX_PAGE))
+        pages = market.pages(ListWorkers(queue=queue, address=market.account if mine else None, limit=MAX_PAGE))
         text = market.token.to_text
         if json:
             print_json_array(to_json(worker, text) for page in pages for worker in page.workers)
             return
-        presence = market.read(ListPresence(queue))
+        presence, names = market.read(ListPresence(queue)), market.names
         processes: dict[tuple[str, str], list[Seen]] = {}
         for seen in sorted(presence.workers, key=lambda seen: (not seen.online, -seen.last_seen_ms)):
             processes.setdefault((seen.queue, seen.address), []).append(seen)
@@ -61,7 +61,12 @@ def list_workers(
         for page in pages:
             table.print(
                 (
-                    *(worker.queue, worker.address, _status(worker), text(worker.stake)),
+                    *(
+                        worker.queue,
+                        names.name_of(worker.address) or worker.address,
+                        _status(worker),
+                        text(worker.stake),
+                    ),
                     f"{worker.active}/{worker.max_active}",
                     *(worker.completed, worker.given_back, worker.expired, worker.disputes_lost),
                     *(worker.disputes_open, worker.disputes_lapsed, text(worker.earned)),
@@ -80,13 +85,14 @@ def show(
     """Show one worker's stake, what can be withdrawn, and its record.
 
     Args:
-        address: Another worker's address, or a local key's name.
+        address: Another worker's name or address.
     """
     with client.connect() as market:
-        owner, token = address_of(address) if address else market.address, market.token
+        owner, token = market.address_of(address) if address else market.account, market.token
         found = market.read(ListWorkers(queue=queue, address=owner)).workers
+        who = market.names.full(owner)
     if not found:
-        raise Refused("not_registered", f"{owner} has never staked in queue {queue}. See: piecework stake list")
+        raise Refused("not_registered", f"{who} has never staked in queue {queue}. See: piecework stake list")
     (worker,) = found
     spare = {"free_stake": max(0, worker.free_stake), "withdrawable": max(0, worker.stake - worker.unsettled_slash)}
     if json:
@@ -94,7 +100,7 @@ def show(
         return
     print_fields(
         {
-            "worker": Names().full(owner),
+            "worker": who,
             "queue": queue,
             "status": _status(worker),
             "stake": token.show(worker.stake),
@@ -119,7 +125,7 @@ def _send(client: Client, op: str, queue: str, **fields: Any) -> None:
         token = market.token
         units = {name: token.to_units(value) for name, value in fields.items() if isinstance(value, str)}
         market.send(op, queue=queue, **fields | units)
-        (worker,) = market.read(ListWorkers(queue=queue, address=market.address)).workers
+        (worker,) = market.read(ListWorkers(queue=queue, address=market.account)).workers
         wallet = f"The wallet has {market.balance():f} {token.symbol}."
     if worker.registered:
         say(
@@ -139,7 +145,7 @@ def register(
 
 @app.command
 def update(*, max_active: Slots, queue: InQueue = "default", client: Client = DEFAULT_CLIENT) -> None:
-    """Set how many jobs this key may hold. Lowering it ends nothing that is under way."""
+    """Set how many jobs your account may hold. Lowering it ends nothing that is under way."""
     _send(client, "update_worker", queue, max_active=max_active)
 
 

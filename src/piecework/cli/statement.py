@@ -2,15 +2,16 @@
 
 import csv as csv_format
 import sys
+from datetime import datetime
 from itertools import islice
 from typing import Final
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Member, Past
 from piecework.cli.output import Table, json_text, print_json_array, safe
+from piecework.client.names import Names
 from piecework.client.statement import Movement, Statement
 from piecework.files.spreadsheet import as_cell
-from piecework.local.home import address_of
 from piecework.protocol.errors import UsageError
 from piecework.protocol.units import Token
 
@@ -27,32 +28,39 @@ def statement(
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """List every movement of a key's money, with its reason and the running balance.
+    """List every movement of an account's money, with its reason and the running balance.
 
     Args:
         since: From this date or time, such as 2030-01-01 or 2030-01-01T09:00, or from this long ago, such as 7d.
         until: Up to, and not including, this date or time.
         csv: Print CSV that is safe to open in a spreadsheet.
     """
-    if csv and json:
-        raise UsageError("give either --csv or --json, not both.")
-    if since and until and since > until:
-        raise UsageError("--since is later than --until.")
+    require_period(since, until, csv=csv, json=json)
     with client.connect() as market:
-        owner = address_of(address) if address else market.address
+        owner = market.address_of(address) if address else market.account
         period = Statement(market, owner, since, until)
         if csv:
             _print_csv(period)
         elif json:
             _print_json(period, owner, market.token)
         else:
-            _print_table(period, market.token)
+            _print_table(period, market.token, market.names)
 
 
-def _print_table(period: Statement, token: Token) -> None:
+def require_period(since: datetime | None, until: datetime | None, *, csv: bool, json: bool) -> None:
+    if csv and json:
+        raise UsageError("give either --csv or --json, not both.")
+    if since and until and since > until:
+        raise UsageError("--since is later than --until.")
+
+
+def _print_table(period: Statement, token: Token, names: Names) -> None:
     print(f"Opening balance: {token.show(period.opening)}")
     table = Table(Movement._fields, right=("job", "task", "amount", "stake", "balance"))
-    movements = period.movements(exact_times=False)
+    movements = (
+        row._replace(detail=names.name_of(row.detail) or row.detail) if row.reason in ("sent", "received") else row
+        for row in period.movements(exact_times=False)
+    )
     while page := list(islice(movements, _TABLE_PAGE)):
         table.print(page)
     print(f"Closing balance: {token.show(period.closing)}")

@@ -7,7 +7,6 @@ from cyclopts import App
 from piecework.cli.auction import Offer, print_answer
 from piecework.cli.bulk import BY_THE_SERVER, Ids, add_command, report
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
-from piecework.cli.names import Names
 from piecework.cli.options import Amount, Name, TaskId
 from piecework.cli.output import Table, print_table, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, SaveTo, preview
@@ -25,7 +24,8 @@ from piecework.cli.views import (
 )
 from piecework.client.bulk import in_pages, reset_tasks, send_for_each
 from piecework.client.inspection import Part, read_parts
-from piecework.client.options import creation
+from piecework.client.names import Names
+from piecework.client.options import creation, with_addresses
 from piecework.protocol.instructions import CreateTask
 from piecework.protocol.queries import ExplainWait, ListJobs, ListTasks
 from piecework.protocol.records import Job, Task, TaskState
@@ -48,7 +48,7 @@ def list_tasks(
 ) -> None:
     """List tasks, newest first."""
     with client.connect() as market:
-        names, text = Names(), market.token.to_text
+        names, text = market.names, market.token.to_text
 
         def row(task: Task, reply: Reply) -> tuple[object, ...]:
             progress = f"{len(task.bids)}/{task.seats}", f"{task.standing}/{task.min_results}"
@@ -56,7 +56,7 @@ def list_tasks(
             return task.id, task.state, task.kind, text(task.price), *progress, *whose, time_left(task, reply)
 
         columns = ("id", "state", "kind", "price", "seats", "results", "creator", "queue", "due")
-        query = ListTasks(states=state, **filters.fields(market.address))
+        query = ListTasks(states=state, **filters.fields(market))
         print_listing(market, query, filters, None if json else Table(columns, ("id", "price")), row)
 
 
@@ -78,7 +78,7 @@ def show(id: TaskId, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) 
     if jobs:
         print()
     rows = [
-        (job.id, job.state, details.names.brief(job.worker), token.to_text(job.reward), part and _summary(part))
+        (job.id, job.state, details.names.brief(job.worker or ""), token.to_text(job.reward), part and _summary(part))
         for job, part in jobs
     ]
     print_table(("job", "state", "worker", "bid", "result"), rows, right=("job", "bid"))
@@ -142,7 +142,7 @@ async def create(
     value = source.read(payload)
     async with client.connect_async() as market:
         fields = {"kind": kind, "price": market.token.to_units(offer.price), "idempotency_key": offer.idempotency_key}
-        order = creation(market.session, CreateTask, offer.options(), **fields)
+        order = creation(market.session, CreateTask, await with_addresses(market.session, offer.options()), **fields)
         outcome, _ = await market.session.do(*(await market.session.with_payload(order, value))[:2])
     print(outcome.task, flush=True)
     say(f"Open its bidding with: piecework task open {outcome.task}")
@@ -172,7 +172,7 @@ async def open_bidding(
 
 @app.command
 async def bid(id: TaskId, price: Amount, /, *, client: Client = DEFAULT_CLIENT) -> None:
-    """Take a seat by hand, or lower this key's bid, and print the id of the seat's job.
+    """Take a seat by hand, or lower your bid, and print the id of the seat's job.
 
     Args:
         price: What to be paid, in tokens.
@@ -189,7 +189,7 @@ async def reset(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLI
 
 
 for command in (
-    ("withdraw-bid", "withdraw_bid", "left", "Free this key's seats."),
+    ("withdraw-bid", "withdraw_bid", "left", "Free your seats."),
     ("close-bidding", "close_bidding", "started", "Start the work now, with the bids that there are."),
     ("complete", "complete_task", "completed", "Approve every result of these tasks, without comparing them."),
     ("fail-bids", "failed_bids", "cancelled", f"Cancel tasks that drew too few bids in time. {BY_THE_SERVER}"),

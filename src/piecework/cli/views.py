@@ -1,7 +1,6 @@
 """How jobs and tasks are shown."""
 
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 from cyclopts import Parameter, validators
 from msgspec.structs import replace
 
-from piecework.cli.names import Names
 from piecework.cli.options import Id, Name, Who
-from piecework.cli.output import Table, print_fields, print_json, print_json_array, print_table, safe, say
+from piecework.cli.output import Table, print_fields, print_json, print_json_array, print_table, quoted, say
 from piecework.cli.values import preview, value_json
 from piecework.client.inspection import Part, read_parts, timeline_of
-from piecework.local.home import address_of
+from piecework.client.names import Names
+from piecework.protocol.attachments import PARTS_NEED
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks
@@ -45,15 +44,20 @@ def show_deadline(record: Job | Task, reply: Reply) -> str | None:
     return f"{show_time(record.due_ms + reply.outage_ms)} ({time_left(record, reply)})" if record.due_ms else None
 
 
+def show_age(age_ms: int) -> str:
+    unit_ms = 1000 if age_ms < 60_000 else 60_000
+    return show_duration(max(1000, age_ms // unit_ms * unit_ms))
+
+
 def show_last_seen(seen: Seen, reply: Reply) -> str:
-    ago_ms = max(1000, reply.now_ms - seen.last_seen_ms)
-    unit_ms = 1000 if ago_ms < 60_000 else 60_000
-    return "online" if seen.online else f"{show_duration(ago_ms // unit_ms * unit_ms)} ago"
+    return "online" if seen.online else f"{show_age(reply.now_ms - seen.last_seen_ms)} ago"
 
 
 def show_pairs(pairs: Mapping[str, str | float] | None) -> str | None:
     """Needs or offers, as they are written on the command line."""
-    shown = {name: value if isinstance(value, str) else f"{value:.15g}" for name, value in (pairs or {}).items()}
+    # The SDK adds one need and one offer by itself, to keep files from workers that are too old for them.
+    chosen = (pair for pair in (pairs or {}).items() if pair not in PARTS_NEED.items())
+    shown = {name: value if isinstance(value, str) else f"{value:.15g}" for name, value in chosen}
     return " ".join(f"{name}={value}" for name, value in shown.items()) or None
 
 
@@ -77,10 +81,10 @@ class Filters:
     """Only of this kind."""
 
     creator: Who | None = None
-    """Only those of this address or local key."""
+    """Only those that this member created."""
 
     mine: bool = False
-    """Only those that this key created."""
+    """Only those that your account created."""
 
     before: Id | None = None
     """Only those with a lower id, which gives the next page."""
@@ -91,8 +95,8 @@ class Filters:
     all: bool = False
     """List every one, with no limit."""
 
-    def fields(self, own_address: str) -> dict[str, Any]:
-        creator = address_of(self.creator) if self.creator else own_address if self.mine else None
+    def fields(self, market: "Market") -> dict[str, Any]:
+        creator = market.address_of(self.creator) if self.creator else market.account if self.mine else None
         return {"queue": self.queue, "kind": self.kind, "creator": creator, "before": self.before}
 
 
@@ -141,7 +145,7 @@ class Details:
     """What `job show` and `task show` have in common. `record` is None once it has been closed."""
 
     def __init__(self, market: "Market", noun: str, id: int, *parts: str) -> None:
-        self._noun, self._id, self.token, self.names = noun, id, market.token, Names()
+        self._noun, self._id, self.token, self.names = noun, id, market.token, market.names
         self.reply = market.read(ListJobs(ids=(id,)) if noun == "job" else ListTasks(ids=(id,)))
         found: list[Any] = self.reply.jobs or self.reply.tasks
         self.record = found[0] if found else None
@@ -159,8 +163,7 @@ class Details:
         found = fields(self.record, self.reply, self.token, self.names) if self.record else {"state": "gone"}
         print_fields({self._noun: self._id, **found, **more})
         for part in self._parts:
-            # The bar keeps a user's lines from passing as the command's own.
-            text = textwrap.indent(safe(preview(part.value), lines=True).removesuffix("\n"), "  | ", lambda _: True)
+            text = quoted(preview(part.value))
             print(f"\n{part.name}: {part.missing}" if part.missing else f"\n{part.name}:\n{text}")
 
     def print_timeline(self) -> None:

@@ -73,11 +73,11 @@ class FileRun:
             longest = show_duration(terms.review_ms)
             raise Refused("invalid", f"the longest --review in queue {order.queue} is {longest}.")
         with closing(_open_output(market, order, source, index, target, as_files)) as output:
-            note = read_note(output.note_path, output.origin, order.queue, market.address)
+            note = read_note(output.note_path, output.origin, order.queue, market.account)
             if note is None:
-                page = await market.read(order.listing(creator=market.address, kind=kind, limit=1))
+                page = await market.read(order.listing(creator=market.account, kind=kind, limit=1))
                 newest = max([record.id for record in page.tasks or page.jobs], default=0)
-                note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.address)
+                note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.account)
             output.load()
             yield cls(market, order, terms, output, note, limit)
 
@@ -175,7 +175,7 @@ def _open_output(
         bought_as = "agreement" if order.template.min_results > 1 else "auction"
     origin = fingerprint(f"{market.genesis.id} {order.kind} {bought_as}".encode())[:8]
     if not isinstance(target, Path):
-        name = fingerprint(f"{origin} {order.queue} {market.address} {index.fingerprint()}".encode())
+        name = fingerprint(f"{origin} {order.queue} {market.account} {index.fingerprint()}".encode())
         return Printed(private_folder("maps") / f"{name}.jsonl", index, origin, target)
     path = Path(os.path.realpath(target))
     if source.is_dir():

@@ -29,7 +29,7 @@ def read_note(path: Path, origin: str, queue: str, creator: str) -> RunNote | No
         raise PieceworkError(f"{path} is damaged. Delete it; rows that were under way are paid again.") from None
     if (note.origin, note.queue, note.creator) != (origin, queue, creator):
         raise PieceworkError(
-            f"this output belongs to an unfinished run of the kind {note.kind} in queue {note.queue}, by the key "
+            f"this output belongs to an unfinished run of the kind {note.kind} in queue {note.queue}, by the account "
             f"{note.creator}.\nFinish that run with its market and options, or give another -o. To give up its "
             f"jobs, delete {path}"
         )
