@@ -2,9 +2,14 @@
 
 import asyncio
 import json
+import os
 import time
 import urllib.request
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from unittest.mock import patch
 
+from piecework.cli.app import run
 from piecework.local.home import ensure_key
 from piecework.protocol.queries import GetLedger
 from piecework.solana.chain import Chain
@@ -61,22 +66,30 @@ class Deployment:
     def alarm(self, name):
         return self.report(name)["alarm"]
 
-    def vault(self, name, *arguments):
-        """The JSON that `piecework vault ARGUMENTS` prints."""
-        return json.loads(self.site.run("vault", *arguments, "--key", name, "--json", *self.cluster).stdout)
+    def command(self, name, *arguments, expect=0, home=None):
+        """What `piecework ARGUMENTS` prints, to stdout and to stderr. It runs here, as a process starts slowly."""
+        words = [*arguments, "--key", self.site.key(name), "--rpc", self.rpc.url, "--rpc-poll", "20ms"]
+        variables = {"PIECEWORK_HOME": str(home or self.site.home), "PIECEWORK_URL": self.site.url}
+        with patch.dict(os.environ, variables), redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+            code = run(list(map(str, words)))
+        assert code == expect, err.getvalue()
+        return out.getvalue(), err.getvalue()
+
+    def vault(self, name, *arguments, home=None):
+        return json.loads(self.command(name, "vault", *arguments, "--json", home=home)[0])
 
     def refusal(self, name, *arguments):
-        return self.site.run("vault", *arguments, "--key", name, *self.cluster, expect=1).stderr
+        return self.command(name, "vault", *arguments, expect=1)[1]
 
     def start_vault(self, name, *arguments):
         return self.site.start("vault", *arguments, "--key", name, *self.cluster)
 
     def on_chain(self, act):
-        async def run():
+        async def opened():
             async with Chain(self.rpc.truthful_url, poll_s=0.01) as chain:
                 return await act(await Vault.open(chain, self.address))
 
-        return asyncio.run(run())
+        return asyncio.run(opened())
 
     def deposit(self, **tokens):
         """Straight to the program, as any wallet could."""
@@ -117,7 +130,7 @@ class Deployment:
 
     def settle(self):
         """Let roots take effect until one has all that the log has now."""
-        with self.site.connect("operator") as market:
+        with self.site.connect("alice") as market:
             position = market.read(GetLedger()).position
         while self.state().root.position < position:
             self.pending()

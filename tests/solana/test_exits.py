@@ -16,10 +16,12 @@ from piecework.protocol.units import Token
 from piecework.rules import guards
 from piecework.rules.exits import exit_values
 from piecework.rules.market import Market
+from piecework.solana import backing
+from piecework.solana.tree import Balance
 from piecework.testing import Sandbox
-from tests.rules.moves import ARBITERS, EVERYONE, QUEUES, TRADERS, Player
+from tests.rules.moves import ARBITERS, EVERYONE, KEYS, QUEUES, TRADERS, Player
 
-ADDRESSES = {name: Sandbox.key(name).address for name in EVERYONE}
+ADDRESSES = {name: Sandbox.key(name).address for name in (*EVERYONE, *KEYS, "successor")}
 OPERATOR, NODE = ADDRESSES["operator"], ADDRESSES["node"]
 
 
@@ -48,6 +50,8 @@ def new_market():
 def wound_up(market):
     """The wallets once the rules themselves have ended everything, with nobody slashed and no result approved."""
     market = deepcopy(market)
+    for schedule in list(market.schedules.values()):
+        send(market, schedule.creator, "remove_schedule", name=schedule.name)
     for task in list(market.tasks.values()):
         send(market, task.creator, "cancel_bid", task=task.id)
     for job in market.jobs.values():
@@ -60,6 +64,8 @@ def wound_up(market):
         send(market, NODE, "expire_dispute", job=job.id)
         send(market, job.worker or NODE, "fail_job", job=job.id)
         send(market, job.creator, "cancel_job", job=job.id)
+    # A job cannot be closed while one that comes after it is live.
+    for job in list(market.jobs.values()):
         send(market, job.creator, "close_job", job=job.id)
     for task in list(market.tasks.values()):
         for op in "mark_as_submitted", "mark_as_failed", "complete_task", "close_task":
@@ -70,13 +76,29 @@ def wound_up(market):
     return {address: account.wallet for address, account in market.accounts.items()}
 
 
+def records_of(market):
+    """As the player reads them."""
+    as_fields = {noun: getattr(market, noun).items() for noun in ("jobs", "tasks", "accounts")}
+    records = {noun: {id: asdict(record) for id, record in items} for noun, items in as_fields.items()}
+    return records | {noun: dict(getattr(market, noun).items()) for noun in ("grants", "schedules")}
+
+
+def holders_of_money(market):
+    for job in market.jobs.values():
+        yield "bid" if job.task and job.state == "open" else job.state
+        if job.state == "open" and job.waiting_for:
+            yield "dependent job"
+        if job.posted_by in market.grants:
+            yield "granted key's job"
+    yield from ("schedule" for _ in market.schedules.values())
+
+
 def test_exit_values_add_up_to_the_supply_and_are_what_winding_up_pays():
     met = Counter()
     for seed in range(6):
         market, player = new_market(), Player(random.Random(seed), ADDRESSES)
         for move in range(400):
-            records = {noun: {id: asdict(it) for id, it in getattr(market, noun).items()} for noun in ("jobs", "tasks")}
-            name, op, fields = player.move(records, market.now_ms)
+            name, op, fields = player.move(records_of(market), market.now_ms)
             send(market, ADDRESSES[name], "withdraw" if op == "burn" else op, **fields)
             market.advance(market.now_ms + 40)
             market.take_effects()
@@ -86,8 +108,28 @@ def test_exit_values_add_up_to_the_supply_and_are_what_winding_up_pays():
             assert min(values.values()) >= 0
             if move % 10 == 0:
                 assert values == wound_up(market)
-                met.update("bid" if job.task and job.state == "open" else job.state for job in market.jobs.values())
-    assert set(met) == {"bid", "open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"}
+                met.update(holders_of_money(market))
+    states = {"bid", "open", "claimed", "submitted", "disputed", "completed", "expired", "cancelled"}
+    assert set(met) == states | {"dependent job", "granted key's job", "schedule"}
+
+
+@pytest.mark.parametrize("role", ["operator", "node"])
+def test_the_key_that_replaces_another_gets_its_leaf_and_the_old_one_keeps_what_it_withdrew(role):
+    market, old, new = new_market(), ADDRESSES[role], ADDRESSES["successor"]
+
+    def leaves():
+        found = {balance.owner: balance for balance in backing.balances(market)}
+        assert sum(balance.exit_value for balance in found.values()) == market.totals.supply
+        return found[old], found[new]
+
+    assert not send(market, NODE, "credit_deposit", to=old, total=500)
+    assert not send(market, old, "withdraw", amount=100)
+    assert not send(market, old, "create_job", queue="two", kind="k", reward=50)
+    assert not send(market, OPERATOR, "rotate_key", role=role, key=new)
+    assert leaves() == (Balance(old, 500, 100, 0), Balance(new, 0, 0, 400))
+    assert not send(market, new, "withdraw", amount=30)
+    assert not send(market, market.node, "credit_deposit", to=new, total=5)
+    assert leaves() == (Balance(old, 500, 100, 0), Balance(new, 5, 30, 375))
 
 
 def test_only_the_node_marks_a_root_and_only_on_a_chain():

@@ -1,4 +1,4 @@
-"""Whole markets on a vault: the server, the witnesses and the commands are real processes."""
+"""Whole markets on a vault: the server, the witnesses and the commands that are killed are real processes."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 
-from piecework import Refused, connect_async
+from piecework import File, Refused, connect_async
 from piecework.protocol.attachments import digest, pack
 from piecework.protocol.instructions import SubmitResult
 from piecework.protocol.queries import GetBalance, GetFate, GetHead, ListJobs
@@ -16,7 +16,7 @@ from piecework.solana.errors import VaultRefused
 from piecework.solana.tree import Balance, Tree
 from tests.solana.deployment import DELAY_S, ESCAPE_S, TOKEN, WITNESSES, Deployment
 from tests.solana.vaults import post_root
-from tests.support.processes import Site, eventually
+from tests.support.processes import eventually
 
 
 def post(creator, reward, **options):
@@ -96,10 +96,10 @@ def test_tokens_go_in_work_is_paid_slashed_and_disputed_and_exact_balances_come_
     market.settle()
     assert waiting.wait() == 0, waiting.output
     assert market.vault("alice", "withdraw", "73.4")["collected"] == "73.4"
-    audit = json.loads(site.run("audit", "--key", "alice", "--json", *market.cluster).stdout)
+    audit = json.loads(market.command("alice", "audit", "--json")[0])
     assert (audit["supply"], audit["reserves"]["tokens"], audit["reserves"]["uncollected"]) == ("0", "1.4", "1.4")
-    for collecting in [market.start_vault(name, "withdraw") for name in ("operator", "node", "alice")]:
-        assert collecting.wait() == 0, collecting.output
+    for name in "operator", "node", "alice":
+        market.vault(name, "withdraw")
 
     held = {name: market.tokens(name) for name in ("alice", "bob", "operator", "node")}
     assert held == {"alice": 93_400_000, "bob": 55_200_000, "operator": 1_000_000, "node": 400_000}
@@ -147,7 +147,7 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two_eve
 
 
 def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, tmp_path):
-    market = Deployment(site, rpc, {"alice": 200, "bob": 50, "carol": 7})
+    market = Deployment(site, rpc, {"alice": 200, "bob": 50, "carol": 7, "agent": 1, "successor": 3})
     market.deploy()
     market.start()
     market.deposit(alice=200, bob=50)
@@ -167,9 +167,29 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, 
         task = alice.send("create_task", queue="q", kind="k", price=5 * TOKEN, bidding_ms=3_600_000)["task"]
         alice.send("open_bidding", task=task)
         bob.send("place_bid", task=task, price=4 * TOKEN)
+        post(alice, 10, after=[jobs["submitted"]])
+        schedule = {"queue": "q", "name": "yearly", "kind": "k", "cron": "0 0 1 1 *"}
+        alice.send("create_schedule", reward=TOKEN, budget=12 * TOKEN, **schedule)
+        (tmp_path / "clip").write_bytes(bytes(10**6))
+        alice.post("k", File(tmp_path / "clip"), queue="q", reward=10)
+        alice.send("grant", key=market.keys["agent"].address, can=["post"])
+        with site.connect("agent") as agent:
+            post(agent, 10)
         alice.send("withdraw", amount=30 * TOKEN)
         assert all(state_of(alice, job) == state for state, job in jobs.items())
+    for words in ("deposit", "1"), ("withdraw", "1"), ("withdraw",):
+        assert "a granted key cannot deposit, withdraw or escape" in market.refusal("agent", *words)
+    assert "nothing from a granted key" in market.refusal("agent", "withdraw", "1", "--via", market.urls["w1"])
+
+    # The operator withdraws a part of its fees, and then replaces its key.
+    market.vault("operator", "withdraw", "0.25", "--no-wait")
+    with site.connect("operator") as operator:
+        operator.send("rotate_key", role="operator", key=market.keys["successor"].address)
+    for words in ("deposit", "1"), ("withdraw", "0.1"):
+        assert "was replaced" in market.refusal("operator", *words)
+    assert market.vault("successor", "deposit", "3")["wallet"] == "3.75"
     market.settle()
+    assert market.vault("operator", "withdraw")["collected"] == "0.25"
 
     # Bob keeps his proof, and somebody keeps the leaves. All else is lost, with what happened after the root.
     assert market.vault("bob", "status")["yours"]["escape_value"] == "68"
@@ -183,19 +203,14 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, 
     assert "not frozen" in market.refusal("bob", "escape")
     rpc.advance(ESCAPE_S + DELAY_S)
 
-    elsewhere = Site(tmp_path / "elsewhere")
-    elsewhere.url = site.url
-    escape = ("vault", "escape", "--vault", market.address, *market.cluster)
-    escapes = [market.start_vault("bob", "escape")] + [
-        elsewhere.start(*escape, "--key", site.key(name), "--leaves", leaves) for name in ("alice", "carol", "operator")
-    ]
-    for process in escapes:
-        assert process.wait() == 0, process.output
+    assert market.vault("bob", "escape")["collected"] == "68"
+    for name in "alice", "carol", "agent", "operator", "successor":
+        market.vault(name, "escape", "--vault", market.address, "--leaves", leaves, home=tmp_path / "elsewhere")
     assert market.vault("bob", "escape")["collected"] == "0"
 
-    # Bob has 9 for the completed job and 4.5 for each of the two in doubt, and the operator has the fees.
-    held = {name: market.tokens(name) / TOKEN for name in ("alice", "bob", "carol", "operator")}
-    assert held == {"alice": 180, "bob": 68, "carol": 7, "operator": 2}
+    # Bob has 9 for the completed job and 4.5 for each of the two in doubt, and the operator's keys have the fees.
+    held = {name: market.tokens(name) / TOKEN for name in ("alice", "bob", "carol", "agent", "operator", "successor")}
+    assert held == {"alice": 180, "bob": 68, "carol": 7, "agent": 1, "operator": 0.25, "successor": 4.75}
     assert market.state().reserves == 0
 
 

@@ -6,9 +6,20 @@ import pytest
 from msgspec.structs import replace
 from solders.account import Account
 
-from piecework import rules
+from piecework import File, rules
+from piecework.protocol.attachments import digest, pack
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import AddStake, CreditDeposit, SubmitResult, Transfer, Withdraw
+from piecework.protocol.instructions import (
+    AddStake,
+    CreateJob,
+    CreateSchedule,
+    CreditDeposit,
+    Grant,
+    RotateKey,
+    SubmitResult,
+    Transfer,
+    Withdraw,
+)
 from piecework.protocol.transactions import sign
 from piecework.solana.accounts import RECEIPT_LAYOUT, Addresses
 from piecework.solana.documents import load_leaves
@@ -261,6 +272,23 @@ async def test_no_root_passes_until_a_relayed_transaction_is_logged(scripted):
     assert await scripted.survives(tree)
 
 
+async def test_a_replaced_key_can_hold_up_no_root_and_its_successor_can_relay(scripted):
+    await scripted.witness.take_relay(lasting(scripted, OPERATOR, Withdraw(1)))
+    await scripted.send(OPERATOR, RotateKey(CAROL.address, "operator"))
+    await scripted.witness.relaying.once()
+    scripted.rpc.advance(DELAY_S)
+    assert await scripted.survives(await scripted.mark())
+
+    with pytest.raises(Refused, match="was replaced"):
+        await scripted.witness.take_relay(lasting(scripted, OPERATOR, Withdraw(1)))
+    await scripted.send(ALICE, Transfer(OPERATOR.address, 10))
+    await scripted.witness.take_relay(lasting(scripted, CAROL, Withdraw(4)))
+    await scripted.witness.relaying.once()
+    tree = await scripted.mark()
+    assert tree.prove(CAROL.address).balance == Balance(CAROL.address, 0, 4, 6)
+    assert await scripted.survives(tree)
+
+
 async def test_a_lasting_transaction_commits_once_and_a_replay_binds_nobody(scripted):
     envelope, alice = lasting(scripted, ALICE, Withdraw(10)), await scripted.connection(ALICE)
     first = await alice.send_lasting(envelope)
@@ -289,8 +317,13 @@ async def test_a_server_that_logs_a_lasting_transaction_twice_fails_the_audit(sc
     assert "in the log twice" in scripted.witness.report().alarm
 
 
-async def test_nothing_that_an_honest_server_could_not_log_is_taken(scripted):
+async def test_nothing_that_an_honest_server_could_not_log_is_taken(scripted, tmp_path):
     market, good = scripted.vault.terms.market.hex(), lasting(scripted, ALICE, Withdraw(1))
+    await scripted.send(ALICE, Grant(BOB.address, ("post",)))
+    await scripted.watch()
+    (tmp_path / "clip").write_bytes(bytes(10**6))
+    with_file = pack(File(tmp_path / "clip"))
+    posts_file = lasting(scripted, ALICE, CreateJob("default", "k", 1, payload_hash=digest(with_file)))
     for envelope, code in [
         (sign(ALICE, market, scripted.clock.now_ms() + 60_000, [Withdraw(1)]), "invalid"),
         (sign(ALICE, market, 0, [Withdraw(1)]), "invalid"),
@@ -299,6 +332,9 @@ async def test_nothing_that_an_honest_server_could_not_log_is_taken(scripted):
         (replace(good, attachments=[b"short"]), "invalid"),
         (lasting(scripted, CAROL, Withdraw(1)), "not_allowed"),
         (lasting(scripted, ALICE, SubmitResult(1, bytes(32))), "invalid"),
+        (lasting(scripted, BOB, CreateJob("default", "k", 1)), "not_allowed"),
+        (lasting(scripted, ALICE, CreateSchedule("default", "s", "k", 1, 1, cron="0 0 31 2 *")), "invalid"),
+        (replace(posts_file, attachments=[bytes(with_file)]), "invalid"),
     ]:
         with pytest.raises(Refused) as caught:
             await scripted.witness.take_relay(envelope)

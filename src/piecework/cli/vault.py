@@ -157,6 +157,8 @@ async def status(*, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
         await _keep_proofs(session)
         state = await session.vault.state(final=False)
         doubts, yours = await session.doubts(state), await session.holdings(state)
+    if session.key_problem:
+        say(f"warning: {safe(session.key_problem)}")
     if not session.vault.takes_deposits:
         from piecework.solana.vault import FIRST_PROGRAM
 
@@ -219,6 +221,7 @@ async def deposit(
     async with options.open(needs_server=True) as session:
         units = _units(session, amount)
         if not session.holder.is_depositing:
+            session.require_own_key()
             await session.vault.verify()
             await _require_vouched(session, trust, options.cluster.poll_s)
             is_first = not (await session.vault.receipt(session.key.address, final=False)).deposited
@@ -226,10 +229,10 @@ async def deposit(
             console = Console(stderr=True, markup=False)
             if is_first and not yes and sys.stdin.isatty() and not Confirm.ask(question, console=console):
                 raise PieceworkError("nothing was deposited.")
-        async with session.holder.deposit(units) as account:
+        async with session.holder.deposit(units) as wallet:
             await _keep_proofs(session)
             text = "Deposited {deposited}. Your wallet has {wallet}."
-            options.report_amounts(session.token, text, deposited=units, wallet=account.wallet)
+            options.report_amounts(session.token, text, deposited=units, wallet=wallet)
 
 
 async def _require_vouched(session: "VaultSession", trusted: Sequence[str], poll_s: float) -> None:
@@ -275,7 +278,12 @@ async def withdraw(
                 options.report_relay(id)
             say("Collect it, once a root has it, with: piecework vault withdraw")
             return
+        is_new = not session.holder.is_withdrawing
+        if is_new and units:
+            session.require_own_key()
         async with session.holder.withdraw(units, wait=not no_wait, to=to) as done:
+            if is_new and not (done.collected or done.waiting):
+                session.require_own_key()
             await _keep_proofs(session)
             later = " {waiting} awaits a root: collect it with `piecework vault withdraw`." if done.waiting else ""
             held = await session.vault.token_balance(session.key.address, at=to)
@@ -321,10 +329,13 @@ async def relay(
 async def escape(*, to: Destination = None, leaves: Leaves = (), options: Holding = _DEFAULTS) -> None:
     """Take all that a frozen vault owes you. It needs no server and no witness, only your proof or the leaves."""
     async with options.open(leaves) as session:
-        collected = await session.escape(to)
+        if not (collected := await session.escape(to)):
+            session.require_own_key()
         held = await session.vault.token_balance(session.key.address, final=False, at=to)
         text = "Collected {collected}. Your token account has {token_account}, and the vault owes you nothing."
         options.report_amounts(session.token, text, collected=collected, token_account=held)
+        if not collected and not (await session.vault.receipt(session.key.address, final=False)).paid:
+            say("This key had no money here. If it was granted or replaced, give the account's own key with --key.")
 
 
 def _units(session: "VaultSession", amount: str) -> int:

@@ -7,7 +7,7 @@ from piecework.engine.reserves import Reserves
 from piecework.local.home import ensure_key, load_key
 from piecework.protocol.instructions import CreateQueue, SetAccess
 from piecework.protocol.keys import Key
-from piecework.protocol.records import Genesis
+from piecework.protocol.records import Account, Genesis
 from piecework.protocol.units import Token
 from piecework.rules.exits import exit_values
 from piecework.rules.market import Market
@@ -53,11 +53,16 @@ async def require_backs(vault: Vault, genesis: Genesis) -> None:
 
 
 def balances(market: Market) -> Iterator[Balance]:
-    """A leaf for every account that has ever had anything."""
-    for address, value in exit_values(market).items():
-        account = market.accounts[address]
+    """A leaf for every key that has ever had anything."""
+    values = exit_values(market)
+    for address in market.genesis.operator, market.genesis.node:
+        # The vault pays keys, and one that was replaced may be in a thief's hands.
+        if (key := market.key_of(address)) != address:
+            values[key], values[address] = values.get(key, 0) + values[address], 0
+    for key, value in values.items():
+        account = market.accounts.get(key) or Account(key)
         if value or account.credited or account.withdrawn:
-            yield Balance(address, account.credited, account.withdrawn, value)
+            yield Balance(key, account.credited, account.withdrawn, value)
 
 
 def reserves(market: Market, state: VaultState, read_ms: int) -> Reserves:

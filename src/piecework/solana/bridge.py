@@ -75,6 +75,8 @@ class Bridge:
             vault = await Vault.open(self._chain, self._address)
             await backing.require_backs(vault, engine.market.genesis)
             self._key, self._vault = load_key(self._node_key), vault
+        if self._key.address != engine.market.node:
+            self._key = load_key(self._node_key)
         engine.witnesses = self._vault.terms.witnesses
         return self._vault
 

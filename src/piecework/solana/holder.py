@@ -73,11 +73,15 @@ class Holder:
     def is_depositing(self) -> bool:
         return self._deposit_note.exists()
 
+    @property
+    def is_withdrawing(self) -> bool:
+        return self._withdrawal_note.exists()
+
     # Deposits
 
     @asynccontextmanager
-    async def deposit(self, amount: int) -> AsyncIterator[Account]:
-        """Gives the market's account once the deposit is credited."""
+    async def deposit(self, amount: int) -> AsyncIterator[int]:
+        """Gives what is in the wallet, once the deposit is credited."""
         with locked(self._deposit_note, "a deposit"):
             note = read_record(self._deposit_note, _Deposit)
             is_new = note is None
@@ -88,9 +92,10 @@ class Holder:
                 self._resume("deposit", note.amount, amount)
             await self._land(note, is_new)
             self._say("The deposit is final. Waiting for the market to credit it.")
-            while (account := await self._account()).credited < note.after + note.amount:
+            while (await self._account()).credited < note.after + note.amount:
                 await self._pause_unless_frozen()
-            yield account
+            # A key that replaced the operator's or the node's has totals of its own, and that account's wallet.
+            yield (await self._market().read(GetBalance(self._market().account))).account.wallet
             self._deposit_note.unlink()
 
     async def _deposited(self) -> int:

@@ -10,10 +10,11 @@ from msgspec import Struct
 
 from piecework.client.connection import Connection
 from piecework.local.home import home
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.instructions import Instruction
-from piecework.protocol.keys import Key
+from piecework.protocol.keys import Key, short
 from piecework.protocol.limits import SECOND
+from piecework.protocol.replies import Identity
 from piecework.protocol.transactions import sign
 from piecework.protocol.units import Token, show_duration
 from piecework.solana.accounts import VaultState
@@ -53,6 +54,13 @@ class VaultSession:
     witness_urls: list[str]
     proofs: Proofs
     holder: Holder
+    # Why the key has no money of its own in the market, if the server says that it was granted or replaced.
+    key_problem: str | None
+
+    def require_own_key(self) -> None:
+        """This takes the server's word, so it must never stand between a key and what the vault owes it."""
+        if self.key_problem is not None:
+            raise Refused("not_allowed", self.key_problem)
 
     async def doubts(self, state: VaultState) -> Doubts:
         recent_s = state.now_s - state.terms.veto_delay_s / 2
@@ -147,8 +155,21 @@ async def open_session(
             write_record(path, known)
         token = Token(known.symbol, await chain.decimals(vault.terms.mint))
         proofs = Proofs(vault, key.address, peers, [*leaves, *known.witnesses, *servers])
-        holder = Holder(vault, key, token, connection, proofs, poll_s, say)
-        yield VaultSession(vault, key, token, peers, known.witnesses, proofs, holder)
+        # The server tells a replaced key nothing, but the vault still pays it what it withdrew before.
+        readable = None if connection is None or connection.identity.ended else connection
+        holder = Holder(vault, key, token, readable, proofs, poll_s, say)
+        key_problem = _key_problem(connection.identity) if connection else None
+        yield VaultSession(vault, key, token, peers, known.witnesses, proofs, holder, key_problem)
+
+
+def _key_problem(identity: Identity) -> str | None:
+    if identity.grant is None:
+        return identity.ended
+    owner = identity.name or identity.account
+    return (
+        f"key {short(identity.key)} was granted by {owner}, and a granted key cannot deposit, withdraw or escape. "
+        f"Give {owner}'s own key with --key."
+    )
 
 
 def _remembered_vault(servers: list[str], failure: PieceworkError) -> str:

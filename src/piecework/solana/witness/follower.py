@@ -85,7 +85,7 @@ class Follower:
             seen.quiet_ms = max(seen.quiet_ms, asked_ms if at_end else 0)
             if page.entries:
                 self._journal.save()
-                self._relays.drop(auditor.lasting)
+                self._relays.drop_settled(auditor)
         return at_end
 
     async def _take(self, stored: StoredEntry, served: Genesis, final: VaultState, latest: VaultState) -> None:
@@ -142,8 +142,8 @@ class Follower:
         # While this witness was away, nobody sent the server what it had been handed.
         lacking = [
             (relay.since, f"the transaction {id.hex()}, which was handed to this witness")
-            for id, relay in self._relays.waiting.items()
-            if id not in auditor.lasting and not was_away
+            for id, relay in self._relays.owed(auditor).items()
+            if not was_away
         ] + [
             (deposit.since, f"a final deposit by {owner}")
             for owner, deposit in journal.seen.uncredited.items()

@@ -1,14 +1,16 @@
 """Transactions that users have handed over, until they are in the log."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
 from pathlib import Path
 from typing import Final
 
+from piecework.audit import Auditor
+from piecework.engine.access import member_of
 from piecework.engine.log_allowance import REFILL_BYTES_PER_S, TRANSACTION_BYTES, Budget
-from piecework.engine.requests import Request
+from piecework.engine.requests import STRANGERS, Request
 from piecework.protocol import attachments
 from piecework.protocol.errors import Refused
+from piecework.protocol.instructions import CreateSchedule
 from piecework.protocol.keys import short
 from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.transactions import Envelope, open_message
@@ -32,13 +34,19 @@ async def loggable(envelope: Envelope, market: Market) -> Request:
     message = open_message(envelope.message, envelope.signature, market.genesis.id)
     if not message.lasts:
         raise Refused("invalid", "a witness takes only transactions with no expiry. Use: piecework vault relay")
-    if not market.is_member(message.signer):
+    account = market.account_of(message.signer)
+    if message.signer in market.grants:
+        # The grant could end at any time, and a server logs nothing for a key that no longer acts.
+        raise Refused("not_allowed", f"a witness takes nothing from a granted key. Use {market.who(account)}'s own.")
+    if not market.is_member(account):
         raise Refused("not_allowed", f"{short(message.signer)} is not a member. A deposit makes it one.")
     request = Request(envelope, message, message.signer)
     await request.check_attachments()
     request.open(needs_attachments=True)
     if any(map(attachments.files_of, envelope.attachments)):
         raise Refused("invalid", "a witness takes no attachment that names a file, which the server may not have.")
+    if any(declared is CreateSchedule for declared, _ in request.groups):
+        raise Refused("invalid", "a witness takes no schedule, since only the server can tell whether it has a tick.")
     return request
 
 
@@ -77,8 +85,15 @@ class Relays:
         self.waiting[request.id] = relay
         self._held[signer] += 1
 
-    def drop(self, logged: Container[bytes]) -> None:
-        for id in [id for id in self.waiting if id in logged]:
+    def owed(self, auditor: Auditor) -> dict[bytes, Relay]:
+        """Those that the server has yet to log. It logs nothing for a key that has been replaced meanwhile."""
+        market = auditor.market
+        had_a_role = {market.genesis.operator, market.genesis.node, *(one.key for one in market.rotations)}
+        replaced = {key for key in had_a_role if member_of(market, key) == STRANGERS}
+        return {id: one for id, one in self.waiting.items() if id not in auditor.lasting and one.signer not in replaced}
+
+    def drop_settled(self, auditor: Auditor) -> None:
+        for id in self.waiting.keys() - self.owed(auditor).keys():
             self._held[self.waiting.pop(id).signer] -= 1
             self._path(id).unlink(missing_ok=True)
 
