@@ -9,7 +9,7 @@ from msgspec import Struct
 from piecework.audit.auditor import AuditFailure, Auditor
 from piecework.audit.conservation import vault_complaint
 from piecework.audit.files import file_complaints
-from piecework.protocol.attachments import Role, digest
+from piecework.protocol.attachments import StoredRole, digest
 from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Ledger
@@ -71,8 +71,9 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         found = store.find_keys(some)
         if any(stored.keys.get(key, found.get(key, 0)) != market.keys[key] for key in some):
             yield "an idempotency key does not lead to the job or task that the log gives it."
+    tables = store.attachment_tables()
     for role, hashes in _attachment_hashes(market).items():
-        yield from _differences(f"attachment in {role} of", hashes, store.attachments[role].each(digest))
+        yield from _differences(f"attachment in {role} of", hashes, tables[role].each(digest) if role in tables else ())
 
 
 def _current(stored: Iterable[list[Any]], pending: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
@@ -81,7 +82,7 @@ def _current(stored: Iterable[list[Any]], pending: Mapping[int, Any]) -> Iterato
     yield from ((id, record) for id, record in pending.items() if record is not None)
 
 
-def _attachment_hashes(market: Market) -> dict[Role, dict[int, bytes]]:
+def _attachment_hashes(market: Market) -> dict[StoredRole, dict[int, bytes]]:
     jobs = market.jobs.values()
     return {
         "payloads": {job.id: job.payload_hash for job in jobs if job.payload_hash and not job.task},
@@ -89,6 +90,7 @@ def _attachment_hashes(market: Market) -> dict[Role, dict[int, bytes]]:
         "errors": {job.id: job.error_hash for job in jobs if job.error_hash},
         "reasons": {job.id: job.reason_hash for job in jobs if job.reason_hash},
         "task_payloads": {task.id: task.payload_hash for task in market.tasks.values() if task.payload_hash},
+        "schedule_payloads": {one.id: hash for one in market.schedules.values() if (hash := one.job.payload_hash)},
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from hashlib import sha256
 
-from piecework.protocol.attachments import FileRef, Role, files_of, has_parts
+from piecework.protocol.attachments import FileRef, StoredRole, files_of, has_parts
 from piecework.store.blobs import Blobs
 from piecework.store.files import FileTables, StoredFile
 from piecework.store.store import Store
@@ -27,8 +27,8 @@ def file_complaints(store: Store, blobs: Blobs) -> Iterator[str]:
                 yield f"{about} is missing or cut short. It should be {file.blob} in {blobs.name}."
 
 
-def _named(store: Store) -> Iterator[tuple[Role, int, FileRef]]:
-    for role, table in store.attachments.items():
+def _named(store: Store) -> Iterator[tuple[StoredRole, int, FileRef]]:
+    for role, table in store.attachment_tables().items():
         for id, refs in table.each(lambda attachment: files_of(attachment) if has_parts(attachment) else []):
             for ref in refs:
                 yield role, id, ref

@@ -75,9 +75,10 @@ def audit(source: Source, auditor: Auditor, kept: Iterable[Head], on_progress: C
         for head in heads.pop(position, ()):
             if head.hash != hash and head.is_signed_for(source.genesis):
                 now = f"the log ends at entry {source.end}" if hash is None else f"the log has {hash.hex()}"
+                signer = "the node" if head.key is None else f"the node, as key {head.key},"
                 raise AuditFailure(
                     position,
-                    f"the node signed for the hash {head.hash.hex()}, with the signature {head.signature.hex()}, "
+                    f"{signer} signed for the hash {head.hash.hex()}, with the signature {head.signature.hex()}, "
                     f"and {now}. History was rewritten or rolled back.",
                 )
 
@@ -97,6 +98,8 @@ def audit(source: Source, auditor: Auditor, kept: Iterable[Head], on_progress: C
     for position in sorted(heads):
         require_hash(position, None)
     if auditor.in_step:
+        if source.head is not None and source.head.signer(source.genesis) != auditor.market.node:
+            raise AuditFailure(source.end, f"the head that is served is not signed by {auditor.market.node}, the node.")
         with _readable(source.end):
             source.compare(auditor)
 

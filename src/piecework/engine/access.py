@@ -9,8 +9,6 @@ from piecework.protocol import queries as q
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import Right
 from piecework.protocol.keys import short
-from piecework.protocol.records import Job, Task
-from piecework.protocol.replies import Records
 from piecework.rules.market import Market
 
 Q = TypeVar("Q", bound=q.Query[Any])
@@ -20,9 +18,10 @@ _NEEDS: Final[dict[type, Right]] = {q.SendHeartbeat: "work", q.ReportRun: "post"
 # What a removed member may still ask: as it stands, or with this field set to its own address.
 _HARMLESS: Final = (q.GetFate, q.ListQueues, q.GetNews, q.GetChanges, q.SendHeartbeat, q.ReportRun)
 _OWN_FIELD: Final[dict[type, str]] = {
-    **dict.fromkeys((q.ListWorkers, q.ListPresence, q.ListMembers, q.GetHistory), "address"),
+    **dict.fromkeys((q.ListWorkers, q.ListPresence, q.ListMembers, q.GetHistory, q.ListEvents), "address"),
     **dict.fromkeys((q.ListJobs, q.ListTasks, q.ListSchedules, q.ListRuns), "creator"),
     q.ListGrants: "account",
+    q.GetReport: "party",
 }
 
 
@@ -78,6 +77,9 @@ class Access:
         if isinstance(query, q.Listing) and not query.keys:
             if query.ids or getattr(query, "worker", None) == self.account:
                 return query
+            if isinstance(query, q.ListJobs) and query.states == ("disputed",):
+                # An arbiter can still vote. The service leaves out the disputes that are not its to judge.
+                return query
         elif isinstance(query, q.GetHistory) and query.address is None:
             # The service checks whose job or task it is.
             return query
@@ -89,14 +91,3 @@ class Access:
     def not_its_own(self) -> Refused:
         who = self._market.who(self.account or "")
         return Refused("not_allowed", f"{who} was removed from this market, and can read only its own records.")
-
-    def owns(self, work: Job | Task) -> bool:
-        if isinstance(work, Job):
-            return self.account in (work.creator, work.worker)
-        return self.account in (work.creator, *work.delivered, *(bid.worker for bid in work.bids))
-
-    def hide_others(self, records: Records) -> None:
-        """Leave only the account's own jobs and tasks, if it was removed."""
-        if self.is_removed:
-            records.jobs = list(filter(self.owns, records.jobs))
-            records.tasks = list(filter(self.owns, records.tasks))

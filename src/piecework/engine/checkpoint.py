@@ -11,11 +11,13 @@ from collections.abc import Mapping
 from itertools import filterfalse
 from typing import Final, TypeVar
 
+from piecework.engine.closings import Closings
 from piecework.engine.commit import Commit
 from piecework.protocol.delta import Delta
 from piecework.protocol.records import TERMINAL
 from piecework.rules.market import Market
-from piecework.store.log import job_subject, task_subject
+from piecework.store.database import Write
+from piecework.store.log import index_subjects, job_subject, task_subject
 from piecework.store.packed_table import blocks
 from piecework.store.pending import CommittedTransaction
 from piecework.store.store import RECORD_KINDS, Store
@@ -38,6 +40,7 @@ class Checkpointer:
         self._market = market
         self._unwritten: deque[Commit] = deque()
         self._is_packed = False
+        self.closings = Closings(store.database, market)
         # The records that are not written yet. Tasks and keys map to the position of their last change.
         self.jobs: set[int] = set()
         self.tasks: dict[int, int] = {}
@@ -91,7 +94,11 @@ class Checkpointer:
         for field, _ in RECORD_KINDS.values():
             current = getattr(market, field)
             setattr(delta, field, {name: current.get(name) for name in getattr(delta, field)})
-        rows = self._store.checkpoint(position, delta, transactions, subjects)
+        write = Write()
+        index_subjects(write, subjects)
+        if any(queue.terms.close_after_ms is not None for queue in market.queues.values()):
+            self.closings.plan(write, position, delta.jobs.values(), delta.tasks.values())
+        rows = self._store.checkpoint(position, delta, transactions, write)
         self._is_packed = 10 * rows < len(delta.jobs) + len(delta.tasks)
         self._forget(delta)
 

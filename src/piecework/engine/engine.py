@@ -21,6 +21,7 @@ from piecework.engine.founding import Founding
 from piecework.engine.lease_renewal import LeaseRenewal
 from piecework.engine.log_allowance import LogAllowance
 from piecework.engine.news import NewsBoard
+from piecework.engine.node_key import NodeKeyReplaced
 from piecework.engine.outages import COMEBACK_MS, TICK_MS, Outages
 from piecework.engine.presence import Presence
 from piecework.engine.recovery import recover
@@ -47,6 +48,8 @@ _ENTRY_MESSAGE_BYTES: Final = MIB
 # pause it would wait for a slice in each.
 _SLICE_GAP_S: Final = 0.002
 _TIMER_PRECISION_S: Final = 0.001
+# Time enough to tell the operator that the node's key was replaced, even if this node does not have the new one.
+_LAST_REPLIES_S: Final = 0.25
 _CHANGES_KEYS: Final = (Grant, Revoke, RotateKey)
 
 Observer = Callable[[Commit], None]
@@ -81,6 +84,7 @@ class Engine:
             self.schedules = Schedules(self.market)
             self.silence = Silence(self.market)
             crank = Crank(self.market, self.silence)
+        self._closings = self.writer.checkpointer.closings
         self._crank = None if settings.sandbox else crank
         self._outages = Outages(self.market, clock, crank)
         self.backlog = Backlog()
@@ -253,12 +257,17 @@ class Engine:
         answers: Answers = []
         requests = self._take_requests(answers)
         crank_lag_ms = self._run_crank()
-        with writer.loader.preload(requests):
+        closes = self._closings.take() if self._crank is not None else []
+        with writer.loader.preload(requests, closes):
             # A job that has just reopened goes to those who have waited, and not to a claim that was timed for it.
             self._serve_waiting_claims(answers)
             for request in requests:
                 self._apply(request, answers)
             self._serve_waiting_claims(answers)
+            if market.totals.rotations:
+                self._check_node_key()
+            if closes and self._crank is not None and (closes := self._closings.allowed(closes)):
+                writer.apply_own(closes)
             commit = writer.commit()
         self._renewal.alive_ms = market.now_ms
         if commit is None and any(isinstance(answer, Refused) and answer.code == "expired" for _, answer in answers):
@@ -277,6 +286,13 @@ class Engine:
             for observer in self._observers:
                 observer(commit)
         return bool(answers)
+
+    def _check_node_key(self) -> None:
+        """The rules refuse all that a replaced key signs, so the crank stops at once, and the engine soon after."""
+        if self._crank is not None and self.market.node != self.writer.node.address:
+            self._crank = None
+            cause = NodeKeyReplaced(f"the node's key was replaced by {self.market.node}. Starting again with it.")
+            self._loop.call_later(_LAST_REPLIES_S, self.stop, cause)
 
     def _take_requests(self, answers: Answers) -> list[Request]:
         requests: list[Request] = []
@@ -347,7 +363,7 @@ class Engine:
                 for claim in group:
                     if not (has_waited and claim.heartbeats):
                         self.presence.note_claim(account, claim)
-                        self.silence.hear(account, claim.holder)
+                        self.silence.hear(account, claim.holder, request.message.signer)
             elif declared in _CHANGES_KEYS:
                 # Trying the account's waiting claims again refuses those whose keys may no longer work.
                 self.market.admitted.add(account)
@@ -397,11 +413,10 @@ class Engine:
         self._slice_put_off = has_answers and not self._slice_put_off and checkpointer.seconds_until_due() <= 0
         if not self._slice_put_off:
             self.writer.write_due_slice()
-        next_ms = min(
-            self._renewal.next_ms,
-            self.market.book.next_release_ms or float("inf"),
-            float("inf") if self._crank is None else min(self._crank.next_ms(), self.market.now_ms + TICK_MS),
-        )
+        next_ms = min(self._renewal.next_ms, self.market.book.next_release_ms or float("inf"))
+        if self._crank is not None:
+            due_ms = min(self._crank.next_ms(), self.schedules.next_ms(), self._closings.next_ms())
+            next_ms = min(next_ms, due_ms, self.market.now_ms + TICK_MS)
         delay_s = min((next_ms - self.clock.now_ms()) / SECOND, max(checkpointer.seconds_until_due(), _SLICE_GAP_S))
         if self.backlog or delay_s <= 0:
             self._step_soon()

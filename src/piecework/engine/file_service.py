@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Final, TypeVar
 
+from piecework.engine.access import has_right
 from piecework.engine.engine import Engine
 from piecework.engine.visibility import Viewer
 from piecework.local.partial_file import PartialFile
 from piecework.local.threads import in_thread
-from piecework.protocol.attachments import FileRef, Role
+from piecework.protocol.attachments import FileRef, Role, StoredRole
+from piecework.protocol.delta import worker_key
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.file_requests import Upload
 from piecework.protocol.limits import DAY, HOUR, MIB, MINUTE, SECOND
@@ -72,12 +74,26 @@ class FileService:
             if task is not None:
                 task.cancel()
 
-    def _member(self, reader: str | None) -> str:
+    def _member_key(self, reader: str | None) -> str:
+        """`reader`, if it still acts for a member."""
         if reader is None:
             raise Refused("unauthenticated", "files need a member's token, in the Authorization header.")
-        if not self._engine.market.is_member(reader):
+        market = self._engine.market
+        if not market.is_member(market.account_of(reader, self._engine.clock.now_ms())):
             raise Refused("not_allowed", f"files are for members. Ask the operator to run: piecework invite {reader}")
         return reader
+
+    def _uploader_key(self, reader: str | None) -> str:
+        market, key = self._engine.market, self._member_key(reader)
+        account = market.owner_of(key)
+        if not has_right(market, key, "post", "work"):
+            way_out = f"Ask {market.who(account)} to grant it."
+            raise Refused("not_allowed", f"a key needs the right to post or to work to store a file. {way_out}")
+        workers = (market.workers.get(worker_key(queue, account)) for queue in market.queues)
+        if market.accounts[account].removed and not any(worker and worker.active for worker in workers):
+            who = market.who(account)
+            raise Refused("not_allowed", f"{who} was removed from this market, and has no job left to finish.")
+        return key
 
     async def _blocking(self, call: Callable[[], T]) -> T:
         try:
@@ -92,7 +108,7 @@ class FileService:
     ) -> AsyncGenerator[bytes]:
         """The file from `offset`. Any refusal comes before the first piece."""
         with self._engine.serving():
-            record = self._visible(self._member(reader), ref, [(role, id)])
+            record = self._visible(self._member_key(reader), ref, [(role, id)])
         if record is None:
             raise Refused("not_found", f"{role} {id} has no such file that this key may read. It may have been closed.")
 
@@ -105,11 +121,13 @@ class FileService:
             if not (piece := (await self._blocking(partial(read, offset)))[: ref.size - offset]):
                 log.error("the file %s is missing from %s, or cut short", record.blob, self.blobs.name)
                 raise Refused("not_found", "the market has lost this file. Its operator should run: piecework audit")
+            # A key can be revoked in the hours that a download may take.
+            self._member_key(reader)
             offset += len(piece)
             yield piece
 
-    def _visible(self, account: str, ref: FileRef, holders: list[tuple[Role, int]]) -> StoredFile | None:
-        viewer = Viewer(self._engine.market, self._engine.writer.loader, account)
+    def _visible(self, key: str, ref: FileRef, holders: Sequence[tuple[StoredRole, int]]) -> StoredFile | None:
+        viewer = Viewer(self._engine.market, self._engine.writer.loader, key)
         for role, id in viewer.readable_of(holders):
             if record := self._ledger.named_by(role, id, ref):
                 return record
@@ -120,7 +138,7 @@ class FileService:
     async def upload(self, reader: str | None, ref: FileRef, offset: int, body: AsyncIterator[bytes]) -> Upload:
         """Keep what `body` adds to the file, even if it breaks off. It may be left unread."""
         with self._engine.serving() as now_ms:
-            record = self._reserved(self._member(reader), ref, now_ms)
+            record = self._reserved(self._uploader_key(reader), ref, now_ms)
         if record.is_stored:
             if await self._blocking(partial(self.blobs.exists, record.blob)):
                 return Upload(ref.size, stored=True)
@@ -164,8 +182,9 @@ class FileService:
         checking = await self._is_still_working(arrival)
         return Upload(size, stored=not checking, checking=checking)
 
-    def _reserved(self, account: str, ref: FileRef, now_ms: int) -> StoredFile:
+    def _reserved(self, key: str, ref: FileRef, now_ms: int) -> StoredFile:
         """The account's record of the file, which is made if need be, and then kept for a day."""
+        account = self._engine.market.owner_of(key)
         name, due_ms = file_name(ref, account), now_ms + KEPT_UNUSED_MS
         for record in self._ledger.find([name]):
             if record.due_ms < due_ms - 5 * MINUTE:
@@ -173,7 +192,7 @@ class FileService:
             return record
         record = StoredFile(name, new_blob_name(ref.sha256), ref.size, account, 0, due_ms)
         self._make_room(record, now_ms)
-        if (seen := self._visible(account, ref, self._ledger.some_holders(ref))) and seen.is_stored:
+        if (seen := self._visible(key, ref, self._ledger.some_holders(ref))) and seen.is_stored:
             record = record._replace(blob=seen.blob, is_stored=1)
         self._ledger.add(record)
         return record

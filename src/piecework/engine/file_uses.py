@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from piecework.protocol.attachments import FileRef, Role
+from piecework.protocol.attachments import FileRef, StoredRole
 from piecework.protocol.errors import Refused
 from piecework.rules.market import Market
 from piecework.store.database import Write
@@ -31,7 +31,12 @@ class FileUses:
         for hash, refs in files.items():
             self._named[hash] = [found[file_name(ref, account)] for ref in dict.fromkeys(refs)]
 
-    def write(self, write: Write, hashes: Mapping[Role, Mapping[int, bytes | None]]) -> None:
+    def admit_scheduled(self, hash: bytes, schedule: int) -> None:
+        """A job that a schedule posts names the schedule's files."""
+        if files := self._ledger.all_named_by("schedule_payloads", schedule):
+            self._named[hash] = files
+
+    def write(self, write: Write, hashes: Mapping[StoredRole, Mapping[int, bytes | None]]) -> None:
         """Add to a commit what its attachments, given by their hashes, do to the files."""
         ledger, named, self._named = self._ledger, self._named, {}
         changed: dict[str, StoredFile] = {}

@@ -15,6 +15,7 @@ from piecework.engine.continuity import Continuity
 from piecework.engine.engine import Engine, Observer, Settings
 from piecework.engine.file_service import FileService
 from piecework.engine.founding import Founding, default_founding
+from piecework.engine.node_key import NodeKeyReplaced, find_node_key
 from piecework.engine.reserves import Reserves
 from piecework.engine.service import Service
 from piecework.local.home import KeyFileError, KeySource, home, load_key
@@ -68,7 +69,7 @@ class Node:
         # In a market on a chain, the bridge updates this while the node is the writer.
         self.reserves: Reserves | None = None
         # Why the node cannot serve, while that is something that only a person can mend.
-        self.fault: FormatError | None = None
+        self.fault: FormatError | KeyFileError | None = None
         self._continuity = Continuity(name, persistent=name != IN_MEMORY and not settings.sandbox)
         self._node_key = node_key
         self._has_the_key = False
@@ -104,7 +105,12 @@ class Node:
 
     def secret(self, purpose: str) -> bytes:
         """A secret that every node of the market shares, through the node key."""
-        return load_key(self._node_key).derive(purpose)
+        return self.key.derive(purpose)
+
+    @property
+    def key(self) -> Key:
+        """The key that signs for the node. It changes when the operator replaces it."""
+        return load_key(self._node_key)
 
     async def start(self) -> None:
         """Become the writer or a standby, or raise. From then on the node looks after itself."""
@@ -146,15 +152,16 @@ class Node:
         while True:
             if self._service is not None:
                 cause = await asyncio.shield(self._service.engine.stopped)
-                expected = isinstance(cause, StoreError)
-                log.error("no longer the writer: %s", cause, exc_info=None if expected else cause)
+                expected = isinstance(cause, StoreError | NodeKeyReplaced)
+                level = logging.INFO if isinstance(cause, NodeKeyReplaced) else logging.ERROR
+                log.log(level, "no longer the writer: %s", cause, exc_info=None if expected else cause)
                 await self._release()
             await asyncio.sleep(_POLL_S)
             try:
                 await self._try_to_serve(first=False)
                 complaint = self.fault = None
             except Exception as error:
-                self.fault = error if isinstance(error, FormatError) else None
+                self.fault = error if isinstance(error, FormatError | KeyFileError) else None
                 if complaint != (complaint := str(error)):
                     log.error("cannot serve yet: %s", error, exc_info=not isinstance(error, PieceworkError))
                 await self._release()
@@ -233,7 +240,7 @@ class Node:
         genesis = self._stored_genesis(store)
         store.prepare()
         if genesis:
-            return Engine(store, genesis, self._key_for(genesis), self.clock, self.settings), None
+            return Engine(store, genesis, self._key_for(store, genesis), self.clock, self.settings), None
         founding = self._found()
         genesis = founding.genesis(self.clock.now_ms())
         self._node_key = founding.node
@@ -252,26 +259,21 @@ class Node:
     def _require_key(self, store: Store) -> None:
         """A node without the key must not take the lease. While no market exists yet, this is checked at every poll."""
         if genesis := self._stored_genesis(store):
-            self._key_for(genesis)
+            self._key_for(store, genesis)
             self._require_files(store, genesis)
             self._continuity.note(genesis)
             self._has_the_key = True
 
-    def _key_for(self, genesis: Genesis) -> Key:
+    def _key_for(self, store: Store, genesis: Genesis) -> Key:
         for require in self.requirements:
             require(genesis)
-        way_out = "Copy keys/node.json from the PIECEWORK_HOME that first served it."
-        try:
-            key = load_key(self._node_key)
-        except KeyFileError:
-            raise KeyFileError(f"this market's node key is {genesis.node}, and it is not here. {way_out}") from None
-        if key.address != genesis.node:
-            raise KeyFileError(f"this market's node key is {genesis.node}, not {key.address}. {way_out}")
+        self._node_key = key = find_node_key(store, genesis, self._node_key)
         return key
 
     async def _release(self) -> None:
         service, store, files = self._service, self._store, self._files
         self._service = self._store = self._files = None
+        self._has_the_key = False
         if service is not None:
             service.engine.stop()
             # After a failover to an asynchronous standby, PostgreSQL lacks commits and still has to be served.

@@ -1,16 +1,27 @@
 """Loading records and attachments."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import filterfalse
+from itertools import chain, filterfalse, groupby
+from operator import attrgetter
 from typing import Final, TypeVar
 
 from piecework.engine.checkpoint import Checkpointer
 from piecework.engine.requests import Request
-from piecework.protocol.attachments import ROLES, Role
+from piecework.protocol.attachments import STORED_ROLES, Role, StoredRole
 from piecework.protocol.delta import job_key, task_key
-from piecework.protocol.instructions import ClaimJob, CloseTask, CreateJob, CreateTask, OnJob, OnTask
+from piecework.protocol.instructions import (
+    ClaimJob,
+    CloseTask,
+    CreateJob,
+    CreateTask,
+    Grant,
+    Instruction,
+    OnJob,
+    OnTask,
+    RotateKey,
+)
 from piecework.protocol.limits import MIB
 from piecework.protocol.records import Job, Task
 from piecework.rules.market import Market
@@ -24,6 +35,8 @@ _Needs = tuple[list[int], list[int], list[int], list[str], list[str]]
 _CACHE_BYTES: Final = 32 * MIB
 _CACHE_OVERHEAD_BYTES: Final = 150
 
+_after = attrgetter("after")
+
 
 class RecordLoader:
     """Finds jobs, tasks, idempotency keys and attachments, whether they are in memory or only in the tables."""
@@ -32,8 +45,8 @@ class RecordLoader:
         self._store = store
         self._market = market
         self._unwritten = unwritten
-        self._cache: dict[Role, dict[int, bytes | None]] = {role: {} for role in ROLES}
-        self._cached: deque[tuple[Role, list[int], int]] = deque()
+        self._cache: dict[StoredRole, dict[int, bytes | None]] = {role: {} for role in STORED_ROLES}
+        self._cached: deque[tuple[StoredRole, list[int], int]] = deque()
         self._cached_bytes = 0
 
     def jobs(self, ids: Collection[int]) -> list[Job]:
@@ -57,13 +70,13 @@ class RecordLoader:
         return self._store.find_keys(wanted) if wanted else {}
 
     @contextmanager
-    def preload(self, requests: list[Request]) -> Iterator[None]:
+    def preload(self, requests: list[Request], own: list[Instruction]) -> Iterator[None]:
         """Load the finished records and the idempotency keys that `requests` name, since a rule cannot read the tables.
 
-        Afterwards, those that the commit did not change leave memory again.
+        `own` are the node's instructions. Afterwards, those records that the commit did not change leave memory again.
         """
         market = self._market
-        job_ids, task_ids, closing, job_keys, task_keys = needs = _needs(requests)
+        job_ids, task_ids, closing, job_keys, task_keys = needs = _needs(market, requests, own)
         if not any(needs):
             yield
             return
@@ -130,18 +143,29 @@ def _stored(
     return table.read(wanted) if wanted else {}
 
 
-def _needs(requests: list[Request]) -> _Needs:
+def _needs(market: Market, requests: list[Request], own: list[Instruction]) -> _Needs:
     needs: _Needs = ([], [], [], [], [])
     jobs, tasks, closing, job_keys, task_keys = needs
-    for request in requests:
-        signer = request.message.signer
-        for declared, group in request.groups:
+    signed = [(request.message.signer, request.groups) for request in requests]
+    if own:
+        signed.append((market.node, [(declared, list(group)) for declared, group in groupby(own, type)]))
+    # The accounts that a key may come to act for within this very entry.
+    new_owners: defaultdict[str, set[str]] = defaultdict(set)
+    for signer, groups in signed:
+        accounts = {market.owner_of(signer), *new_owners.get(signer, ())}
+        for declared, group in groups:
             if declared in (CreateJob, CreateTask):
                 keys, key_of = (job_keys, job_key) if declared is CreateJob else (task_keys, task_key)
-                keys += [key_of(order.queue, signer, order.idempotency_key) for order in group if order.idempotency_key]
+                for account in accounts:
+                    keys += [key_of(one.queue, account, one.idempotency_key) for one in group if one.idempotency_key]
+                if declared is CreateJob:
+                    jobs += chain.from_iterable(map(_after, group))
             elif issubclass(declared, (OnJob, ClaimJob)):
                 jobs += [order.job for order in group if order.job is not None]
             elif issubclass(declared, OnTask):
                 tasks += [order.task for order in group]
                 closing += [order.task for order in group if declared is CloseTask]
+            elif declared in (Grant, RotateKey):
+                for order in group:
+                    new_owners[order.key] |= accounts if declared is Grant else {getattr(market.genesis, order.role)}
     return needs

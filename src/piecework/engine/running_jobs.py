@@ -13,7 +13,7 @@ from piecework.protocol.records import Job
 from piecework.protocol.replies import HeartbeatReply, News
 
 
-def take_heartbeat(engine: Engine, beat: SendHeartbeat, address: str, now_ms: int) -> HeartbeatReply:
+def take_heartbeat(engine: Engine, beat: SendHeartbeat, key: str, address: str, now_ms: int) -> HeartbeatReply:
     holders = set(beat.holders)
     engine.market.queue(beat.queue)
 
@@ -29,7 +29,7 @@ def take_heartbeat(engine: Engine, beat: SendHeartbeat, address: str, now_ms: in
         elif job.heartbeats:
             engine.silence.watch(job).is_started = True
     for name in holders:
-        engine.silence.hear(address, name)
+        engine.silence.hear(address, name, key)
     for news in beat.news:
         if job := held(news.job):
             engine.news.add(job, news)

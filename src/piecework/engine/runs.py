@@ -44,7 +44,7 @@ class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._by_creator: dict[str, dict[str, Run]] = {}
-        for (stored,) in database.query("SELECT run FROM runs") if hasattr(schema, "RUNS") else ():
+        for (stored,) in database.query("SELECT run FROM runs"):
             run = _decode(stored)
             self._by_creator.setdefault(run.creator, {})[run.id] = run
         self._paces: dict[tuple[str, str], _Pace] = {}
@@ -89,8 +89,6 @@ class Runs:
             self.save()
 
     def save(self) -> None:
-        if not hasattr(schema, "RUNS"):
-            return
         write = Write()
         for creator in self._unsaved:
             runs, saved = self._by_creator[creator], self._saved.get(creator, {})

@@ -7,7 +7,7 @@ from piecework.engine.commit import Commit
 from piecework.engine.requests import Request
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import CreateSchedule, FireSchedule, Instruction
-from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_SCHEDULES, SECOND
+from piecework.protocol.limits import MAX_ATTACHMENT_BYTES, MAX_INSTRUCTIONS, MAX_REQUEST_BYTES, MAX_SCHEDULES, SECOND
 from piecework.protocol.records import Schedule
 from piecework.protocol.replies import Scheduled
 from piecework.rules.market import Market
@@ -15,6 +15,8 @@ from piecework.rules.schedules import require_can_fire
 
 _TRY_AGAIN_MS: Final = SECOND
 _SWEEP_SLACK: Final = 1000
+# Each job gets a copy of its schedule's payload, and a commit should be no larger than a request.
+_MOST_PAYLOADS: Final = MAX_REQUEST_BYTES // MAX_ATTACHMENT_BYTES
 
 
 def _next_tick(schedule: Schedule | CreateSchedule, after_ms: int) -> int:
@@ -63,11 +65,14 @@ class Schedules:
         else:
             heappush(self._due, (tick_ms, key, tick_ms))
 
+    def next_ms(self) -> float:
+        return self._due[0][0] if self._due else float("inf")
+
     def take(self) -> list[Instruction]:
         """Up to one transaction of what is due."""
-        market, seen = self._market, set()
+        market, seen, payloads = self._market, set(), 0
         fires: list[Instruction] = []
-        while self._due and self._due[0][0] <= market.now_ms and len(fires) < MAX_INSTRUCTIONS:
+        while self.next_ms() <= market.now_ms and len(fires) < MAX_INSTRUCTIONS and payloads < _MOST_PAYLOADS:
             _, key, tick_ms = heappop(self._due)
             if self._next.get(key) != tick_ms or key in seen or (schedule := market.schedules.get(key)) is None:
                 continue
@@ -77,6 +82,7 @@ class Schedules:
             if self._obstacle(schedule, market.now_ms) is None:
                 # Giving the present as the tick makes one of all those that were missed.
                 fires.append(FireSchedule(schedule.creator, schedule.name, market.now_ms))
+                payloads += schedule.job.payload_hash is not None
         return fires
 
     def _obstacle(self, schedule: Schedule, now_ms: int) -> str | None:

@@ -88,9 +88,14 @@ class Service:
     def _attach(self, records: r.Records, reader: str | None, roles: tuple[Role, ...]) -> None:
         """Take out what the reader may not see, and add the attachments that it may."""
         if records.jobs or records.tasks:
-            self.access(reader).hide_others(records)
+            if self.access(reader).is_removed:
+                self._viewer(reader).hide_others(records)
             if reader is not None and roles:
-                Viewer(self._market, self._loader, reader).attach(records, roles)
+                self._viewer(reader).attach(records, roles)
+
+    def _viewer(self, reader: str | None) -> Viewer:
+        assert reader is not None
+        return Viewer(self._market, self._loader, reader)
 
     async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:
         match query:
@@ -105,7 +110,7 @@ class Service:
             case q.GetHistory():
                 if (access := self.access(reader)).is_removed and query.address is None:
                     with self.engine.serving():
-                        if not access.owns(self._work(query.job, query.task)):
+                        if not self._viewer(reader).is_concerned_in(self._work(query.job, query.task)):
                             raise access.not_its_own()
                 return await self._search(reader, lambda store: slow_reads.history(store, query))
             case q.GetLog():
@@ -147,7 +152,7 @@ class Service:
             case q.CountTakers():
                 return count_takers(market, engine.waiting, engine.presence, query, account, now_ms)
             case q.SendHeartbeat():
-                return running_jobs.take_heartbeat(engine, query, account, now_ms)
+                return running_jobs.take_heartbeat(engine, query, reader or "", account, now_ms)
             case q.ListPresence():
                 seen = engine.presence.seen(query.queue, query.address, now_ms)
                 return r.Presence(workers=list(seen), since_ms=engine.presence.since_ms)
@@ -284,7 +289,8 @@ class Service:
                     changes.jobs = [job for job in jobs if job.state != "completed"]
                     self._attach(changes, reader, query.include)
                     changes.jobs = jobs
-                    access.hide_others(changes)
+                    if access.is_removed:
+                        self._viewer(reader).hide_others(changes)
                     return changes
             after = await self._writer.feed.wait(query, left_s)
             await self.wait_for_turn(reader)

@@ -32,6 +32,8 @@ class _Holder:
     heard_ms: int
     check_ms: int
     claims: dict[int, _Claim] = field(default_factory=dict)
+    # The key that it was last heard with.
+    key: str | None = None
 
 
 class Silence:
@@ -65,14 +67,21 @@ class Silence:
             claim = holder.claims[job.id] = _Claim(number, False)
         return claim
 
-    def hear(self, address: str, name: str | None) -> None:
+    def hear(self, address: str, name: str | None, key: str) -> None:
         if holder := self._holders.get((address, name)):
-            holder.heard_ms = self._now_ms
+            holder.heard_ms, holder.key = self._now_ms, key
+
+    def _is_cut_off(self, holder: _Holder) -> bool:
+        """Whether its key has lost the right to work. It cannot give its jobs back then, so the node does."""
+        grant = self._market.grants.get(holder.key or "")
+        return grant is not None and not (grant.is_live(self._market.now_ms) and "work" in grant.can)
 
     def at_deadline(self, job: Job) -> Instruction | None:
-        """The release of a job whose deadline has passed, if its holder never said that it had started it."""
-        is_watched = job.heartbeats and job.state == "claimed"
-        return ReleaseJob(job.id) if is_watched and not self.watch(job).is_started else None
+        """The release of a job whose deadline has passed, if its holder never started it or has been cut off."""
+        if not (job.heartbeats and job.state == "claimed"):
+            return None
+        is_at_fault = self.watch(job).is_started and not self._is_cut_off(self._holders[job.worker, job.holder])
+        return None if is_at_fault else ReleaseJob(job.id)
 
     def take(self) -> list[Instruction]:
         """Up to one transaction of what is due."""
@@ -97,6 +106,9 @@ class Silence:
             job = market.jobs.get(id)
             if job is None or job.state != "claimed" or claim_number(job) != claim.number:
                 del holder.claims[id]
+                continue
+            if self._is_cut_off(holder):
+                due.append(ReleaseJob(id))
                 continue
             if claim.is_started is False:
                 patience_ms = OFFLINE_MS

@@ -12,7 +12,7 @@ from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import read_message
 from piecework.rules.market import Market
 from piecework.rules.versions import read_logged, with_history_of
-from piecework.store.database import chunks
+from piecework.store.database import Write, chunks
 from piecework.store.log import Log, decode_entry
 from piecework.store.store import Store
 
@@ -30,11 +30,11 @@ def upgrade_records(store: Store, market: Market, writer: Writer) -> None:
     for ids in chunks([id for id, job in replayed.jobs.items() if job.failed_by]):
         jobs = {job.id: with_history_of(replayed.jobs[job.id], job) for job in writer.loader.jobs(ids)}
         market.jobs.update({id: job for id, job in jobs.items() if id in market.jobs})
-        store.checkpoint(writer.position, Delta(market.totals, jobs={**jobs}), [], {})
+        store.checkpoint(writer.position, Delta(market.totals, jobs={**jobs}), [], Write())
     _complete(market.accounts, replayed.accounts)
     _complete(market.queues, replayed.queues)
     _complete(market.workers, replayed.workers)
-    store.checkpoint(writer.position, market.standing_records(), [], {})
+    store.checkpoint(writer.position, market.standing_records(), [], Write())
     store.database.flush()
     market.book.rebuild(market.now_ms)
 

@@ -33,7 +33,7 @@ class Writer:
     def __init__(self, store: Store, market: Market, unwritten: list[Commit], node: Key) -> None:
         self._store = store
         self._market = market
-        self._node = node
+        self.node = node
         self.position, _, self._hash = store.log.last() or (0, 0, NO_ENTRY)
         self._head: Head | None = None
         self._logged: list[Logged] = []
@@ -55,13 +55,13 @@ class Writer:
         return self._head
 
     def sign_head(self, position: int, hash: bytes) -> Head:
-        return sign_head(self._node, self._market.genesis.id, position, hash)
+        return sign_head(self.node, self._market.genesis, position, hash)
 
     def open(self, request: Request, *, needs_attachments: bool) -> None:
         """Decode a transaction, and keep its attachments for the entry. It is refused if one or a file is missing."""
         attachments = request.open(needs_attachments=needs_attachments)
         if request.files:
-            self._file_uses.admit(request.message.signer, request.files)
+            self._file_uses.admit(self._market.owner_of(request.message.signer), request.files)
         self.attachments |= attachments
 
     def include(self, envelope: Envelope, id: bytes, expires_ms: int, outcomes: list[Outcome]) -> int:
@@ -72,7 +72,7 @@ class Writer:
 
     def apply_own(self, instructions: Sequence[Instruction], key: Key | None = None) -> list[Outcome]:
         """Sign, apply and include instructions that the server itself sends, by default as the node."""
-        key, expires_ms = key or self._node, self._market.now_ms + MINUTE
+        key, expires_ms = key or self.node, self._market.now_ms + MINUTE
         envelope = sign(key, self._market.genesis.id, expires_ms, instructions)
         outcomes = rules.apply(self._market, key.address, list(instructions))
         self.include(envelope, transaction_id(envelope.message), expires_ms, outcomes)
@@ -84,6 +84,10 @@ class Writer:
         effects, attachments = market.take_effects(), self.attachments
         logged, seen = self._logged, self._seen
         self._logged, self._seen, self.attachments = [], [], {}
+        for hash, schedule in effects.scheduled_payloads.items():
+            for payload in self._store.attachments["schedule_payloads"].read([schedule]).values():
+                attachments[hash] = payload
+                self._file_uses.admit_scheduled(hash, schedule)
         write = Write()
         self._file_uses.write(write, effects.attachments)
         if not logged and self.position and snapshot is None:

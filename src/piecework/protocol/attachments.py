@@ -21,6 +21,9 @@ from piecework.protocol.text import visible
 
 Role = Literal["payloads", "results", "errors", "reasons", "task_payloads"]
 ROLES: Final[tuple[Role, ...]] = ("payloads", "results", "errors", "reasons", "task_payloads")
+# A schedule's payload is kept too, but nobody reads it until it is a job's.
+StoredRole = Role | Literal["schedule_payloads"]
+STORED_ROLES: Final[tuple[StoredRole, ...]] = (*ROLES, "schedule_payloads")
 
 SALT_BYTES: Final = 16
 HEADER_BYTES: Final = SALT_BYTES + 1

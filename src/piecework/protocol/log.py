@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 
 from piecework.protocol.delta import Delta
-from piecework.protocol.fields import Hash
+from piecework.protocol.fields import Address, Hash
 from piecework.protocol.keys import Key, is_signed
 from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import Outcome
@@ -52,23 +52,29 @@ class StoredEntry(Struct):
     history: bytes
 
 
-class Head(Struct, frozen=True):
-    """The node's promise that the entry at `position` has this hash."""
+class Head(Struct, frozen=True, omit_defaults=True):
+    """The node's promise that the entry at `position` has this hash. `key` signed it, if not the node's first key."""
 
     position: int
     hash: Hash
     signature: bytes
+    key: Address | None = None
+
+    def signer(self, genesis: Genesis) -> str:
+        return self.key or genesis.node
 
     def is_signed_for(self, genesis: Genesis) -> bool:
-        return is_signed(genesis.node, _statement(genesis.id, self.position, self.hash), self.signature)
+        """Only the log can tell whether the signer was ever the node's key, so that is left to the audit."""
+        return is_signed(self.signer(genesis), _statement(genesis.id, self.position, self.hash), self.signature)
 
 
 def entry_hash(body: bytes) -> bytes:
     return sha256(body).digest()
 
 
-def sign_head(node: Key, market: str, position: int, hash: bytes) -> Head:
-    return Head(position, hash, node.sign(_statement(market, position, hash)))
+def sign_head(node: Key, genesis: Genesis, position: int, hash: bytes) -> Head:
+    key = None if node.address == genesis.node else node.address
+    return Head(position, hash, node.sign(_statement(genesis.id, position, hash)), key)
 
 
 def _statement(market: str, position: int, hash: bytes) -> bytes:

@@ -9,7 +9,7 @@ from piecework.protocol import replies
 from piecework.protocol.attachments import Role
 from piecework.protocol.fields import Address, Amount, IdempotencyKey, Name, Offers
 from piecework.protocol.http import MAX_HOLDERS
-from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, MAX_PAGE, MAX_WAIT_MS
+from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, MAX_PAGE, MAX_REPORT_ROWS, MAX_WAIT_MS, MINUTE
 from piecework.protocol.records import JobState, TaskState
 
 R = TypeVar("R", bound=replies.Reply)
@@ -164,10 +164,14 @@ class Listing(Query[replies.Records], frozen=True):
     before: Number | None = None
     limit: Limit = 100
     include: tuple[Role, ...] = ()
+    closed: bool = False
 
 
 class ListJobs(Listing, frozen=True):
-    """Jobs by `ids`, by idempotency `keys` (with `queue` and `creator`), or newest first by the other filters."""
+    """Jobs by `ids`, by idempotency `keys` (with `queue` and `creator`), or newest first by the other filters.
+
+    With `closed`, closed ones come too, with no key, hash or attachment. Their `close_ms` is when they were closed.
+    """
 
     path = "/v1/jobs"
 
@@ -176,7 +180,7 @@ class ListJobs(Listing, frozen=True):
 
 
 class ListTasks(Listing, frozen=True):
-    """Tasks by `ids`, by idempotency `keys` (with `queue` and `creator`), or newest first by the other filters."""
+    """Tasks, found in the same ways as jobs."""
 
     path = "/v1/tasks"
 
@@ -222,6 +226,41 @@ class GetHistory(Query[replies.History], frozen=True):
     def __post_init__(self) -> None:
         if [self.job, self.task, self.address].count(None) != 2:
             raise ValueError("give one of job, task and address")
+
+
+class ListEvents(Query[replies.History], frozen=True):
+    """A worker's slashes (`losses`) or an arbiter's votes (`rulings`), newest first, before a position.
+
+    A page holds whole entries, until it has `limit` events.
+    """
+
+    path = "/v1/events"
+
+    address: Party
+    about: Literal["losses", "rulings"]
+    before: Number | None = None
+    limit: Limit = 100
+
+
+class GetReport(Query[replies.Report], frozen=True):
+    """Spending, earnings, slashes and jobs from `since_ms` until just before `until_ms`, closed jobs included.
+
+    There is a row for each value of the fields in `by`, and with `step_ms` for each such period from `since_ms` on.
+    `party` keeps to what an account created or worked on.
+    """
+
+    path = "/v1/report"
+
+    since_ms: Number = 0
+    until_ms: Number | None = None
+    by: Annotated[tuple[Literal["queue", "kind", "creator", "worker"], ...], Meta(max_length=4)] = ()
+    step_ms: Annotated[int, Meta(ge=MINUTE, le=2**53)] | None = None
+    queue: Name | None = None
+    kind: Name | None = None
+    creator: Party | None = None
+    worker: Party | None = None
+    party: Party | None = None
+    limit: Annotated[int, Meta(ge=1, le=MAX_REPORT_ROWS)] = MAX_PAGE
 
 
 class GetLog(Query[replies.LogPage], frozen=True):

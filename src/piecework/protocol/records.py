@@ -53,6 +53,10 @@ class Totals(Struct, array_like=True, gc=False):
     rotations: tuple[Rotation, ...] = ()
     last_schedule: int = 0
 
+    def present_key(self, genesis: Genesis, role: KeyRole) -> str:
+        first: str = getattr(genesis, role)
+        return next((one.key for one in reversed(self.rotations) if one.role == role), first)
+
 
 class Account(Struct, array_like=True, gc=False):
     """A wallet, and its owner's record as a creator. `escrowed` is its rewards, rents, bonds and other escrow.
@@ -180,7 +184,10 @@ class Terms(Struct, array_like=True, frozen=True):
 
 
 class Queue(Struct, array_like=True, gc=False):
-    """A queue, its vault, its unclosed jobs and tasks by state, and running totals since it was made."""
+    """A queue, its vault, its unclosed jobs and tasks by state, and running totals since it was made.
+
+    `closed_jobs` and `closed_tasks` count the rest, by the state in which they were closed.
+    """
 
     name: str
     terms: Terms
@@ -201,6 +208,8 @@ class Queue(Struct, array_like=True, gc=False):
     disputes_lapsed: int = 0
     disputes_ruled: int = 0
     scheduled: Amount = 0
+    closed_jobs: dict[JobState, int] = {}
+    closed_tasks: dict[TaskState, int] = {}
 
     @property
     def rents(self) -> int:

@@ -22,6 +22,7 @@ from piecework.protocol.records import (
     Totals,
     Worker,
 )
+from piecework.protocol.tally import Tally
 from piecework.protocol.transactions import Outcome
 
 
@@ -45,6 +46,7 @@ class Records(Reply, kw_only=True):
     """Jobs and tasks, with the attachments that were asked for and that the reader may see, by job or task id.
 
     Attachments beyond the first 4 MiB are left out: ask for the rest by id. `next` continues a list.
+    `closed_jobs` and `closed_tasks` have the ids of those that are closed, which come only when they are asked for.
     """
 
     jobs: list[Job] = []
@@ -55,6 +57,8 @@ class Records(Reply, kw_only=True):
     reasons: dict[int, bytes] = {}
     task_payloads: dict[int, bytes] = {}
     next: int | None = None
+    closed_jobs: list[int] = []
+    closed_tasks: list[int] = []
 
 
 class Receipt(Records, kw_only=True, dict=True):
@@ -325,10 +329,29 @@ class Runs(Reply, kw_only=True):
 
 
 class History(Reply, kw_only=True):
-    """Events, oldest first. `next` is the `after` of the following page."""
+    """Events, by entry. `next` is the `after`, or the `before`, of the following page."""
 
     moments: list[Moment]
     next: int | None = None
+
+
+class ReportRow(Struct, kw_only=True):
+    """The figures of one group. What the report is not divided by is None, and so is `worker` where there was none."""
+
+    start_ms: int | None = None
+    queue: str | None = None
+    kind: str | None = None
+    creator: Address | None = None
+    worker: Address | None = None
+    tally: Tally
+
+
+class Report(Reply, kw_only=True):
+    """Rows by time, and then with the most spent first. `total` includes the `more` rows that did not fit."""
+
+    rows: list[ReportRow]
+    total: Tally
+    more: int = 0
 
 
 class LogPage(Reply, kw_only=True):

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
-from piecework.protocol.attachments import Role
+from piecework.protocol.attachments import StoredRole
 from piecework.protocol.delta import Delta, relation_key, worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Credit, Debit, Event
-from piecework.protocol.fields import KeyRole
 from piecework.protocol.keys import short
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import (
@@ -44,7 +43,9 @@ class Effects:
         self.removed: list[Job | Task] = []
         self.events: list[Event] = []
         # The hash that each job or task now has in a role, or None where its attachment is deleted.
-        self.attachments: defaultdict[Role, dict[int, bytes | None]] = defaultdict(dict)
+        self.attachments: defaultdict[StoredRole, dict[int, bytes | None]] = defaultdict(dict)
+        # The id of the schedule that has each payload which a new job was given without its being sent.
+        self.scheduled_payloads: dict[bytes, int] = {}
 
 
 class Market:
@@ -85,6 +86,7 @@ class Market:
         self.changed = self._effects.delta
         self._rewritten = self._effects.rewritten
         self.attachments = self._effects.attachments
+        self.scheduled_payloads = self._effects.scheduled_payloads
         self.record = self._effects.events.append
 
     def take_effects(self) -> Effects:
@@ -161,16 +163,12 @@ class Market:
     @property
     def operator(self) -> str:
         """The operator's present key. Its account is `genesis.operator` for good."""
-        return self._key_of("operator")
+        return self.totals.present_key(self.genesis, "operator")
 
     @property
     def node(self) -> str:
         """The node's present key. Its account is `genesis.node` for good."""
-        return self._key_of("node")
-
-    def _key_of(self, role: KeyRole) -> str:
-        first: str = getattr(self.genesis, role)
-        return next((one.key for one in reversed(self.rotations) if one.role == role), first)
+        return self.totals.present_key(self.genesis, "node")
 
     def key_of(self, account: str) -> str:
         """The key that now signs for an account with all its rights."""

@@ -80,6 +80,8 @@ def fire_schedule(market: Market, node: str, order: FireSchedule) -> Outcome:
         outcome = post(schedule.job)
     job = market.jobs[market.totals.last_job]
     job.schedule, job.posted_by = schedule.name, schedule.posted_by
+    if job.payload_hash is not None:
+        market.scheduled_payloads[job.payload_hash] = schedule.id
     schedule.left -= job.reward
     schedule.last_tick_ms, schedule.last_job = order.tick_ms, job.id
     schedule.fired += 1

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Final, NamedTuple, cast
 
-from piecework.protocol.attachments import FileRef, Role
+from piecework.protocol.attachments import FileRef, StoredRole
 from piecework.protocol.file_requests import DEFAULT_FILE_QUOTA
 from piecework.protocol.limits import MINUTE
 from piecework.store.database import Database, Write
@@ -49,14 +49,14 @@ def file_name(ref: FileRef, owner: str) -> str:
     return f"{ref.sha256.hex()} {ref.size} {owner}"
 
 
-def _holder(role: Role, id: int) -> str:
+def _holder(role: StoredRole, id: int) -> str:
     # Padded, so that the order of the text is that of the ids.
     return f"{role} {id:020}"
 
 
-def _attachment(holder: str) -> tuple[Role, int]:
+def _attachment(holder: str) -> tuple[StoredRole, int]:
     role, id = holder.split()
-    return cast(Role, role), int(id)
+    return cast(StoredRole, role), int(id)
 
 
 def _any_owner(ref: FileRef) -> tuple[str, str]:
@@ -88,12 +88,15 @@ class FileTables:
     def find(self, names: Collection[str]) -> list[StoredFile]:
         return [StoredFile(*row) for row in self._database.find(FILES, list(names))]
 
-    def named_by(self, role: Role, id: int, ref: FileRef) -> StoredFile | None:
+    def named_by(self, role: StoredRole, id: int, ref: FileRef) -> StoredFile | None:
         sql = "SELECT name FROM file_uses WHERE holder = ? AND name > ? AND name < ?"
         names = [name for (name,) in self._database.query(sql, _holder(role, id), *_any_owner(ref))]
         return next(iter(self.find(names)), None)
 
-    def some_holders(self, ref: FileRef) -> list[tuple[Role, int]]:
+    def all_named_by(self, role: StoredRole, id: int) -> list[StoredFile]:
+        return self.find([name for _, name in self._database.find(FILE_USES, [_holder(role, id)])])
+
+    def some_holders(self, ref: FileRef) -> list[tuple[StoredRole, int]]:
         """Attachments that name this content, whoever stored it."""
         sql = f"SELECT holder FROM file_uses WHERE name > ? AND name < ? LIMIT {_PAGE_ROWS}"
         return [_attachment(holder) for (holder,) in self._database.query(sql, *_any_owner(ref))]
@@ -124,9 +127,9 @@ class FileLedger(FileTables):
         totals = database.query(f"SELECT charged_to, SUM({charge}) FROM files GROUP BY charged_to")
         self.charged = Counter({account: int(total) for account, total in totals})
         # No later id has a file, so closing jobs costs nothing in a market that does not use them.
-        self._highest: dict[Role, int] = {}
+        self._highest: dict[StoredRole, int] = {}
         sql = "SELECT holder FROM file_uses WHERE holder > ? AND holder < ? ORDER BY holder DESC LIMIT 1"
-        for role in ("payloads", "results", "task_payloads"):
+        for role in ("payloads", "results", "task_payloads", "schedule_payloads"):
             self._highest.update(_attachment(holder) for (holder,) in database.query(sql, f"{role} ", f"{role} ~"))
 
     def add(self, file: StoredFile) -> None:
@@ -165,11 +168,11 @@ class FileLedger(FileTables):
         write.delete(DISCARDED_BLOBS, blobs)
         self._database.write(write)
 
-    def note_uses(self, write: Write, role: Role, uses: Mapping[int, Collection[str]]) -> None:
+    def note_uses(self, write: Write, role: StoredRole, uses: Mapping[int, Collection[str]]) -> None:
         write.insert(FILE_USES, [(_holder(role, id), name) for id, names in uses.items() for name in names])
         self._highest[role] = max([self._highest.get(role, 0), *uses])
 
-    def ended_uses(self, write: Write, role: Role, changes: Mapping[int, bytes | None]) -> set[str]:
+    def ended_uses(self, write: Write, role: StoredRole, changes: Mapping[int, bytes | None]) -> set[str]:
         """Delete the uses of the attachments that `changes` deletes. Returns the names of their files."""
         highest = self._highest.get(role)
         if not highest or min(changes, default=0) > highest:

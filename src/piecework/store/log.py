@@ -1,7 +1,7 @@
 """Reading the log, and the index of its history."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 import msgspec
@@ -10,9 +10,10 @@ from piecework.protocol.events import Event, Moment
 from piecework.protocol.limits import MAX_INLINE_BYTES
 from piecework.protocol.log import Entry, StoredEntry
 from piecework.protocol.records import Genesis
-from piecework.store.database import Database, Row
-from piecework.store.encoding import compress, decompress
+from piecework.store.database import Database, Row, Write
+from piecework.store.encoding import compress, decompress, encode
 from piecework.store.packed_table import BLOCK
+from piecework.store.schema import SUBJECTS
 
 _PAGE_ROWS: Final = 32
 
@@ -31,6 +32,10 @@ def task_subject(id: int) -> str:
 
 def log_row(entry: StoredEntry) -> Row:
     return (entry.position, entry.time_ms, entry.hash, compress(entry.history), compress(entry.body))
+
+
+def index_subjects(write: Write, subjects: Mapping[str, list[int]]) -> None:
+    write.insert(SUBJECTS, [(subject, at[-1], encode(at)) for subject, at in subjects.items()])
 
 
 class Log:

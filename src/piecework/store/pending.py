@@ -46,6 +46,10 @@ class Pending(Struct, forbid_unknown_fields=True):
 _decode = msgspec.msgpack.Decoder(Pending).decode
 
 
+def decode_pending(row: bytes) -> Pending:
+    return _decode(decompress(row))
+
+
 def _typed(transitions: list[Any]) -> Iterator[dict[str, Any]]:
     """One entry's transitions, by field. Those that an earlier release wrote lack the newer fields."""
     names = (*_FORMAT_3_TRANSITION, *_NEWER_FIELDS)[: len(transitions[0])] if transitions else ()
@@ -60,7 +64,7 @@ def read_pending(rows: Iterable[bytes], stored: Callable[[list[int]], dict[int, 
     """
     latest: dict[int, Job | None] = {}
     for row in rows:
-        pending = _decode(decompress(row))
+        pending = decode_pending(row)
         changed = pending.delta.jobs
         latest |= stored([id for id, *_ in pending.transitions if id not in latest and id not in changed])
         for values in _typed(pending.transitions):

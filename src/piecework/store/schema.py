@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from piecework.protocol.attachments import ROLES
+from piecework.protocol.attachments import STORED_ROLES
 
 # Raise this, and migrate, with any change to a table or to a stored record that an earlier release cannot read.
 FORMAT_VERSION: Final = 3
@@ -54,7 +54,11 @@ TRANSACTIONS = Table(
 )
 SUBJECTS = Table("subjects", {"subject": "text", "position": "int", "positions": "bytes"}, ("subject", "position"))
 SAMPLES = Table("samples", {"slot": "text", "sample": "bytes"}, ("slot",), replaces=True)
-ATTACHMENTS = {role: _packed(role) for role in ROLES}
+RUNS = Table("runs", {"name": "text", "run": "bytes"}, ("name",), replaces=True)
+CLOSINGS = Table(
+    "closings", {"due_ms": "int", "position": "int", "ids": "bytes"}, ("due_ms", "position"), replaces=True
+)
+ATTACHMENTS = {role: _packed(role) for role in STORED_ROLES}
 FILES = Table(
     "files",
     {"name": "text", "blob": "text", "size": "int", "charged_to": "text", "is_stored": "int", "due_ms": "int"},
@@ -78,6 +82,8 @@ TABLES: Final = (
     TRANSACTIONS,
     SUBJECTS,
     SAMPLES,
+    RUNS,
+    CLOSINGS,
     *ATTACHMENTS.values(),
     FILES,
     FILE_USES,

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple, Self
 import msgspec
 from msgspec import Struct
 
-from piecework.protocol.attachments import Role
+from piecework.protocol.attachments import StoredRole
 from piecework.protocol.delta import Delta
 from piecework.protocol.log import StoredEntry
 from piecework.protocol.records import (
@@ -29,10 +29,10 @@ from piecework.store.database import Database, FormatError, NoMarket, Write
 from piecework.store.encoding import encode, encode_compressed
 from piecework.store.log import Log, log_row
 from piecework.store.packed_table import Labels, PackedTable
-from piecework.store.pending import CommittedTransaction, Pending, read_pending
+from piecework.store.pending import CommittedTransaction, Pending, decode_pending, read_pending
 from piecework.store.sqlite import SQLite
 
-Attached = Mapping[Role, Mapping[int, bytes | None]]
+Attached = Mapping[StoredRole, Mapping[int, bytes | None]]
 
 # The kinds of record that have names and stay in memory, each with its field in `Delta` and `Market`, and its type.
 RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
@@ -174,11 +174,11 @@ class Store:
             with self.database.writing(write) as is_under_way:
                 yield is_under_way
 
-    def checkpoint(
-        self, position: int, delta: Delta, transactions: list[CommittedTransaction], subjects: Mapping[str, list[int]]
-    ) -> int:
-        """Write records, and delete `pending` up to `position`. Returns the number of packed rows written."""
-        write = Write()
+    def checkpoint(self, position: int, delta: Delta, transactions: list[CommittedTransaction], write: Write) -> int:
+        """Write records, and delete `pending` up to `position`. Returns the number of packed rows written.
+
+        `write` has what else belongs in the same transaction.
+        """
         groups: dict[str, Mapping[str, Struct | None]] = {"totals": {"": delta.totals}}
         groups |= {kind: getattr(delta, field) for kind, (field, _) in RECORD_KINDS.items()}
         named = [(kind, name, record) for kind, group in groups.items() for name, record in group.items()]
@@ -193,11 +193,10 @@ class Store:
         for table, changes in numbered:
             if changes:
                 table.replace(write, changes)
-        row_count = sum(len(rows) for into, rows in write.inserts if into is not schema.RECORDS)
+        row_count = sum(len(rows) for into, rows in write.inserts if into in (schema.JOBS, schema.TASKS))
         write.delete(schema.KEYS, list(map(_key_digest, delta.freed_keys)))
         write.insert(schema.KEYS, [(_key_digest(key), id) for key, id in delta.keys.items() if id])
         write.insert(schema.TRANSACTIONS, [(seen.id, seen.position, seen.expires_ms) for seen in transactions])
-        write.insert(schema.SUBJECTS, [(subject, at[-1], encode(at)) for subject, at in subjects.items()])
         write.execute(
             "DELETE FROM pending WHERE position > (SELECT checkpoint FROM market) AND position <= ?", position
         )
@@ -228,6 +227,19 @@ class Store:
         """What the checkpoint lacks. Install it, in order, on top of the tables."""
         rows = self.database.query("SELECT position, changes FROM pending ORDER BY position")
         return zip([row[0] for row in rows], read_pending([row[1] for row in rows], self.jobs.read), strict=True)
+
+    def totals(self) -> Totals | None:
+        """The counters as of the last entry, without loading the market."""
+        with self.database.read_transaction():
+            for (changes,) in self.database.query("SELECT changes FROM pending ORDER BY position DESC LIMIT 1"):
+                return decode_pending(changes).delta.totals
+            rows = self.database.query("SELECT record FROM records WHERE kind = 'totals'")
+        return msgspec.msgpack.decode(rows[0][0], type=Totals) if rows else None
+
+    def attachment_tables(self) -> dict[StoredRole, PackedTable[bytes]]:
+        """A database of an earlier release lacks some until it is served."""
+        present = self.database.tables()
+        return {role: table for role, table in self.attachments.items() if role in present}
 
     def find_keys(self, keys: Collection[str]) -> dict[str, int]:
         by_digest = {_key_digest(key): key for key in keys}
