@@ -149,7 +149,7 @@ def test_one_witness_stops_the_false_roots_of_the_operator_and_the_other_two_eve
 def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, tmp_path):
     market = Deployment(site, rpc, {"alice": 200, "bob": 50, "carol": 7, "agent": 1, "successor": 3})
     market.deploy()
-    market.start()
+    market.start(["w1", "w2"])
     market.deposit(alice=200, bob=50)
     open_queue(site)
     with site.connect("alice") as alice, site.connect("bob") as bob:
@@ -187,7 +187,7 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, 
         operator.send("rotate_key", role="operator", key=market.keys["successor"].address)
     for words in ("deposit", "1"), ("withdraw", "0.1"):
         assert "was replaced" in market.refusal("operator", *words)
-    assert market.vault("successor", "deposit", "3")["wallet"] == "3.75"
+    assert market.vault("successor", "deposit", "3", "--trust", market.keys["w1"].address)["wallet"] == "3.75"
     market.settle()
     assert market.vault("operator", "withdraw")["collected"] == "0.25"
 
