@@ -1,0 +1,1 @@
+"""`piecework mcp`: the market as tools for an AI agent."""
