@@ -29,6 +29,7 @@ COMMANDS: Final = {
         ("auction", "auction:auction", "Auction one task to up to three workers."),
         ("job", "job:app", "List, show, review and settle jobs."),
         ("task", "task:app", "List, show and steer bidding tasks."),
+        ("mcp", "mcp:mcp", "Let an AI agent hire and work, under a granted key."),
         ("block", "block:block", "Keep a worker from your jobs, or list those you block."),
         ("unblock", "block:unblock", "Let a worker back."),
     ],
