@@ -30,6 +30,12 @@ class Background:
         while self._tasks:
             await asyncio.wait(self._tasks)
 
+    async def finish_within(self, seconds: float) -> None:
+        """Wait so long for the tasks, and cancel those that are left."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+        await self.cancel()
+
     async def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()

@@ -11,11 +11,12 @@ from piecework.client.connection import DEFAULT_PATIENCE_S, Location
 from piecework.client.handle import Handle, as_type
 from piecework.client.job import AsyncJob
 from piecework.client.map.intake import Intake, source_of
-from piecework.client.market import AsyncMarket
+from piecework.client.market import AsyncMarket, as_list
 from piecework.client.names import Names
 from piecework.client.news import Progress
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
 from piecework.client.task import AsyncTask, Bid
+from piecework.local import waits
 from piecework.local.exits import unclosed
 from piecework.local.home import KeySource
 from piecework.local.loop_thread import LoopThread
@@ -97,7 +98,11 @@ class _Handle(_Front[H]):
     def result(self, timeout: Seconds | None = None, *, type: Any = None) -> Any:
         """Wait for the result. For a job this only reads. A task's results are compared, and approved or disputed."""
         inner = self._inner
-        result = inner._outcome() if inner._is_ready else self._thread.run(inner.result(timeout))
+        if inner._is_ready:
+            result = inner._outcome()
+        else:
+            with waits.for_jobs():
+                result = self._thread.run(inner.result(timeout))
         return result if type is None else as_type(result, type)
 
     history = _blocking(AsyncJob.history)
@@ -233,10 +238,14 @@ class Market(_Front[AsyncMarket]):
         *,
         reward: Tokens,
         idempotency_key: str | None = None,
+        after: Iterable[Job | int] = (),
         **options: Unpack[JobOptions],
     ) -> Job:
-        """Escrow `reward` for one job."""
-        posting = self._inner.post(kind, payload, reward=reward, idempotency_key=idempotency_key, **options)
+        """Escrow `reward` for one job. With `after`, it starts when those jobs are approved, and gets their results."""
+        earlier = [job._inner if isinstance(job, _Handle) else job for job in as_list(after)]
+        posting = self._inner.post(
+            kind, payload, reward=reward, idempotency_key=idempotency_key, after=earlier, **options
+        )
         return Job(self._thread.run(posting), self._thread)
 
     def auction(
@@ -269,14 +278,18 @@ class Market(_Front[AsyncMarket]):
     def map(self, kind: str, items: Iterable[Any], **options: Any) -> Generator[Any, None, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
         front = Job if "reward" in options else Task
-        return self._drive(self._thread.run(self._inner._new_run(kind, source_of(items), options)), front)
+        return self._drive(self._thread.run(self._inner._new_run(kind, *source_of(items), options)), front)
 
     def _drive(self, intake: Intake[Any], front: Callable[..., Any]) -> Generator[Any, None, None]:
         thread = self._thread
         intake.begin(thread.loop)
         try:
             intake.pull()
-            while (done := thread.run(intake.step())) is not None:
+            while True:
+                with waits.for_jobs():
+                    done = thread.run(intake.step())
+                if done is None:
+                    break
                 for handle in done:
                     yield front(handle, thread)
                 intake.pull()
@@ -308,6 +321,9 @@ class Market(_Front[AsyncMarket]):
         return self._each(self._inner.pages(query))
 
     online = _blocking(AsyncMarket.online)
+    schedule = _blocking(AsyncMarket.schedule)
+    schedules = _blocking(AsyncMarket.schedules)
+    unschedule = _blocking(AsyncMarket.unschedule)
     kinds = _blocking(AsyncMarket.kinds)
     grant = _blocking(AsyncMarket.grant)
     revoke = _blocking(AsyncMarket.revoke)

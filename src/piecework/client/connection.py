@@ -122,7 +122,7 @@ class Connection:
             connection.genesis, connection.identity = info.genesis, _identity_in(info, connection.key)
             connection.account = connection.address = connection.identity.account
             if transport.is_remote and check_history:
-                connection.heads = Heads(connection.genesis)
+                connection.heads = Heads(connection.genesis, node=info.node)
                 await connection._keep_trying(connection._check_history)
         except BaseException:
             await transport.close()
@@ -145,10 +145,9 @@ class Connection:
     async def close(self) -> None:
         if self.is_closed:
             return
+        await self._save_head()
         self.is_closed = True
         await self.files.close()
-        if self.heads is not None:
-            self.heads.save()
         if self._transport is not None:
             await self._transport.close()
 
@@ -172,6 +171,10 @@ class Connection:
 
     async def read(self, query: Query[R]) -> R:
         return await self._persist(query, query.reply_type())
+
+    async def read_once(self, query: Query[R]) -> R:
+        """`read`, with no second attempt."""
+        return await self._exchange(query, query.reply_type())
 
     async def commit(
         self, instructions: Sequence[Instruction], attachments: Sequence[bytes] = (), *, records: bool = False
@@ -244,8 +247,16 @@ class Connection:
             self.heads.note(receipt.head)
             if self._heard_at > self._save_head_at:
                 self._save_head_at = self._heard_at + _SAVE_HEAD_S
-                self.heads.save()
+                await self._save_head()
         return receipt
+
+    async def _save_head(self) -> None:
+        if self.heads is not None and not self.heads.save():
+            # The node's key may have been replaced since this connection opened.
+            with suppress(PieceworkError, TimeoutError):
+                async with asyncio.timeout(_FIRST_CONTACT_S):
+                    self.heads.expect((await self.read_once(GetMarket())).node)
+            self.heads.save()
 
     async def _persist(self, request: Request, reply: type[R]) -> R:
         if isinstance(request, Envelope):

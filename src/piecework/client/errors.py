@@ -44,6 +44,21 @@ class JobFailed(PieceworkError):
         self.error = error
 
 
+class JobRejected(JobFailed):
+    """A worker said that the job can never succeed, so it is not tried again. `error` is its reason."""
+
+
+class EarlierJobFailed(JobFailed):
+    """A job was cancelled and refunded because one that it comes after failed. `earlier` is that one's id."""
+
+    def __init__(self, job: int, earlier: int) -> None:
+        super().__init__(
+            f"job {job} was cancelled and refunded, because job {earlier}, which it comes after, failed. "
+            f"See: piecework job show {earlier}"
+        )
+        self.earlier = earlier
+
+
 class CheckFailed(JobFailed):
     """A result did not pass `check`, and it was too late to dispute it. `result` is what the worker sent."""
 

@@ -11,6 +11,7 @@ from piecework.client.copies import Copies
 from piecework.client.errors import ResultTimeout
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
+from piecework.local import waits
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import Role, has_parts, unpack
 from piecework.protocol.costs import Cost, total_cost
@@ -188,7 +189,7 @@ class Handle(Tracked, Generic[RecordT]):
 
     async def _until(self, condition: Callable[[], bool], deadline: Deadline | None) -> None:
         if not condition() and (deadline is None or deadline.length_ms > 0):
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), waits.for_jobs():
                 async with asyncio.timeout_at(deadline.at if deadline else None):
                     await self._watch(condition)
         if condition() or deadline is None:

@@ -1,12 +1,14 @@
 """A handle on a job."""
 
+import asyncio
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Final, Self, overload
 
 from piecework.client.copies import Copies, all_or_none
-from piecework.client.errors import CheckFailed, JobFailed, ResultTimeout
+from piecework.client.errors import CheckFailed, EarlierJobFailed, JobFailed, JobRejected, ResultTimeout
 from piecework.client.handle import UNREAD, Handle, T, as_type, deadline_in
 from piecework.client.news import Progress, log_lines, progress_in
 from piecework.client.session import Session
@@ -19,7 +21,7 @@ from piecework.protocol.attachments import (
     require_hash,
     unpack,
 )
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.files import FileRef, no_content
 from piecework.protocol.instructions import (
     ApproveResult,
@@ -30,7 +32,7 @@ from piecework.protocol.instructions import (
     Instruction,
 )
 from piecework.protocol.limits import MAX_INSTRUCTIONS
-from piecework.protocol.queries import GetNews
+from piecework.protocol.queries import ExplainWait, GetNews
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
@@ -39,6 +41,9 @@ UNANSWERED: Final = ("open", "claimed")
 FAILED: Final = ("expired", "cancelled")
 # The review has passed, or another process with the same key was first.
 _OVERTAKEN: Final = ("wrong_state", "too_late", "not_found")
+_ASK_WHY_S: Final = 5.0
+
+log: Final = logging.getLogger("piecework")
 
 
 class AsyncJob(Handle[Job]):
@@ -100,12 +105,27 @@ class AsyncJob(Handle[Job]):
         """Wait for the result and its files, and check their hashes. This only reads: it approves nothing."""
         if not self._is_ready:
             deadline = deadline_in(timeout)
+            warning = asyncio.create_task(self._warn_of_a_review()) if self.record.waiting_for else None
             try:
                 await self._until(lambda: self.record.state not in UNANSWERED, deadline)
             except ResultTimeout as error:
                 raise await self._explained(error, deadline) from None
+            finally:
+                if warning is not None:
+                    warning.cancel()
             await (self._load("errors", lambda: self._is_ready) if self.state in FAILED else self._load_result())
         return self._outcome() if type is None else as_type(self._outcome(), type)
+
+    async def _warn_of_a_review(self) -> None:
+        """A job starts only when those before it are approved, so its creator may be waiting for itself."""
+        with suppress(PieceworkError):
+            while True:
+                await asyncio.sleep(_ASK_WHY_S)
+                waiting = await self._session.connection.read(ExplainWait(job=self.id))
+                if waiting.reason == "review":
+                    log.warning("Waiting for job %d: %s", self.id, waiting.message)
+                if waiting.reason != "after":
+                    return
 
     async def approve(self) -> None:
         """Pay the worker."""
@@ -203,8 +223,17 @@ class AsyncJob(Handle[Job]):
         self._verified = hash
         return value
 
+    @property
+    def _failure_reason(self) -> str:
+        """Without its id, so that a run can count the jobs that failed alike."""
+        return self.error or str(self._failure()).replace(f"job {self.id} ", "it ", 1)
+
     def _failure(self) -> JobFailed:
         job = self.record
+        if job.state == "cancelled" and job.failed_after:
+            return EarlierJobFailed(job.id, job.failed_after)
+        if job.rejected:
+            return JobRejected(f"job {job.id} was rejected as one that can never succeed, and refunded.", self.error)
         if job.state == "cancelled":
             return JobFailed(f"job {job.id} was cancelled.")
         if job.contested:

@@ -11,17 +11,18 @@ from piecework.client.agreement import Same
 from piecework.client.connection import DEFAULT_PATIENCE_S, Connection, Location
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
-from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake, Source, source_of
 from piecework.client.map.items import Encoder
 from piecework.client.map.order import new_order
 from piecework.client.map.recovery import Recovery
+from piecework.client.map.reporting import RunReporter
 from piecework.client.map.run import WINDOW
 from piecework.client.names import Names
 from piecework.client.options import (
     JobOptions,
     MapJobOptions,
     MapTaskOptions,
+    ScheduleOptions,
     TaskOptions,
     When,
     creation,
@@ -31,8 +32,8 @@ from piecework.client.options import (
 from piecework.client.session import Session
 from piecework.client.task import AsyncTask, create_task, require_rounds
 from piecework.local.home import KeySource, address_of
-from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
+from piecework.protocol.errors import PieceworkError, Refused
+from piecework.protocol.instructions import CreateJob, CreateSchedule, CreateTask, Instruction
 from piecework.protocol.keys import Key
 from piecework.protocol.paging import Page, pages
 from piecework.protocol.queries import (
@@ -43,14 +44,16 @@ from piecework.protocol.queries import (
     ListKinds,
     ListMembers,
     ListPresence,
+    ListSchedules,
     ListTasks,
     Query,
 )
 from piecework.protocol.records import Genesis, KeyGrant
-from piecework.protocol.replies import Changes, Kind, Member, Reply, Seen
+from piecework.protocol.replies import Changes, Kind, Member, Reply, Scheduled, Seen
 from piecework.protocol.transactions import Outcome, build
 from piecework.protocol.units import Seconds, Token, Tokens, to_ms
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Reply)
 
 _MOST_KINDS: Final = 500
@@ -111,9 +114,11 @@ class AsyncMarket:
         *,
         reward: Tokens,
         idempotency_key: str | None = None,
+        after: Iterable[AsyncJob | int] = (),
         **options: Unpack[JobOptions],
     ) -> AsyncJob:
-        """Escrow `reward` for one job."""
+        """Escrow `reward` for one job. With `after`, it starts when those jobs are approved, and gets their results."""
+        earlier = list(map(_job_id, as_list(after)))
         session, units = self.session, self.token.to_units(reward)
         create = creation(
             session,
@@ -122,6 +127,7 @@ class AsyncMarket:
             kind=kind,
             reward=units,
             idempotency_key=idempotency_key,
+            after=earlier,
         )
         create, attachment, sent = await session.with_payload(create, payload)
         unpayable_bond = await session.bonds.before_posting(create.queue, units)
@@ -172,22 +178,61 @@ class AsyncMarket:
 
     def map(self, kind: str, items: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Any, None]:
         """A job for each item with `reward`, or an auction with `price`. Yields each when it is done, failed or not."""
-        return self._one_by_one(kind, source_of(items), options)
+        return self._one_by_one(kind, *source_of(items), options)
 
-    async def _one_by_one(self, kind: str, source: Source, options: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        async with await self._new_run(kind, source, options) as intake:
+    async def _one_by_one(
+        self, kind: str, source: Source, total: int | None, options: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        async with await self._new_run(kind, source, total, options) as intake:
             async for done in intake:
                 for handle in done:
                     yield handle
 
-    async def _new_run(self, kind: str, items: Source, options: dict[str, Any]) -> Intake[Any]:
+    async def _new_run(self, kind: str, items: Source, total: int | None, options: dict[str, Any]) -> Intake[Any]:
         session, name, limit = self.session, options.pop("name", None), options.pop("budget", None)
         ordered, window = options.pop("ordered", True), options.pop("window", WINDOW)
         order = new_order(session, kind, await with_addresses(session, options))
         budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
         recovery = None if name is None else Recovery(session, order, name)
-        encode = Encoder(session, kind, name).encode
-        return Intake(session, order, budget, recovery, CheckReport(), encode, items, ordered, window)
+        secret, id = (await recovery.find_secret(), recovery.run_id) if recovery else (None, None)
+        reporter = RunReporter(session, order, id, name and str(name), total)
+        return Intake(session, order, budget, recovery, reporter, Encoder(secret).encode, items, ordered, window)
+
+    async def schedule(
+        self,
+        name: str,
+        kind: str,
+        payload: Any = None,
+        *,
+        cron: str,
+        tz: str = "UTC",
+        reward: Tokens,
+        budget: Tokens,
+        **options: Unpack[ScheduleOptions],
+    ) -> Scheduled:
+        """Escrow `budget`, from which the market posts a job at each tick. The same call again changes nothing."""
+        # Only those who make a schedule pay for loading the time zones.
+        from piecework.protocol.cron import next_tick
+
+        session, amounts = self.session, {"reward": self.token.to_units(reward), "budget": self.token.to_units(budget)}
+        resolved = await with_addresses(session, options)
+        create = creation(session, CreateSchedule, resolved, name=name, kind=kind, cron=cron, tz=tz, **amounts)
+        next_tick(cron, tz, session.connection.now_ms())
+        create, attachment, _ = await session.with_payload(create, payload)
+        session.bonds.forget()
+        await session.do(create, attachment)
+        for scheduled in await self.schedules():
+            if scheduled.schedule.name == name:
+                return scheduled
+        raise PieceworkError(f"schedule {name} was made, and another process has removed it since.")
+
+    async def schedules(self) -> list[Scheduled]:
+        """This account's schedules, in base units, each with its next tick and what keeps it from firing."""
+        return [one async for page in self.pages(ListSchedules(self.account)) for one in page.schedules]
+
+    async def unschedule(self, name: str) -> None:
+        """Remove a schedule, and take back what is left of its budget. The jobs that it has posted go on."""
+        await self.send("remove_schedule", name=name)
 
     async def job(self, id: int) -> AsyncJob:
         """A handle on any job that has not been closed."""
@@ -321,6 +366,20 @@ class AsyncMarket:
             if changes.jobs or changes.tasks or changes.gone_jobs or changes.gone_tasks:
                 yield changes
             query = replace(query, after=changes.through)
+
+
+def as_list(after: Iterable[T]) -> list[T]:
+    if isinstance(after, str | bytes) or not isinstance(after, Iterable):
+        raise TypeError("after takes a list of jobs, or of their ids. Write: after=[job]")
+    return list(after)
+
+
+def _job_id(job: AsyncJob | int) -> int:
+    if isinstance(job, AsyncJob):
+        return job.id
+    if isinstance(job, bool) or not isinstance(job, int):
+        raise TypeError(f"after takes jobs, or their ids, and not {job!r}.")
+    return job
 
 
 def _key_address(key: str | Key) -> str:

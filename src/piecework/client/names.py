@@ -51,7 +51,14 @@ class Names:
             raise TypeError(f"{option} takes a list. Write: {option}=[{whom!r}]")
         return tuple(dict.fromkeys([await self.address_of(who) for who in whom]))
 
+    def _roles(self) -> dict[str, str]:
+        """No member can be given these names."""
+        genesis = self._connection.genesis
+        return {"node": genesis.node, "operator": genesis.operator}
+
     async def _member_named(self, name: str) -> str | None:
+        if role := self._roles().get(name):
+            return role
         # A name can be malformed, the server too old to know names, or this key not allowed to list members.
         with suppress(Refused):
             for member in (await self._connection.read(ListMembers(name=name))).members:
@@ -62,7 +69,7 @@ class Names:
         """Read the names for `brief` and `full`, unless that was done in the last minute. A refusal is not raised."""
         if time.monotonic() < self._fresh_until:
             return
-        members: dict[str, str] = {}
+        members = {address: role for role, address in self._roles().items()}
         with suppress(Refused):
             async for page in pages(self._connection.read, ListMembers(named=True)):
                 members |= {member.address: member.name for member in page.members if member.name}

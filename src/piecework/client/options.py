@@ -10,14 +10,14 @@ import msgspec
 from piecework.client.agreement import Same
 from piecework.local.home import addresses_of
 from piecework.protocol.errors import Refused
-from piecework.protocol.instructions import CreateJob, CreateTask
+from piecework.protocol.instructions import CreateJob, CreateSchedule, CreateTask
 from piecework.protocol.transactions import build
 from piecework.protocol.units import Seconds, Tokens, to_ms
 
 if TYPE_CHECKING:
     from piecework.client.session import Session
 
-Create = TypeVar("Create", CreateJob, CreateTask)
+Create = TypeVar("Create", CreateJob, CreateTask, CreateSchedule)
 # Takes a payload and its result, and says whether to pay for it. It may be async.
 Check = Callable[[Any, Any], object]
 # A moment, or a delay from now.
@@ -51,13 +51,16 @@ class Options(TypedDict, total=False):
     ]
 
 
-class JobOptions(Options, total=False):
+class ScheduleOptions(Options, total=False):
     max_retries: Annotated[int, Option("How often the job reopens after it is given back or missed.")]
     priority: Annotated[int, Option("0 to 255. Among equal rewards, the highest is claimed first.")]
-    not_before: Annotated[When, Option("Hold the job until this time, or for this long.", default="now")]
     review: Annotated[
         Seconds, Option("How long you have to dispute, before the worker is paid.", "review_ms", "the queue's longest")
     ]
+
+
+class JobOptions(ScheduleOptions, total=False):
+    not_before: Annotated[When, Option("Hold the job until this time, or for this long.", default="now")]
 
 
 class TaskOptions(Options, total=False):
@@ -93,11 +96,14 @@ class Declared(NamedTuple):
     default: Any
 
 
+_OPTIONS: Final = {CreateJob: JobOptions, CreateTask: TaskOptions, CreateSchedule: ScheduleOptions}
+
+
 @cache
-def options_of(instruction: type[CreateJob | CreateTask]) -> dict[str, Declared]:
+def options_of(instruction: type[CreateJob | CreateTask | CreateSchedule]) -> dict[str, Declared]:
     defaults = {field.name: field.default for field in msgspec.structs.fields(instruction)}
     found = {}
-    for name, hint in get_type_hints(JobOptions if instruction is CreateJob else TaskOptions, None, None, True).items():
+    for name, hint in get_type_hints(_OPTIONS[instruction], None, None, True).items():
         meaning, field, default = hint.__metadata__[0]
         found[name] = Declared(hint.__origin__, meaning, field or name, default or defaults[field or name])
     return found

@@ -1,12 +1,12 @@
 """What a client's handles and runs share."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from piecework.client.background import Background
 from piecework.client.bonds import BondWatch
 from piecework.client.connection import Connection
 from piecework.client.copies import pack_aside, upload_files
@@ -16,9 +16,9 @@ from piecework.client.secrets import AccountSecret
 from piecework.client.tracker import Tracker
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.loop_thread import LoopThread
-from piecework.protocol.attachments import SALT_BYTES, digest, has_parts, needs_for_parts
+from piecework.protocol.attachments import digest, has_parts, needs_for_parts
 from piecework.protocol.errors import Closed, PieceworkError, Refused
-from piecework.protocol.instructions import CreateJob, CreateTask, Instruction
+from piecework.protocol.instructions import CreateJob, CreateSchedule, CreateTask, Instruction
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import Terms
 from piecework.protocol.replies import Receipt
@@ -27,6 +27,7 @@ from piecework.protocol.transactions import Outcome
 T = TypeVar("T")
 
 _DOWNLOADS_AT_ONCE: Final = 16
+_LAST_REPORT_S: Final = 1.0
 
 
 class Stoppable(Protocol):
@@ -43,10 +44,10 @@ class Session:
         self.outbox = Outbox(connection)
         self.tracker = Tracker(connection)
         self.bonds = BondWatch(self)
-        self._salt_secret = connection.key.derive(f"salts {connection.genesis.id}")
         self._terms: dict[str, Terms] = {}
         # The runs that have begun in this process, and have not stopped.
         self.runs: set[Stoppable] = set()
+        self.last_reports = Background(lambda _: None)
         self._closer: AsyncGenerator[None, None] | None = None
         self.download_turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._loop = asyncio.get_running_loop()
@@ -56,7 +57,8 @@ class Session:
 
     def after_fork(self) -> None:
         """What the parent is sending, waiting for or running stays the parent's."""
-        abandon(self.outbox, self.tracker, self.runs, self.bonds)
+        abandon(self.outbox, self.tracker, self.runs, self.bonds, self.last_reports)
+        self.last_reports = Background(lambda _: None)
         self.bonds = BondWatch(self)
         self.outbox, self.tracker, self.runs = Outbox(self.connection), Tracker(self.connection), set()
         self.download_turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
@@ -100,8 +102,8 @@ class Session:
     async def attach(self, create: Create, payload: object) -> tuple[Create, bytes, Any]:
         """The same for any payload. Its files are uploaded."""
         # The same key gives the same salt, so that the same payload gives the same hash.
-        key = create.idempotency_key
-        salt = None if key is None else hmac.digest(self._salt_secret, key.encode(), "sha256")[:SALT_BYTES]
+        key = f"schedule {create.name}" if isinstance(create, CreateSchedule) else create.idempotency_key
+        salt = None if key is None else self.secret.salt_for(key)
         attachment, sent = await pack_aside(payload, salt, sort_keys=key is not None)
         if has_parts(attachment):
             create = replace(create, needs=needs_for_parts(create.needs))
@@ -135,6 +137,7 @@ class Session:
     async def _close(self) -> None:
         # Leaving an `async for` early does not close its generator.
         await asyncio.gather(*[run.stop() for run in list(self.runs)])
+        await self.last_reports.finish_within(_LAST_REPORT_S)
         await self.tracker.close()
         await self.outbox.close()
         await self.connection.close()

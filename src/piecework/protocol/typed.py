@@ -108,7 +108,7 @@ def _as_array(kind: Any, value: Any) -> Any:
     numpy = sys.modules["numpy"]
     if not (is_array(value) or isinstance(value, list)) or (array := numpy.asarray(value)).dtype.hasobject:
         raise TypeError(f"Expected an array, got `{type(value).__name__}`")
-    wanted = next(iter(get_args(get_args(kind)[1])), None) if get_args(kind) else None
+    wanted: Any = next(iter(get_args(get_args(kind)[1])), None) if get_args(kind) else None
     if wanted not in numpy.sctypeDict.values():
         return array
     if array.dtype.kind in "iu" and numpy.dtype(wanted).kind in "iu":

@@ -57,7 +57,8 @@ class Budget:
             self._add(*leftover.cost)
             # What a failure has cost stays spent when its item is bought again.
             work = 0 if leftover.has_failed else leftover.cost.work
-            self._earlier[leftover.key] = _Earlier(leftover.id * leftover.goes_on, work, leftover.cost.rent)
+            is_answer = leftover.goes_on or leftover.is_rejected
+            self._earlier[leftover.key] = _Earlier(leftover.id * is_answer, work, leftover.cost.rent)
 
     def admit(self, items: Sequence[Item[Any]], price: Cost, spare: Cost, kept: Cost) -> int:
         """How many items at the front can be started, with `spare` left over for each of them, and `kept` besides.

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -11,7 +11,6 @@ from piecework.client.job import AsyncJob
 from piecework.client.options import Check
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import BadAttachment, WrongHash
-from piecework.protocol.keys import short
 from piecework.protocol.units import Token
 
 log = logging.getLogger("piecework")
@@ -31,22 +30,24 @@ class CheckReport:
     checked: int = 0
     # The rewards of the jobs that were bought as checks, or in place of a liar's.
     cost: int = 0
+    bought: int = 0
     nobody_could_check: int = 0
     liars: set[str] = field(default_factory=set)
 
     def note_unchecked(self, worker: str, count: int) -> None:
+        """`worker` is as it is shown."""
         if not self.nobody_could_check:
-            log.warning("No other account is there to check %s, so its results are taken unchecked.", short(worker))
+            log.warning("No other account is there to check %s, so its results are taken unchecked.", worker)
         self.nobody_could_check += count
 
-    def summary(self, token: Token) -> str:
+    def summary(self, token: Token, show: Callable[[str], str] = str) -> str:
         parts = [f"Checked {self.checked:,} of {self.results:,} results, for {token.show(self.cost)}."]
         if self.own:
             parts.append(f"Your own workers, which need no check, gave {self.own:,}.")
         if self.nobody_could_check:
             parts.append(f"No other account was there to check {self.nobody_could_check:,}.")
         if self.liars:
-            parts.append(f"Caught lying, and blocked: {', '.join(sorted(self.liars))}.")
+            parts.append(f"Caught lying, and blocked: {', '.join(map(show, sorted(self.liars)))}.")
         return " ".join(parts)
 
 

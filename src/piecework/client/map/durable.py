@@ -9,11 +9,11 @@ from piecework.client.background import Background
 from piecework.client.errors import OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
-from piecework.client.map.checking import CheckReport
 from piecework.client.map.intake import Intake
 from piecework.client.map.items import Encode, Encoder, Item
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Leftover, Recovery, blocked_among
+from piecework.client.map.reporting import RunReporter, why_stopped
 from piecework.client.map.run import WINDOW
 from piecework.client.market import AsyncMarket
 from piecework.client.task import AsyncTask
@@ -70,10 +70,11 @@ class DurableRun:
 
     _terms: Terms
     _budget: Budget
+    _secret: bytes
 
     def __init__(self, market: AsyncMarket, order: Order, sink: Sink, name: str, after: int, limit: int | None) -> None:
         self._market, self._order, self._sink = market, order, sink
-        self._name, self._limit = name, limit
+        self._limit = limit
         self._recovery = Recovery(market.session, order, name, after)
         self._intake: Intake[Any] | None = None
         self._is_interrupted = False
@@ -86,14 +87,20 @@ class DurableRun:
         # What the run has in the market, as last seen.
         self.leftovers: list[Leftover] = []
         self.has_left_nothing = False
-        self.checks = CheckReport()
+        self._reporter = RunReporter(market.session, order, self._recovery.run_id, None, None)
+        self.checks = self._reporter.checks
         # The liars that the sink knows of, and whether it has lost results by that since the items were last read.
         self._distrusted: set[str] = set()
         self._has_distrusted = False
 
+    def describe(self, name: str, total: int, done: int) -> None:
+        """What the dashboard shows: a name for people, and how many items there are and earlier starts have done."""
+        self._reporter.name, self._reporter.total, self._reporter.done = name, total, done
+
     async def quote(self, items: int) -> Quote:
         order, session = self._order, self._market.session
         self._terms = await session.terms(order.queue)
+        self._secret = await self._recovery.find_secret()
         self.leftovers = await self._recovery.find_all()
         left = inf if self._limit is None else max(0, self._limit - self._sink.paid(()))
         work, most = items * order.price(self._terms).work, order.most(items, self._terms)
@@ -140,6 +147,15 @@ class DurableRun:
         It spends no more than `most`, from the quote. `items` gives those that the sink lacks.
         """
         self._window = window or WINDOW
+        self._reporter.begin()
+        try:
+            await self._go(items, most)
+        except BaseException as error:
+            self._reporter.end("it was interrupted." if isinstance(error, Interrupted) else why_stopped(error))
+            raise
+        self._reporter.end(None)
+
+    async def _go(self, items: Callable[[], AsyncIterable[Any]], most: int) -> None:
         self._counted = {job.id: spent_on(job, self._terms) for leftover in self.leftovers for job in leftover.jobs}
         if isinstance(self._order, JobOrder) and self._order.verify:
             # A start that was killed may have caught a liar, and not told the sink. Clearing closes the evidence.
@@ -153,8 +169,9 @@ class DurableRun:
         saved = self._sink.saved(self.leftovers)
         unsaved = [leftover for leftover in self.leftovers if leftover.id not in saved]
         budget.count_paid(paid := self._sink.paid({leftover.id for leftover in unsaved}))
+        self._reporter.spent = paid
         self._allow(paid + sum(leftover.spent for leftover in unsaved))
-        encode = Encoder(self._market.session, self._order.kind, self._name).encode
+        encode = Encoder(self._secret).encode
         try:
             await self._buy(items, encode, unsaved)
             await self._collect_unasked()
@@ -178,6 +195,7 @@ class DurableRun:
             self._distrusted |= liars
             items = self._sink.distrust(liars)
             self._has_distrusted |= items > 0
+            self._reporter.done -= items
             self._allow(self._order.most(items, self._terms))
 
     def _allow(self, more: int) -> None:
@@ -187,7 +205,9 @@ class DurableRun:
 
     def _start(self, earlier: list[Leftover], encode: Encode, items: AsyncIterable[Any]) -> Intake[Any]:
         session, order, window = self._market.session, self._order, self._window
-        self._intake = Intake(session, order, self._budget, earlier, self.checks, encode, items, False, window)
+        self._intake = Intake(
+            session, order, self._budget, earlier, self._reporter, encode, items, False, window, is_whole_run=False
+        )
         if self._is_interrupted:
             self.interrupt()
         return self._intake

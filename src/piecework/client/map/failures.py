@@ -40,4 +40,5 @@ class Failures:
 def sole_cause_of(job: Job) -> str | None:
     """The one account that used up every attempt. A job with no retries is not to be run twice."""
     is_used_up = job.state == "expired" and job.max_retries and not job.contested and len(job.failed_by) == 1
-    return job.failed_by[0] if is_used_up else None
+    # The rules have already offered a rejected job to the other accounts.
+    return job.failed_by[0] if is_used_up and not job.rejected else None

@@ -12,7 +12,6 @@ from piecework.client.map.checking import UNREADABLE, CheckReport, read_result
 from piecework.client.map.items import EXTRA_MARK, Item
 from piecework.client.map.judging import Agreed, Answer, AskAnother, judge
 from piecework.client.rounding import differs_harmlessly
-from piecework.protocol.keys import short
 
 JobItem = Item[AsyncJob]
 
@@ -30,10 +29,11 @@ class Inquiry:
         same: Same,
         report: CheckReport,
         before_buying: Callable[[JobItem], None],
+        show: Callable[[str], str],
     ) -> None:
         self._me, self._checkers, self._report = creator, checkers, report
         self.same = Comparison(same)
-        self._before_buying = before_buying
+        self._before_buying, self._show = before_buying, show
 
     async def answers(self, item: JobItem) -> dict[AsyncJob, Answer]:
         """The readable results of an item's jobs, without those of liars and those in dispute."""
@@ -72,7 +72,9 @@ class Inquiry:
         return None
 
     def _disagreement(self, answers: dict[AsyncJob, Answer]) -> Disagreement:
-        shown = [f"  job {job.id}, by {short(one.worker)}: {_brief.repr(one.value)}" for job, one in answers.items()]
+        shown = [
+            f"  job {job.id}, by {self._show(one.worker)}: {_brief.repr(one.value)}" for job, one in answers.items()
+        ]
         if self.same.error is not None:
             shown.append(f"Comparing them raised {self.same.error!r}.")
         return Disagreement(shown, {job.id: answer.value for job, answer in answers.items()})

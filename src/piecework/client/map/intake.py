@@ -5,20 +5,22 @@ import os
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Iterable
+from operator import length_hint
 from typing import Any, Final, Generic, Self
 
 from piecework.client.errors import RunStopped
 from piecework.client.map.budget import Budget
-from piecework.client.map.checking import CheckReport
 from piecework.client.map.items import Encode, H, Item
 from piecework.client.map.job_run import JobRun
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Earlier
+from piecework.client.map.reporting import RunReporter, why_stopped
 from piecework.client.map.run import Run
 from piecework.client.map.spot_checks import SpotCheckedRun
 from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
+from piecework.local import waits
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import WouldBlock
 
@@ -29,11 +31,17 @@ _PULL_S: Final = 0.02
 Source = Iterable[Any] | AsyncIterable[Any]
 
 
-def source_of(items: Source) -> Source:
-    """Call this on the caller's thread, since starting to iterate can itself use a database."""
+def source_of(items: Source) -> tuple[Source, int | None]:
+    """The items to take from, and their number if that is known.
+
+    Call this on the caller's thread, since starting to iterate can itself use a database.
+    """
     if isinstance(items, str | bytes | dict):
         raise TypeError(f"map would pay for each element of this {type(items).__name__}. Pass a list of payloads.")
-    return items if isinstance(items, AsyncIterable) else iter(items)
+    if isinstance(items, AsyncIterable):
+        return items, None
+    # Asking the iterator, and not the source, keeps a lazy query from being run only to count it.
+    return (iterator := iter(items)), length_hint(iterator) or None
 
 
 class Intake(Generic[H]):
@@ -48,15 +56,18 @@ class Intake(Generic[H]):
         order: Order,
         budget: Budget,
         earlier: Earlier,
-        checks: CheckReport,
+        reporter: RunReporter,
         encode: Encode,
         source: Source,
         ordered: bool,
         window: int,
+        *,
+        is_whole_run: bool = True,
     ) -> None:
         loop = (SpotCheckedRun if order.verify else JobRun) if isinstance(order, JobOrder) else TaskRun
-        self.run: Run[Any] = loop(session, order, budget, earlier, checks, ordered, window)
-        self._session = session
+        self.run: Run[Any] = loop(session, order, budget, earlier, reporter, ordered, window)
+        self._session, self._is_whole_run = session, is_whole_run
+        self._why_stopped: str | None = "its program stopped taking results."
         self._encode = encode
         self._stream = source if isinstance(source, AsyncIterable) else None
         self._iterator = None if isinstance(source, AsyncIterable) else iter(source)
@@ -79,7 +90,9 @@ class Intake(Generic[H]):
 
     async def __anext__(self) -> list[H]:
         self.pull()
-        if (done := await self.step()) is None:
+        with waits.for_jobs():
+            done = await self.step()
+        if done is None:
             raise StopAsyncIteration
         return done
 
@@ -116,6 +129,7 @@ class Intake(Generic[H]):
 
     async def step(self) -> list[H] | None:
         """The handles that have finished, or none if it is time to pull."""
+        self.run.reporter.begin()
         if self._stream is not None and self._feeder is None:
             self._feeder = asyncio.create_task(self._feed(self._stream))
         self._offer_pulled()
@@ -128,13 +142,22 @@ class Intake(Generic[H]):
             self.run.end_input(None if isinstance(self._end, StopIteration) else self._end)
         # The work that was just offered gets its turn before the source does again.
         await asyncio.sleep(0)
-        return await self.run.take(or_room=self._stream is None)
+        try:
+            done = await self.run.take(or_room=self._stream is None)
+        except BaseException as error:
+            self._why_stopped = why_stopped(error)
+            raise
+        if done is None:
+            self._why_stopped = None
+        return done
 
     async def stop(self) -> None:
         if self.is_under_way:
             if self._feeder is not None:
                 self._feeder.cancel()
             await self.run.stop()
+            if self._is_whole_run:
+                self.run.reporter.end(self._why_stopped)
             self._session.runs.discard(self)
 
     async def _encode_aside(self, payload: Any) -> Item[H]:

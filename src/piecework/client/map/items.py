@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from piecework.client.copies import new_spill_folder
 from piecework.client.handle import UNREAD, Handle
-from piecework.client.session import Session
 from piecework.protocol.attachments import SALT_BYTES, WithFiles, header_of, pack_with_copy, salts, with_salt
 from piecework.protocol.costs import Cost
 from piecework.protocol.errors import Refused
@@ -18,6 +17,7 @@ H = TypeVar("H", bound=Handle[Any])
 UNPOSTED: Final = Cost(0, 0)
 # Stands between an item's key and the rest of the key of an extra job for that item.
 EXTRA_MARK: Final = "+"
+PREFIX_CHARS: Final = 8
 _IDENTITY_BYTES: Final = 12
 
 
@@ -28,13 +28,9 @@ class Keyed(NamedTuple):
     payload: Any
 
 
-def _run_secret(session: Session, kind: str, name: str) -> bytes:
-    return session.connection.key.derive(f"run {session.connection.genesis.id} {kind} {name}")
-
-
-def key_prefix(session: Session, kind: str, name: str) -> str:
+def key_prefix(secret: bytes) -> str:
     """What the idempotency keys of a named run begin with, by which its jobs can be told from others."""
-    return blake2b(key=_run_secret(session, kind, name), digest_size=4).hexdigest()
+    return blake2b(key=secret, digest_size=PREFIX_CHARS // 2).hexdigest()
 
 
 class Item(Struct, Generic[H], gc=False, eq=False):
@@ -71,11 +67,12 @@ Encode = Callable[[Any, bool], Item[Any]]
 class Encoder:
     """Keys come from content, not from places, so input that was reordered or added to is still found."""
 
-    def __init__(self, session: Session, kind: str, name: str | None) -> None:
+    def __init__(self, secret: bytes | None) -> None:
+        """A run has a secret if it has a name."""
         self._mac = None
-        if name is not None:
-            self._mac = blake2b(key=_run_secret(session, kind, name), digest_size=_IDENTITY_BYTES + SALT_BYTES)
-            self._prefix = key_prefix(session, kind, name)
+        if secret is not None:
+            self._mac = blake2b(key=secret, digest_size=_IDENTITY_BYTES + SALT_BYTES)
+            self._prefix = key_prefix(secret)
         self._salts = salts()
         self._occurrences: dict[bytes, int] = {}
         self._count = 0

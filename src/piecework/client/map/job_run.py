@@ -136,7 +136,7 @@ class JobRun(Run[AsyncJob]):
         outdated = list({job.id for job in found.values() if self._order.is_outdated(job.record)})
         outcomes = await outbox.send_all([CancelJob(id) for id in outdated])
         cancelled = {id for id, outcome in zip(outdated, outcomes, strict=True) if outcome.code is None}
-        freed = [at for at, job in found.items() if job.state in FAILED or job.id in cancelled]
+        freed = [at for at, job in found.items() if _may_go_better(job.record) or job.id in cancelled]
         await outbox.send_all([CloseJob(ids[at]) for at in freed])
         return freed
 
@@ -145,6 +145,8 @@ class JobRun(Run[AsyncJob]):
         answered, unanswered, price = [], [], self._price
         costs = [Cost(item.handle.record.reward, price.rent) if item.inherited else price for item in items]
         self._started(items, costs)
+        if ids:
+            self.reporter.note_ids(min(ids), max(ids))
         for item, id in zip(items, ids, strict=True):
             if not item.inherited:
                 item.attachment = b""
@@ -240,11 +242,14 @@ class JobRun(Run[AsyncJob]):
 
     async def _block_spoilers(self, jobs: list[Job], done_by: str | None = None) -> None:
         for spoiler in self._failures.note(jobs, done_by):
-            log.warning("%s keeps failing jobs that other workers can do. It is blocked.", spoiler)
             await self._block(spoiler)
+            log.warning(
+                "%s keeps failing jobs that other workers can do. It is blocked.", self._session.names.full(spoiler)
+            )
 
     async def _block(self, worker: str) -> None:
         await self._session.do(SetBlock(worker, True))
+        await self._session.names.load()
 
     async def _send_verdicts(self, passed: list[AsyncJob], complaints: list[Complaint]) -> None:
         """Approve and dispute, of these jobs, those that are waiting for it."""
@@ -275,17 +280,26 @@ class JobRun(Run[AsyncJob]):
             job = item.handle
             record = job.record
             if record.state in FAILED:
-                if item.inherited and not job._others and self._can_post_again(item):
+                if item.inherited and _may_go_better(record) and not job._others and self._can_post_again(item):
                     # It had the terms of an earlier start, and perhaps that start's dead worker.
                     self._post_again(item, cost_of(record, terms))
                     continue
-                if self._streak.is_too_long_with(item.number):
+                self.reporter.note_failure(job._failure_reason, job.id)
+                # An earlier start's rejections must not stop every later start at the same place.
+                if not (item.inherited and record.rejected) and self._streak.is_too_long_with(item.number):
                     self._give_up(job._failure())
+            elif job._passed is False:
+                self.reporter.note_failure("the result did not pass the check.", job.id)
             ended.append(item)
             work += cost_of(record, terms)
             if job._others:
                 work, jobs = work + sum(cost_of(other.record, terms) for other in job._others), jobs + len(job._others)
         self._finished(ended, Cost(work, (len(ended) + jobs) * terms.job_rent))
+
+
+def _may_go_better(job: Job) -> bool:
+    """Whether it has failed, and another job with the same payload might not."""
+    return job.state in FAILED and not job.rejected
 
 
 def _readable(items: list[JobItem]) -> list[JobItem]:

@@ -1,10 +1,10 @@
 """The jobs or tasks that a named run has in the market: finding them, and clearing away those that are not needed."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from piecework.client.map.items import key_prefix
+from piecework.client.map.items import PREFIX_CHARS, key_prefix
 from piecework.client.map.order import Order
 from piecework.client.session import Session
 from piecework.protocol.costs import Cost, spent_on, total_cost
@@ -46,6 +46,10 @@ class Leftover(NamedTuple):
         return not self.goes_on and all(job.state in ("expired", "cancelled") for job in self.jobs)
 
     @property
+    def is_rejected(self) -> bool:
+        return isinstance(self.record, Job) and self.record.rejected
+
+    @property
     def has_result(self) -> bool:
         """Whether its workers are done, and one has delivered a result that is not in dispute."""
         states = {job.state for job in self.jobs}
@@ -58,25 +62,47 @@ class Recovery:
     def __init__(self, session: Session, order: Order, name: str, after: int = 0) -> None:
         self._session = session
         self._order = order
-        self._prefix = key_prefix(session, order.kind, name)
+        self._purpose = f"run {session.connection.genesis.id} {order.kind} {name}"
+        self._secret = session.secret.derive(self._purpose)
         self._after = after
+        self.run_id = session.secret.derive(f"id of {self._purpose} in {order.queue}")[:8].hex()
+
+    async def find_secret(self) -> bytes:
+        """What the run's idempotency keys come from. Call this first.
+
+        Release 0.1.0 took it from the account's own key, which alone can go on with a run that began that way.
+        """
+        if self._session.connection.identity.grant is None:
+            secrets = {
+                key_prefix(one): one for one in (self._secret, self._session.connection.key.derive(self._purpose))
+            }
+            async with aclosing(self._listed()) as listed:
+                async for records in listed:
+                    keys = (record.idempotency_key or "" for record in records)
+                    if found := [secrets[prefix] for key in keys if (prefix := key[:PREFIX_CHARS]) in secrets]:
+                        self._secret = found[0]
+                        break
+        return self._secret
 
     async def find(self) -> AsyncIterator[list[Leftover]]:
         """A page at a time, newest first."""
+        prefix = key_prefix(self._secret)
+        async for records in self._listed():
+            yield await self._with_costs([one for one in records if (one.idempotency_key or "").startswith(prefix)])
+
+    async def _listed(self) -> AsyncGenerator[list[Job | Task], None]:
         order, after = self._order, self._after
         query = order.listing(creator=self._session.account, kind=order.kind, limit=MAX_PAGE)
         async with aclosing(pages(self._session.connection.read, query)) as listed:
             async for page in listed:
-                records = [record for record in page.tasks or page.jobs if record.id > after]
-                yield await self._with_costs([record for record in records if self._is_ours(record)])
+                yield [
+                    record for record in page.tasks or page.jobs if record.id > after and record.queue == order.queue
+                ]
                 if (page.next or 0) <= after:
                     return
 
     async def find_all(self) -> list[Leftover]:
         return [leftover async for page in self.find() for leftover in page]
-
-    def _is_ours(self, record: Job | Task) -> bool:
-        return record.queue == self._order.queue and (record.idempotency_key or "").startswith(self._prefix)
 
     async def _with_costs(self, records: Sequence[Job | Task]) -> list[Leftover]:
         terms = await self._session.terms(self._order.queue)

@@ -14,10 +14,10 @@ from piecework.client.copies import all_or_none, upload_files
 from piecework.client.errors import BudgetExceeded, OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
-from piecework.client.map.checking import CheckReport
 from piecework.client.map.items import UNPOSTED, H, Item
 from piecework.client.map.order import Order
 from piecework.client.map.recovery import Earlier, Leftover, Recovery
+from piecework.client.map.reporting import RunReporter
 from piecework.client.map.streak import MOST_FAILURES_IN_A_ROW, Streak
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
@@ -58,7 +58,7 @@ class Run(ABC, Generic[H]):
         order: Order,
         budget: Budget,
         earlier: Earlier,
-        checks: CheckReport,
+        reporter: RunReporter,
         ordered: bool,
         window: int,
     ) -> None:
@@ -73,7 +73,7 @@ class Run(ABC, Generic[H]):
         # The part of `_spare` that no item is posted without.
         self._least_spare = 0
         self._is_prepared = False
-        self.checks = checks
+        self.reporter, self.checks = reporter, reporter.checks
         self._ordered = ordered
         self._window = window
         self._streak = Streak(window)
@@ -162,6 +162,12 @@ class Run(ABC, Generic[H]):
 
     def abort(self, error: BaseException) -> None:
         """Post and review no more. `take` gives what is ready, and then raises `error`."""
+        if self._abort is None and isinstance(error, Refused) and self._unfinished:
+            error = Refused(
+                error.code,
+                f"{error.message}\nThe run stopped with {self._unfinished:,} items under way. Their results stay in "
+                "the market. Start a named run again, or list them with: piecework job list --mine",
+            )
         self._abort = self._abort or error
         self._stop_posting(None)
         self._changed.set()
@@ -185,7 +191,7 @@ class Run(ABC, Generic[H]):
         finally:
             await self._background.cancel()
         self._session.bonds.forget()
-        log.info(self.checks.summary(self._session.token))
+        log.info(self.checks.summary(self._session.token, self._session.names.full))
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -213,7 +219,9 @@ class Run(ABC, Generic[H]):
         if not jobs[0]._lacking_files:
             served = await self._session.tracker.fetch(jobs, ANSWERS)
             if not served and not any(job._is_ready or job.closed or job._lacking_files for job in jobs):
-                raise PieceworkError(f"the market does not serve the result of job {jobs[0].id}.")
+                is_granted = self._session.connection.identity.grant is not None
+                hint = " To go on with another key's run, this key needs the right to review." * is_granted
+                raise PieceworkError(f"the market does not serve the result of job {jobs[0].id}.{hint}")
         lacking = [job for job in jobs if job._lacking_files]
         fitting = _fitting_one_batch(job._lacking_files or () for job in lacking)
         await all_or_none(job._download_files() for job in lacking[:fitting])
@@ -273,16 +281,20 @@ class Run(ABC, Generic[H]):
         async for found in recovery.find():
             found = await recovery.withdraw(found, lambda leftover: not self._order.is_outdated(leftover.record))
             # A failure that cost money stays until its item is reached, so that a later start counts it too.
-            free_failures = {leftover.id for leftover in found if leftover.has_failed and not leftover.cost.work}
+            # So does a rejected job, which is not posted again.
+            free_failures = {one.id for one in found if one.has_failed and not (one.cost.work or one.is_rejected)}
             self._count_earlier(await recovery.close(found, free_failures))
 
     def _count_earlier(self, leftovers: list[Leftover]) -> None:
         self._budget.count_leftovers(leftovers)
 
     async def _read_wallet(self) -> None:
-        self._budget.note_wallet(
-            (await self._session.connection.read(GetBalance(self._session.account))).account.wallet
-        )
+        """A granted key can spend only as much of the wallet as its cap has left."""
+        connection = self._session.connection
+        wallet = (await connection.read(GetBalance(connection.account))).account.wallet
+        grant = connection.identity.grant and (await connection.identity_of(connection.key)).grant
+        left = grant.left_at(connection.now_ms()) if grant else None
+        self._budget.note_wallet(wallet if left is None else min(wallet, left))
 
     async def _post_with_what_is_left(self) -> None:
         """Nothing is under way, and the money does not seem to cover the next item and its spare."""
@@ -364,6 +376,7 @@ class Run(ABC, Generic[H]):
     def _post_again(self, item: Item[H], spent: int) -> None:
         """Give an item whose job or task has failed another. It keeps its place among the results."""
         self._budget.settle([item], Cost(spent, 0))
+        self.reporter.spent += spent
         self._unfinished -= 1
         item.cost, item.inherited, item.adopted = UNPOSTED, False, 0
         self._unposted.appendleft(item)
@@ -378,12 +391,14 @@ class Run(ABC, Generic[H]):
     def _finished(self, items: list[Item[H]], cost: Cost) -> None:
         """`cost` is what they cost together."""
         self._budget.settle(items, cost)
+        self.reporter.spent += cost.work
         self._unfinished -= len(items)
         self._ready(items)
 
     def _ready(self, items: list[Item[H]]) -> None:
         for item in items:
             item.done = True
+        self.reporter.done += len(items)
         if self._budget.rent_returns:
             self._unclosed += len(items)
         if not self._ordered:

@@ -62,7 +62,9 @@ class SpotCheckedRun(JobRun):
         super().__init__(*arguments)
         self._me, self._liars = self._session.account, self.checks.liars
         self._checkers = Checkers(self._session, self._order.template)
-        self._inquiry = Inquiry(self._me, self._checkers, self._order.same, self.checks, self._count_extra_job)
+        self._inquiry = Inquiry(
+            self._me, self._checkers, self._order.same, self.checks, self._count_extra_job, self._session.names.brief
+        )
         self._earlier_checks = EarlierChecks(self._session)
         self._workers = defaultdict[str, _Worker](_Worker)
         # The jobs of the `Keyed` items that were replaced, for a later item with the same key.
@@ -88,6 +90,7 @@ class SpotCheckedRun(JobRun):
         self._require_going()
         self._keep_spare_for_checks()
         self._budget.take(item, self._price, "checking the results that have come")
+        self.checks.bought += 1
 
     def _needs_earlier_jobs(self) -> bool:
         return self._has_had_strangers or super()._needs_earlier_jobs()
@@ -213,6 +216,7 @@ class SpotCheckedRun(JobRun):
             return True
         if meets(worker.held[0].handle.record.needs, PARTS_NEED):
             self._checkers.count_only_readers_of_parts()
+        await self._session.names.load()
         if await self._checkers.takers({address}):
             lots = self._draw(worker)
         else:
@@ -226,7 +230,7 @@ class SpotCheckedRun(JobRun):
             else:
                 worker.try_again(lot)
             if lot.is_uncheckable:
-                self.checks.note_unchecked(address, len(lot.results))
+                self.checks.note_unchecked(self._session.names.brief(address), len(lot.results))
         await self._release(released)
         return bool(lots)
 
@@ -282,7 +286,6 @@ class SpotCheckedRun(JobRun):
         if (liar := lie.worker or "") in self._liars:
             return
         self._liars.add(liar)
-        log.warning("%s lied in job %d. It is blocked, and its results in this run are redone.", liar, lie.id)
         self._hold(recalled := self._recall(liar))
         # A run with a sink has closed what it handed back, and it is for the sink to have that done again.
         if not self._budget.rent_returns:
@@ -291,6 +294,8 @@ class SpotCheckedRun(JobRun):
             self._rechecks += 1
             self._background.start(self._recheck(handed_back))
         await self._block(liar)
+        shown = self._session.names.full(liar)
+        log.warning("%s lied in job %d. It is blocked, and its results in this run are redone.", shown, lie.id)
         self._progressed()
 
     def _recall(self, worker: str) -> list[JobItem]:
@@ -302,6 +307,8 @@ class SpotCheckedRun(JobRun):
         if not self._ordered:
             self._line = deque(item for item in self._line if item.done)
         self._unfinished += len(recalled)
+        self.reporter.done -= len(recalled)
+        self.reporter.spent -= sum(item.cost.work for item in recalled)
         self._unclosed -= len(recalled) * self._budget.rent_returns
         return recalled
 

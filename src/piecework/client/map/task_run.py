@@ -55,6 +55,7 @@ class TaskRun(Run[AsyncTask]):
                 raise task
             item.handle, item.inherited, task.key = task, task._inherited, item.given
             self._started([item], [self._price])
+            self.reporter.note_ids(task.id, task.id)
             task._before_check = partial(self._count_check, item)
             self._open[task] = self._background.start(self._settle(item))
 
@@ -73,6 +74,7 @@ class TaskRun(Run[AsyncTask]):
 
     def _count_check(self, item: TaskItem) -> None:
         self._budget.take(item, Cost(item.handle.record.price, self._terms.job_rent), "asking a further worker")
+        self.checks.bought += 1
 
     async def _settle(self, item: TaskItem) -> None:
         task, served_before = item.handle, self._served
@@ -92,6 +94,8 @@ class TaskRun(Run[AsyncTask]):
             self.checks.checked += task._is_confirmed
             self._hold_results((item, job) for job in task.jobs)
             self._finished([item], cost)
+            if isinstance(task._answer, TaskFailed):
+                self.reporter.note_failure(str(task._answer).replace(f"task {task.id} ", "it ", 1), task.id)
             if isinstance(task._answer, TaskFailed) and not excused and self._streak.is_too_long_with(item.number):
                 self._give_up(task._answer)
         self._progressed()
