@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
-from piecework.protocol.instructions import CreditDeposit, Withdraw
+from piecework.local.home import ensure_key
+from piecework.protocol.instructions import CreditDeposit, RotateKey, Withdraw
 from piecework.protocol.transactions import sign
 from piecework.solana import backing
 from piecework.solana.bridge import Bridge
@@ -30,7 +31,7 @@ def figures(server):
 async def start(stack, server, vault, rpc):
     await server.start()
     stack.push_async_callback(server.close)
-    running = Bridge(server, NODE, vault.address, []).start(Chain(rpc.url, poll_s=0.02), 0.02)
+    running = Bridge(server, vault.address, []).start(Chain(rpc.url, poll_s=0.02), 0.02)
     stack.push_async_callback(asyncio.wait, [running])
     stack.callback(running.cancel)
 
@@ -75,9 +76,9 @@ async def test_only_final_deposits_are_credited_once_by_whichever_node_is_the_wr
         await until(lambda: figures(second) == (120, 97, 30, 7))
 
 
-async def test_a_deposit_before_the_first_start_is_credited_and_spoils_nothing(rpc, chain, tmp_path):
+async def test_deposits_are_credited_from_before_the_first_start_and_under_a_new_node_key(rpc, chain, tmp_path):
     mint = rpc.new_mint()
-    rpc.fund(BOB, mint, 1)
+    rpc.fund(BOB, mint, 3)
     vault = await new_vault(rpc, chain, mint, WITNESSES)
     await vault.deposit(BOB, 1)
     founding = await backing.founding(vault, OPERATOR, NODE, "USD")
@@ -85,3 +86,8 @@ async def test_a_deposit_before_the_first_start_is_credited_and_spoils_nothing(r
     async with AsyncExitStack() as stack:
         await start(stack, server, vault, rpc)
         await until(lambda: figures(server) == (1, 1, 0, 0))
+
+        rotation = RotateKey(ensure_key("next").address, "node")
+        await server.service().engine.submit(sign(OPERATOR, founding.id, None, [rotation]))
+        await vault.deposit(BOB, 2)
+        await until(lambda: figures(server) == (3, 3, 0, 0))

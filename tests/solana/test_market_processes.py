@@ -215,9 +215,11 @@ def test_everyone_escapes_when_the_server_and_all_witnesses_are_lost(site, rpc, 
 
 
 def test_a_relayed_withdrawal_outlasts_an_outage_and_an_idle_market_stays_open_until_its_witnesses_go(site, rpc):
-    market = Deployment(site, rpc, {"alice": 100})
+    market = Deployment(site, rpc, {"alice": 100, "next-node": 0})
     market.deploy()
     market.start(["w1", "w2"])
+    with site.connect("operator") as operator:
+        operator.send("rotate_key", role="node", key=market.keys["next-node"].address)
     assert "does not answer" in market.refusal("alice", "deposit", "10")
     assert market.tokens("alice") == 100 * TOKEN
     market.vault("alice", "deposit", "10", "--trust", market.keys["w1"].address)

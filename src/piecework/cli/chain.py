@@ -111,7 +111,7 @@ class Backing(Cluster):
 
         return asyncio.run(read_founding(chain, str(self.vault), node_key, self.symbol))
 
-    def attach(self, node: "Node", node_key: str | None) -> tuple[list[Any], Callable[[], object]]:
+    def attach(self, node: "Node", node_key: str | None = None) -> tuple[list[Any], Callable[[], object]]:
         """The routes that the server gains, and what to call on its loop once it is ready."""
         node.requirements.append(self.require_serves)
         if self.vault is None:
@@ -127,7 +127,7 @@ class Backing(Cluster):
             raise UsageError(f"--symbol is 1 to 12 letters or digits, not {self.symbol!r}.")
         from piecework.solana.bridge import Bridge
 
-        bridge = Bridge(node, node_key or "node", self.vault, self.witness)
+        bridge = Bridge(node, self.vault, self.witness)
         return bridge.routes(), lambda: bridge.start(chain, self.poll_s)
 
 

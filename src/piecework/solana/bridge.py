@@ -10,7 +10,6 @@ from aiohttp import web
 from piecework.engine.commit import Commit
 from piecework.engine.engine import Engine
 from piecework.engine.node import Node
-from piecework.local.home import KeySource, load_key
 from piecework.protocol.instructions import CreditDeposit, Instruction, MarkRoot
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MINUTE
 from piecework.protocol.transactions import Envelope, sign, transaction_id
@@ -44,9 +43,8 @@ class _Offer:
 class Bridge:
     """Credits deposits and posts roots while its node is the writer. Its state follows from the log and the chain."""
 
-    def __init__(self, node: Node, node_key: KeySource, address: str, witnesses: Sequence[str]) -> None:
+    def __init__(self, node: Node, address: str, witnesses: Sequence[str]) -> None:
         self._node = node
-        self._node_key = node_key
         self._address = address
         self._witnesses = list(witnesses)
         self._files = RootFiles(vault_folder(address, "server"), "leaves")
@@ -74,14 +72,12 @@ class Bridge:
         if self._vault is None:
             vault = await Vault.open(self._chain, self._address)
             await backing.require_backs(vault, engine.market.genesis)
-            self._key, self._vault = load_key(self._node_key), vault
-        if self._key.address != engine.market.node:
-            self._key = load_key(self._node_key)
+            self._vault = vault
         engine.witnesses = self._vault.terms.witnesses
         return self._vault
 
     def _sign(self, engine: Engine, instructions: Sequence[Instruction]) -> Envelope:
-        return sign(self._key, engine.market.genesis.id, engine.clock.now_ms() + MINUTE, instructions)
+        return sign(self._node.key, engine.market.genesis.id, engine.clock.now_ms() + MINUTE, instructions)
 
     # Deposits
 
@@ -134,13 +130,13 @@ class Bridge:
             if offer.rounds <= _ROUNDS_TO_CATCH_UP:
                 return
             raise VaultError(f"{len(ready)} of the {threshold} witnesses needed will sign. {' '.join(objections)}")
-        signers = list(ready)[:threshold]
-        proposal = await vault.draft(offer.root, self._key.address, signers, self._fee_step)
+        signers, payer = list(ready)[:threshold], self._node.key
+        proposal = await vault.draft(offer.root, payer.address, signers, self._fee_step)
         signatures = await asyncio.gather(*(self._peers.endorsement(ready[signer], proposal) for signer in signers))
         # Any other outcome starts again with no priority fee, which is all that witnesses of the first release sign.
         self._fee_step = 0
         try:
-            await vault.propose(proposal, self._key, dict(zip(signers, signatures, strict=True)))
+            await vault.propose(proposal, payer, dict(zip(signers, signatures, strict=True)))
         except TransactionExpired:
             self._fee_step = min(proposal.fee_step + 1, len(PROPOSAL_FEES) - 1)
             raise

@@ -11,9 +11,9 @@ from solders.instruction import Instruction
 from solders.message import Message
 from solders.pubkey import Pubkey
 from solders.sysvar import CLOCK
+from solders.token.associated import get_associated_token_address
 from solders.token.state import TokenAccount, TokenAccountState
 from spl.token.constants import ACCOUNT_LEN, TOKEN_PROGRAM_ID
-from spl.token.instructions import create_idempotent_associated_token_account, get_associated_token_address
 
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import Address, Count, Hash
@@ -248,6 +248,9 @@ class Vault:
             return 0
         signer = Pubkey(holder.public)
         if not await self.require_payable(holder.address, to):
+            # It is slow to load, and most holders have the account already.
+            from spl.token.instructions import create_idempotent_associated_token_account
+
             # A deep proof leaves no room for this in the same transaction.
             opening = create_idempotent_associated_token_account(signer, signer, self._at.mint)
             await self.chain.send([opening], holder, final=False)
