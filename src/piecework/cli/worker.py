@@ -1,11 +1,11 @@
 """`piecework worker`."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
-from piecework.cli.options import Whom
+from piecework.cli.options import Pairs, Whom
 from piecework.protocol.errors import UsageError
 from piecework.protocol.limits import MAX_ACTIVE
 from piecework.worker.loading import NoSuchWorker, load_worker
@@ -30,6 +30,7 @@ def worker(
     queue: str | None = None,
     max_active: int | None = None,
     avoid: Whom = (),
+    offers: Pairs = (),
     cache_gb: Annotated[float | None, Parameter(metavar="GB")] = None,
     rate: Annotated[str | None, Parameter(metavar="JOBS/UNIT")] = None,
     reload: bool = False,
@@ -52,7 +53,8 @@ def worker(
         grace: How long SIGTERM lets running jobs go on. Default: 8s.
         queue: Default: the queue named `default`.
         max_active: Fix how many jobs and bids this key may hold. Default: raised as needed.
-        avoid: Take no work from this creator, an address or a local key's name. Give it again for each.
+        avoid: Take no work from this creator, an address or a name. Give it again for each.
+        offers: What this machine has, for jobs with needs, such as gpu=a100. Give it again for each.
         cache_gb: How much of the downloaded files to keep for later jobs. Default: 10.
         rate: Start no more jobs of each kind than this, such as 10/s or 100/m.
         reload: For development: start again when the code changes.
@@ -68,6 +70,7 @@ def worker(
         min_reward, bid, rate, cache_gb=cache_gb, url=client.url, key=client.key, grace_s=grace_s, **settings
     )
     chosen.plan.add_avoided(avoid)
+    chosen.plan.add_offers(cast(dict[str, str | float], offers or {}))
     return chosen.run()
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
-from piecework.protocol.attachments import unpack
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import meets
 from piecework.protocol.instructions import PlaceBid, WithdrawBid
@@ -215,11 +214,12 @@ class Bidder:
     async def _ask(self, pricer: Pricer, task: Task, payload: bytes | None) -> int | None:
         token = self._held.session.token
         try:
-            value, most = payload and unpack(payload, task.payload_hash), token.to_decimal(task.ceiling)
-            shown = OpenTask(task.id, task.kind, value, most, task.seats, task.timeout_ms / SECOND, task.creator)
-            # On a thread, a slow function holds up the bidding but no deadline.
-            price = pricer(shown) if is_async(pricer) else await asyncio.to_thread(pricer, shown)
-            price = await price if inspect.isawaitable(price) else price
+            async with self._held.files.task_payload(task, payload) as value:
+                most, timeout_s = token.to_decimal(task.ceiling), task.timeout_ms / SECOND
+                shown = OpenTask(task.id, task.kind, value, most, task.seats, timeout_s, task.creator)
+                # On a thread, a slow function holds up the bidding but no deadline.
+                price = pricer(shown) if is_async(pricer) else await asyncio.to_thread(pricer, shown)
+                price = await price if inspect.isawaitable(price) else price
             return None if price is None else token.to_units(price) or None
         except Exception as error:
             log.warning("No bid on task %d: %s", task.id, printable(Failure.of(error).text))

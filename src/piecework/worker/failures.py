@@ -5,7 +5,9 @@ from typing import Final, NamedTuple
 
 from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import PieceworkError
-from piecework.protocol.limits import MAX_REASON_CHARS
+from piecework.protocol.instructions import FailJob
+from piecework.protocol.limits import MAX_REASON_CHARS, MAX_RETRY_AFTER_MS
+from piecework.protocol.records import Job
 from piecework.protocol.units import Seconds, to_ms
 
 # A traceback starts at the first frame that is not in one of these.
@@ -53,7 +55,7 @@ class Failure(NamedTuple):
         if isinstance(error, Reject):
             return cls(reason_for(error), is_final=True)
         if isinstance(error, Retry):
-            return cls(reason_for(error), retry_after_ms=error.after_ms)
+            return cls(reason_for(error), retry_after_ms=min(error.after_ms, MAX_RETRY_AFTER_MS) or None)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OUR_MODULES):
             frames = frames.tb_next
@@ -61,6 +63,9 @@ class Failure(NamedTuple):
         # With no frame of the handler's, it is the job's own payload that cannot be read.
         is_unreadable = not frames and isinstance(error, BadAttachment) and not isinstance(error, WrongHash)
         return cls(reason_for(error), details.encode(errors="replace").decode(), is_unreadable)
+
+    def instruction(self, job: Job, reason_hash: bytes) -> FailJob:
+        return FailJob(job.id, job.attempt, reason_hash, self.is_final, self.retry_after_ms)
 
     @property
     def text(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 from piecework.client.background import Background
 from piecework.client.session import Session
 from piecework.protocol.attachments import digest, files_of, pack_reason
-from piecework.protocol.instructions import FailJob, ReleaseJob
+from piecework.protocol.instructions import ReleaseJob
 from piecework.protocol.limits import MAX_PAGE, MIB, SECOND
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
@@ -303,13 +303,14 @@ class HeldJobs:
             self._loop.call_soon(delayed.task.cancel)
         return delayed
 
-    def give_back(self, jobs: Iterable[Job], reason: str) -> None:
+    def give_back(self, jobs: Iterable[Job], why: str | Failure) -> None:
         """For jobs that have started. It uses one of their retries."""
-        attachment = pack_reason(reason)
+        failure = Failure(why) if isinstance(why, str) else why
+        attachment = pack_reason(failure.reason)
         reason_hash = digest(attachment)
         for job in jobs:
             self.news.forget(job.id)
-            self.answers.add_urgent(job, FailJob(job.id, job.attempt, reason_hash), attachment)
+            self.answers.add_urgent(job, failure.instruction(job, reason_hash), attachment)
             self._count -= 1
         self.changed()
 
@@ -334,7 +335,7 @@ class HeldJobs:
     def refused(self, job: Job, reason: str) -> None:
         """The market will not take this job's result."""
         self._count += 1
-        self.fail(job, Failure(reason))
+        self.fail(job, Failure(reason, is_final=True))
 
     def forget(self, job: Job) -> None:
         """A job that was running is no longer this worker's to answer."""
@@ -356,11 +357,13 @@ class HeldJobs:
 
     def fail(self, job: Job, failure: Failure) -> None:
         """A pause stops only new claims. Held jobs still run: failing costs them no more than being given back."""
-        log.warning("Gave back job %d: %s", job.id, printable(f"{failure.reason}\n{failure.details}"))
+        log.warning("%s job %d: %s", "Rejected" if failure.is_final else "Gave back", job.id, printable(failure.text))
         if self.news.end(job.id):
-            self._after_news(job, partial(self.give_back, [job], failure.reason))
+            self._after_news(job, partial(self.give_back, [job], failure))
         else:
-            self.give_back([job], failure.reason)
+            self.give_back([job], failure)
+        if self.plan.is_inline:
+            return
         for (creator, kind), seconds in self._pauses.failed(job).items():
             whose = "several creators" if creator is None else creator
             whom = "everybody" if creator is None else "that creator"

@@ -22,6 +22,7 @@ from piecework.worker.watchdog.watchdog import Watchdog
 
 # How long jobs that were claimed ahead may wait for work that has turned slow.
 _SURPLUS_S: Final = 1.0
+_STILL_RUNNING: Final = "the handler was still running"
 _TOO_SLOW: Final = "the jobs before it took longer than expected"
 
 
@@ -66,24 +67,19 @@ class Pool:
         self._replace_retired()
         self._retired = [slot for slot in self._retired if slot.process and slot.process.ending is None]
         self._shed_surplus()
-        self._held.link.look(is_a_slot_waiting=any(not slot.running for slot in self._slots))
+        self._held.link.look(is_a_slot_waiting=any(slot.is_downloading or not slot.running for slot in self._slots))
         if not self._is_checking and (jobs := self._late() + self._asked_about()):
             self._is_checking = True
             self._held.background.start(self._check_deadlines(jobs[:MAX_PAGE]))
 
     def running(self) -> list[Job]:
-        return [job for slot in self._slots if (job := slot.running)]
+        return [job for slot in self._slots for job in slot.started]
 
     def drop(self, lost: list[Job]) -> list[Job]:
         """Stop those of these jobs that are running, with no answer, and return them."""
-        records, stopped = set(map(id, lost)), []
-        for slot in self._slots:
-            if id(slot.running) in records and (job := slot.retire()):
-                if id(job) in records:
-                    self._held.forget(job)
-                    stopped.append(job)
-                else:
-                    self._held.give_back([job], "its process was stopped for the job before it.")
+        stopped = [job for slot in self._slots for job in slot.drop(lost)]
+        for job in stopped:
+            self._held.forget(job)
         self._replace_retired()
         return stopped
 
@@ -115,7 +111,7 @@ class Pool:
         slots = [slot for slot in self._slots if slot.wants_deadline]
         for slot in slots:
             slot.wants_deadline = False
-        return [job for slot in slots if (job := slot.running)]
+        return [job for slot in slots for job in slot.started]
 
     def _late(self) -> list[Job]:
         """Running jobs whose time is up, waiting ones that could not finish if they started now, and unsent results.
@@ -133,7 +129,7 @@ class Pool:
             return running_ms + needs_ms >= give_up_ms(job) + (half_ms if ran_ms < half_ms else 0)
 
         late = [
-            job for slot in self._slots if (job := slot.running) and is_late(job, (now - slot.started_at) * SECOND, 0)
+            job for slot in self._slots for job in slot.started if is_late(job, (now - slot.started_at) * SECOND, 0)
         ]
         sending_s = held.backlog_s() + held.prefetch.result_bytes / link.up.bytes_per_s
         horizon_ms = (
@@ -158,8 +154,9 @@ class Pool:
             for job in jobs:
                 job.due_ms = current.get((job.id, job.attempt), job).due_ms
             for slot in self._slots:
-                if (running := slot.running) and running.id in checked:
-                    slot.tell_deadline(running)
+                for job in slot.started:
+                    if job.id in checked:
+                        slot.tell_deadline(job)
             late = self._late()
             self._stop({job.id for job in late} & checked)
             jobs = [job for job in late if job.id not in checked][:MAX_PAGE]
@@ -168,15 +165,18 @@ class Pool:
     def _stop(self, ids: set[int]) -> None:
         held, stopped = self._held, {job.id for job in self.running()}
         for slot in self._slots:
-            if not (slot.running and slot.running.id in ids) or (job := slot.retire()) is None:
+            if not (late := [job for job in slot.started if job.id in ids]):
                 continue
             ran_ms = int((time.monotonic() - slot.started_at) * 10) * 100
-            reason = f"the handler was still running after {show_duration(ran_ms)}, as the deadline neared."
-            # A job that started late says nothing about this machine.
-            if ran_ms < job.timeout_ms // 4:
-                held.give_back([job], reason)
-            else:
-                held.fail(job, Failure(reason))
+            doing = "the worker was still downloading the input" if slot.is_downloading else _STILL_RUNNING
+            reason = f"{doing} after {show_duration(ran_ms)}, as the deadline neared."
+            # A batch goes on without the jobs whose deadlines come before that of its first.
+            for job in filter(None, [slot.retire()] if late[0] is slot.running else slot.drop(late)):
+                # A job that started late says nothing about this machine.
+                if ran_ms < job.timeout_ms // 4:
+                    held.give_back([job], reason)
+                else:
+                    held.fail(job, Failure(reason))
         held.release([job for job in held.waiting() if job.id in ids], _TOO_SLOW)
         held.give_back_unsent(ids - stopped)
         self._replace_retired()
