@@ -105,7 +105,7 @@ def test_a_job_that_a_sleeping_worker_never_saw_costs_no_slash_and_no_retry(harn
 def ahead(job_s, round_trip_s=0.0, result_bytes=0, bytes_per_s=1e9, timeout_s=300):
     link = Link(None)
     link.round_trip_s, link.up.bytes_per_s = round_trip_s, bytes_per_s
-    prefetch = Prefetch(["k"], 1, link)
+    prefetch = Prefetch(["k"], 1, link, {})
     prefetch.result_bytes, prefetch.timeout_s = result_bytes, timeout_s
     prefetch.meters["k"].new_jobs, prefetch.meters["k"].new_seconds = 128, 128 * job_s
     return prefetch.ahead(prefetch.measured_kinds())

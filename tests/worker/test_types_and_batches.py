@@ -110,7 +110,7 @@ def test_annotations_decode_payloads_and_what_cannot_succeed_is_tried_once(harne
     later = harness.post("order", {"count": 0})
     eventually(lambda: harness.job_record(later).retry_count)
     record = harness.job_record(later)
-    assert (record.state, record.not_before >= record.created_ms + 600_000) == ("open", True)
+    assert (record.state, record.delay.until_ms >= record.created_ms + 600_000) == ("open", True)
 
 
 def test_a_programs_exit_status_rejects_a_job_or_puts_it_off(harness):
@@ -119,7 +119,7 @@ def test_a_programs_exit_status_rejects_a_job_or_puts_it_off(harness):
     later = harness.post("sh", "echo $$ >> ran; exit 75")
     eventually(lambda: harness.job_record(later).retry_count)
     record = harness.job_record(later)
-    assert record.not_before >= record.created_ms + 60_000 and len(harness.marks("ran")) == 2
+    assert record.delay.until_ms >= record.created_ms + 60_000 and len(harness.marks("ran")) == 2
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])

@@ -19,6 +19,7 @@ from piecework.protocol.instructions import ResolveDispute
 from piecework.protocol.limits import MIB
 from piecework.worker.connecting import open_session
 from piecework.worker.failures import Failure
+from piecework.worker.grant import require_right
 from piecework.worker.job_files import JobFiles
 from piecework.worker.logs import log_to_stderr_by_default, printable
 from piecework.worker.plan import Plan
@@ -59,6 +60,7 @@ async def _until_signalled(plan: Plan, launcher: Launcher, tolerance: float | No
     async def rule() -> None:
         session = await open_session(plan)
         try:
+            await require_right(session.connection, "rule")
             await Arbiter(plan, session, launcher, tolerance, only_queue).run()
         finally:
             await session.close()
@@ -89,7 +91,9 @@ class Arbiter:
         try:
             queues = ", ".join(queue.name for queue in await self._disputes.queues())
             await asyncio.gather(*[redoer.start() for redoer in self._redoers])
-            log.info("Ruling on %s as %s, in: %s.", ", ".join(self._plan.handlers), self._session.address, queues)
+            await self._session.names.load()
+            me = self._session.names.full(self._session.account)
+            log.info("Ruling on %s as %s, in: %s.", ", ".join(self._plan.handlers), me, queues)
             background.start(self._disputes.follow())
             for redoer in self._redoers:
                 background.start(self._rule_with(redoer))

@@ -50,7 +50,7 @@ class Disputes:
 
     async def queues(self) -> list[Queue]:
         """Those in which this key is an arbiter."""
-        me, found = self._connection.address, await self._connection.read(ListQueues(self._only_queue))
+        me, found = self._connection.account, await self._connection.read(ListQueues(self._only_queue))
         if mine := [queue for queue in found.queues if me in queue.terms.arbiters]:
             return mine
         where = "any queue" if self._only_queue is None else f"a queue named {self._only_queue}"
@@ -75,7 +75,7 @@ class Disputes:
         self._listed[queue] = ids
 
     def _waits(self, job: Job) -> bool:
-        return job.state == "disputed" and all(vote.arbiter != self._connection.address for vote in job.votes)
+        return job.state == "disputed" and all(vote.arbiter != self._connection.account for vote in job.votes)
 
     async def next_case(self) -> Case | None:
         """Wait for a dispute. None if it no longer needs this key's vote."""

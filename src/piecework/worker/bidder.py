@@ -27,6 +27,7 @@ _BLOCKED_S: Final = 10.0
 
 class _Seat(NamedTuple):
     task: int
+    kind: str
     # Records from before this position do not show the bid yet.
     position: int
 
@@ -79,7 +80,7 @@ class Bidder:
 
     def adopt(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            self._seat(job.id, _Seat(job.task, 0))
+            self._seat(job.id, _Seat(job.task, job.kind, 0))
             self._doubtful.add(job.id)
             if job.kind not in self.kinds:
                 self._unwanted.add(job.id)
@@ -129,7 +130,7 @@ class Bidder:
     def _seat(self, job: int, seat: _Seat) -> None:
         if (earlier := self._seat_in.get(seat.task)) is not None:
             self._doubtful.add(earlier)
-        self._capacity.add_seats(job not in self._seats)
+        self._capacity.add_seat(seat.kind, job not in self._seats)
         self._seats[job], self._seat_in[seat.task] = seat, job
 
     def act(self, *, keep_bids: bool, may_bid: bool) -> None:
@@ -162,11 +163,12 @@ class Bidder:
 
     def _choose(self, kinds: list[str], room: int) -> list[_Auction]:
         chosen: list[_Auction] = []
-        running_ms, address = self._held.running_ms(), self._held.session.address
+        running_ms, address = self._held.running_ms(), self._held.session.account
         for kind in sorted(kinds, key=lambda kind: next(iter(self._candidates[kind]))):
             candidates, passed = self._candidates[kind], []
+            most = min(room, len(chosen) + self._capacity.within_rate(kind))
             for id, auction in candidates.items():
-                if len(chosen) >= room:
+                if len(chosen) >= most:
                     break
                 passed.append(id)
                 would_seat = auction.task.due_ms >= running_ms and auction.would_seat(address)
@@ -192,8 +194,12 @@ class Bidder:
             self._held.background.start(self._price(auctions))
         elif auctions:
             self._is_placing = True
-            self._capacity.add_seats(len(auctions))
+            self._count_seats(auctions, 1)
             self._held.background.start(self._place(auctions, self._capacity.active))
+
+    def _count_seats(self, auctions: list[_Auction], step: int) -> None:
+        for auction in auctions:
+            self._capacity.add_seat(auction.task.kind, step)
 
     async def _price(self, auctions: list[_Auction]) -> None:
         unpriced = [auction for auction in auctions if not auction.is_priced]
@@ -234,11 +240,11 @@ class Bidder:
             outcomes = list(zip(auctions, receipt.outcomes[-len(bids) :], strict=True))
             for auction, outcome in outcomes:
                 if outcome.code is None and outcome.job:
-                    self._seat(outcome.job, _Seat(auction.task.id, receipt.committed_at or 0))
+                    self._seat(outcome.job, _Seat(auction.task.id, auction.task.kind, receipt.committed_at or 0))
                     self._doubt_if_unseated(auction.task.id)
         finally:
             self._is_placing = False
-            self._capacity.add_seats(-len(auctions))
+            self._count_seats(auctions, -1)
             held.changed()
         blocking = {auction.task.creator for auction, outcome in outcomes if outcome.code == "not_allowed"}
         if blocking and await self._stake.has_access():
@@ -264,8 +270,8 @@ class Bidder:
             page = await held.connection.read(ListJobs(ids=ids, include=("task_payloads",)))
             standing = {job.id for job in page.jobs if job.state == "open" and job.holder in held.holders.names}
             for job in set(ids) - standing:
-                task = self._seats.pop(job).task
-                self._capacity.add_seats(-1)
+                task, kind, _ = self._seats.pop(job)
+                self._capacity.add_seat(kind, -1)
                 self._withdrawn.discard(job)
                 self._stake.freed()
                 if self._seat_in.get(task) == job:

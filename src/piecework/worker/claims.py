@@ -25,16 +25,19 @@ from piecework.worker.stake import Stake
 
 @dataclass
 class _Group:
-    """Kinds that can share a claim: they have the same `min_reward`, and are no more than a claim may name."""
+    """Kinds that can share a claim, and no more than one may name.
+
+    They have the same `min_reward` and batch size. A kind with a rate is alone.
+    """
 
     kinds: tuple[str, ...]
     min_reward: int
     # Whether the last claim found few jobs, so that the next had better wait on the server.
     is_empty: bool = True
     in_flight: int = 0
-    # The limit of the claim that is waiting, what it avoids, and the event that takes it back.
+    # The limit of the claim that is waiting, its kinds and what it avoids, and the event that takes it back.
     waiting_for: int = 0
-    waits_avoiding: Avoided | None = None
+    waits_with: tuple[tuple[str, ...], Avoided] | None = None
     stop_waiting: asyncio.Event | None = None
 
 
@@ -54,16 +57,18 @@ class Claims:
 
     def __init__(self, held: HeldJobs, capacity: Capacity, stake: Stake) -> None:
         self._held, self._capacity, self._stake = held, capacity, stake
-        by_reward: dict[int, list[str]] = {}
+        alike: dict[tuple[int, int | None, str | None], list[str]] = {}
         for kind, handler in held.plan.handlers.items():
-            by_reward.setdefault(held.session.token.to_units(handler.min_reward), []).append(kind)
+            reward = held.session.token.to_units(handler.min_reward)
+            alike.setdefault((reward, handler.batch, kind if handler.rate else None), []).append(kind)
         self._groups = deque(
             _Group(tuple(kinds[start : start + MAX_KINDS]), reward)
-            for reward, kinds in by_reward.items()
+            for (reward, _, _), kinds in alike.items()
             for start in range(0, len(kinds), MAX_KINDS)
         )
         # The quick transactions under way, with or without answers.
         self._in_flight = 0
+        self._left_out: set[str] = set()
 
     @property
     def is_quiet(self) -> bool:
@@ -77,6 +82,9 @@ class Claims:
         """Send what can be sent."""
         held = self._held
         measured, running_ms = held.prefetch.measured_kinds(), held.running_ms()
+        if left_out := self._capacity.kinds_left_out():
+            measured = [kind for kind in measured if kind not in left_out]
+        self._left_out = left_out
         while batch := held.answers.next_batch(running_ms, may_be_quick=self._in_flight < MOST_IN_FLIGHT):
             if batch.speed != "urgent":
                 held.prefetch.result_bytes = batch.size // len(batch.jobs)
@@ -88,13 +96,16 @@ class Claims:
             kinds = measured if all(kind in measured for kind in self._kinds(group)) else []
             if group.stop_waiting is None:
                 if may_claim:
-                    self._claim_alone(group, self._capacity.room(kinds))
+                    self._claim_alone(group, self._room(group, kinds))
             elif (
                 not may_claim
-                or group.waits_avoiding != self._held.avoided
-                or self._capacity.is_too_large(group.waiting_for, kinds)
+                or group.waits_with != (self._kinds(group), held.avoided)
+                or self._capacity.is_too_large(group.waiting_for, self._room(group, kinds), kinds, group.kinds[0])
             ):
                 group.stop_waiting.set()
+
+    def _room(self, group: _Group, measured: list[str]) -> int:
+        return self._capacity.room(measured, group.kinds[0], may_borrow=bool(self._left_out))
 
     def _claim(self, group: _Group, kinds: tuple[str, ...], limit: int) -> ClaimJob:
         held = self._held
@@ -113,18 +124,20 @@ class Claims:
         )
 
     def _kinds(self, group: _Group) -> tuple[str, ...]:
-        """Those that are not paused for everybody."""
-        avoided = self._held.avoided
-        return tuple(kind for kind in group.kinds if not avoided.covers_kind(kind)) if avoided.paused else group.kinds
+        """Those that may be claimed now."""
+        avoided, left_out = self._held.avoided, self._left_out
+        if not (avoided.paused or left_out):
+            return group.kinds
+        return tuple(kind for kind in group.kinds if kind not in left_out and not avoided.covers_kind(kind))
 
     def _claims(self, group: _Group, measured: list[str]) -> list[ClaimJob]:
         """The claims to send along with answers."""
-        if (room := self._capacity.room(measured)) <= 0 or not (kinds := self._kinds(group)):
+        if (room := self._room(group, measured)) <= 0 or not (kinds := self._kinds(group)):
             return []
         known = tuple(kind for kind in kinds if kind in measured)
         if len(known) == len(kinds):
             return [self._claim(group, known, room)]
-        free_slots = max(self._capacity.room([]), 1)
+        free_slots = max(self._room(group, []), 1)
         if not known or room <= free_slots:
             return [self._claim(group, kinds, min(room, free_slots))]
         # Only measured work is claimed ahead. One job of the other kinds comes along, so that they do not starve.
@@ -145,7 +158,7 @@ class Claims:
                 self._send(group, [claim])
             else:
                 group.waiting_for, group.stop_waiting = claim.limit, asyncio.Event()
-                group.waits_avoiding = self._held.avoided
+                group.waits_with = kinds, self._held.avoided
                 self._held.background.start(self._wait_for_jobs(group, claim, group.stop_waiting))
 
     def _send(self, group: _Group | None, claims: list[ClaimJob], batch: Batch | None = None) -> None:
@@ -157,8 +170,8 @@ class Claims:
 
         def count(sign: int) -> None:
             self._in_flight += sign * (batch is None or batch.speed == "quick")
-            self._capacity.add_claims(sign * asked)
             if group is not None:
+                self._capacity.add_claims(group.kinds[0], sign * asked)
                 group.in_flight += sign
 
         async def exchange() -> None:
@@ -200,7 +213,7 @@ class Claims:
             if len(batch.jobs) > 1:
                 held.answers.split(batch)
             elif not batch.dropped:
-                held.refused(batch.jobs[0], f"the market refused the result: {refusal}")
+                held.refused(batch.jobs[0], refusal)
             return None
         if held.connection.outage_ms == outage_ms:
             seconds = time.monotonic() - sent_at

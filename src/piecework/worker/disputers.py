@@ -91,17 +91,18 @@ class Disputers:
 
     async def look(self) -> None:
         """One cheap read, unless the key's record shows that something has happened to a dispute."""
-        page = await self._connection.read(ListWorkers(self._queue, self._connection.address))
+        page = await self._connection.read(ListWorkers(self._queue, self._connection.account))
         (record,) = page.workers
         disputes = (record.disputes_open, record.disputes_lapsed, record.disputes_won, record.disputes_lost)
         if has_news := disputes != self._disputes_ever:
+            await self._connection.names.load()
             await self._read_disputes()
         oldest_ms, by_creator = page.now_ms - _FORGIVEN_AFTER_MS, defaultdict[str, list[int]](list)
         self._memory.disputes = {job: each for job, each in self._memory.disputes.items() if each.since_ms > oldest_ms}
         for dispute in self._memory.disputes.values():
             by_creator[dispute.creator].append(dispute.reward)
         suspects = {creator: rewards for creator, rewards in by_creator.items() if len(rewards) >= _FEWEST_DISPUTES}
-        suspects.pop(self._connection.address, None)
+        suspects.pop(self._connection.account, None)
         for creator in suspects:
             may_have_paid = record.completed != self._completed and self._unreviewed.get(creator)
             if has_news or (may_have_paid and creator in self.creators):
@@ -121,12 +122,12 @@ class Disputers:
             log.warning(
                 "%s %s: it has disputed %d results worth %s with no ruling in its favour, and paid %s for others.",
                 "No longer serving" if is_too_much else "Again serving",
-                *(creator, len(disputed), show(sum(disputed)), show(paid)),
+                *(self._connection.names.full(creator), len(disputed), show(sum(disputed)), show(paid)),
             )
         return is_too_much
 
     async def _read_disputes(self) -> None:
-        read, me, disputes = self._connection.read, self._connection.address, self._memory.disputes
+        read, me, disputes = self._connection.read, self._connection.account, self._memory.disputes
         listing = ListJobs(queue=self._queue, worker=me, states=("disputed", "expired"), limit=MAX_PAGE)
         async for page in pages(read, listing):
             for job in page.jobs:
@@ -154,7 +155,7 @@ class Disputers:
 
     async def _read_unreviewed(self, creator: str) -> int:
         """The rewards of results that the creator may yet dispute."""
-        me, rewards = self._connection.address, list[int]()
+        me, rewards = self._connection.account, list[int]()
         listing = ListJobs(queue=self._queue, creator=creator, worker=me, states=("submitted",), limit=MAX_PAGE)
         async for page in pages(self._connection.read, listing):
             rewards += [job.reward for job in page.jobs]

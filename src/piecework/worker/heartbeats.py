@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from piecework.protocol.errors import PieceworkError
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.http import BUSY_HEARTBEAT_MS, IDLE_HEARTBEAT_MS, MAX_HOLDERS, REPORT_START_MS
 from piecework.protocol.limits import MAX_ACTIVE, MAX_KINDS, SECOND
 from piecework.protocol.queries import SendHeartbeat
@@ -83,6 +83,9 @@ class Heartbeats:
         try:
             reply = await held.link.hurry(held.connection.read(heartbeat), self._allowed_s / 4)
         except PieceworkError as error:
+            if isinstance(error, Refused) and error.code == "not_allowed":
+                # The key's grant has ended, so nothing that the handlers finish could be delivered.
+                raise
             if not self._has_warned:
                 log.warning("A heartbeat failed: %s", error)
             self._has_warned = True

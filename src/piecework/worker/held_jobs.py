@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 from piecework.client.background import Background
 from piecework.client.session import Session
 from piecework.protocol.attachments import digest, files_of, pack_reason
+from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import ReleaseJob
 from piecework.protocol.limits import MAX_PAGE, MIB, SECOND
 from piecework.protocol.queries import ListJobs
@@ -28,6 +29,7 @@ from piecework.worker.logs import log, printable
 from piecework.worker.pauses import Pauses
 from piecework.worker.plan import Plan
 from piecework.worker.prefetch import Prefetch
+from piecework.worker.rates import RateLimit
 from piecework.worker.unsent_news import UnsentNews
 
 T = TypeVar("T")
@@ -63,6 +65,7 @@ class HeldJobs:
         session: Session,
         holders: Holders,
         disputers: Disputers,
+        avoid: tuple[str, ...],
         background: Background,
         on_change: Callable[[], None],
     ) -> None:
@@ -71,14 +74,21 @@ class HeldJobs:
         # A market in this process stalls and dies with the worker, and has no watchdog to speak for a blocked loop.
         self.promises_heartbeats = self.connection.is_remote
         self.link = Link(self.connection)
-        self.prefetch = Prefetch(plan.handlers, plan.concurrency, self.link)
+        # A test's sandbox never sleeps.
+        rates = {} if plan.is_inline else {kind: each.rate for kind, each in plan.handlers.items() if each.rate}
+        self.rates = {kind: RateLimit(rate, self.changed) for kind, rate in rates.items()}
+        sizes = {kind: each.batch for kind, each in plan.handlers.items() if each.batch}
+        sizes |= {kind: min(sizes[kind], rate.most) for kind, rate in self.rates.items() if kind in sizes}
+        self.batches, self.prefetch = Batches(sizes), Prefetch(plan.handlers, plan.concurrency, self.link, sizes)
+        # The running jobs whose handlers wait for other jobs. The pool keeps this up to date.
+        self.waiters: list[Job] = []
         self.answers, self.news = Answers(self.link), UnsentNews(self.changed)
-        self.files, self.batches = JobFiles(self.connection, plan.cache_gb, self.link.moved), Batches()
+        self.files = JobFiles(self.connection, plan.cache_gb, self.link.moved)
         self._delayed: dict[int, _Delayed] = {}
         # While the link is behind with the results, no job is started or claimed.
         self._most_unsent_bytes = self.link.up.carries(_BACKLOG_S)
         self._pauses, self._disputers = Pauses(), disputers
-        self.avoided = Avoided(plan.avoid)
+        self._avoid, self.avoided = avoid, Avoided(avoid)
         self.ready: deque[Work] = deque()
         # Jobs whose payloads did not fit the reply that brought them.
         self._unfetched: dict[int, Job] = {}
@@ -132,7 +142,7 @@ class HeldJobs:
 
     def _react(self) -> None:
         self._change_is_noted = False
-        self.avoided = Avoided(self.plan.avoid + self._disputers.creators, tuple(self._pauses.current()))
+        self.avoided = Avoided(self._avoid + self._disputers.creators, tuple(self._pauses.current()))
         self._limit_backlog()
         self._fetch_if_short()
         self._on_change()
@@ -149,15 +159,17 @@ class HeldJobs:
         return woken
 
     def _wake_slots(self) -> None:
-        for _ in range(min(len(self._idle_slots), len(self.ready))):
+        wanted = len(self.ready)
+        while wanted and self._idle_slots:
             if not (slot := self._idle_slots.pop()).done():
                 slot.set_result(None)
+                wanted -= 1
 
     # Coming in
 
     def ours(self, jobs: Iterable[Job]) -> list[Job]:
         """Those that this process holds. A reply shows jobs as they are now, and some may have moved on."""
-        me, names = self.session.address, self.holders.names
+        me, names = self.session.account, self.holders.names
         return [job for job in jobs if job.state == "claimed" and job.holder in names and job.worker == me]
 
     def take(self, jobs: Sequence[Job], page: Records) -> None:
@@ -332,10 +344,10 @@ class HeldJobs:
                 self.fail(job, Failure(f"{reason} Post it with a longer timeout."))
         self.changed()
 
-    def refused(self, job: Job, reason: str) -> None:
+    def refused(self, job: Job, refusal: Refused) -> None:
         """The market will not take this job's result."""
         self._count += 1
-        self.fail(job, Failure(reason, is_final=True))
+        self.fail(job, Failure(f"the market refused the result: {refusal}", is_final=refusal.code == "too_large"))
 
     def forget(self, job: Job) -> None:
         """A job that was running is no longer this worker's to answer."""
@@ -365,7 +377,7 @@ class HeldJobs:
         if self.plan.is_inline:
             return
         for (creator, kind), seconds in self._pauses.failed(job).items():
-            whose = "several creators" if creator is None else creator
+            whose = "several creators" if creator is None else self.connection.names.full(creator)
             whom = "everybody" if creator is None else "that creator"
             log.warning("The %s jobs of %s keep failing. Pausing for %d s, for %s.", kind, whose, seconds, whom)
 

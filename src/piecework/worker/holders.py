@@ -24,7 +24,7 @@ class Holders:
     """This process's name, and those of the dead processes that it answers for."""
 
     def __init__(self, connection: Connection, queue: str) -> None:
-        place = sha256(f"{connection.genesis.id} {connection.address} {queue}".encode()).hexdigest()[:24]
+        place = sha256(f"{connection.genesis.id} {connection.account} {queue}".encode()).hexdigest()[:24]
         self._locks: dict[str, FileLock] = {}
         self.name = secrets.token_urlsafe(6).replace("-", "_")
         self.inherited: set[str] = set()
@@ -69,5 +69,5 @@ class Holders:
 
 async def held_by(connection: Connection, queue: str, names: Collection[str]) -> list[Job]:
     """The claimed jobs, and the open jobs of standing bids, under these names. Oldest first."""
-    listing = ListJobs(queue=queue, worker=connection.address, states=("open", "claimed"), limit=MAX_PAGE)
+    listing = ListJobs(queue=queue, worker=connection.account, states=("open", "claimed"), limit=MAX_PAGE)
     return [job async for page in pages(connection.read, listing) for job in page.jobs if job.holder in names][::-1]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import msgspec
 
-from piecework.local.home import addresses_of
 from piecework.protocol.attachments import PARTS_NEED
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.fields import Offers
@@ -106,7 +105,7 @@ class Plan:
     number: int = field(default_factory=itertools.count().__next__)
     handlers: dict[str, Handler] = field(default_factory=dict)
     setups: list[Callable[[], Any]] = field(default_factory=list)
-    # The creators that the user does not want to serve.
+    # The creators that the user does not want to serve, as addresses or as names that the market has to look up.
     avoid: tuple[str, ...] = ()
     # What this machine has, for jobs with needs.
     offers: dict[str, str | int | float] = field(default_factory=lambda: dict(PARTS_NEED))
@@ -136,7 +135,9 @@ class Plan:
         return Code(functions, self.setups, modules - {"__main__"} | {"__mp_main__"}, batched_kinds)
 
     def add_avoided(self, creators: Iterable[str]) -> None:
-        self.avoid = tuple(dict.fromkeys(self.avoid + addresses_of(creators, "avoid")))
+        if isinstance(creators, str):
+            raise TypeError(f"avoid takes a list. Write: avoid=[{creators!r}]")
+        self.avoid = tuple(dict.fromkeys((*self.avoid, *creators)))
         if len(self.avoid) > MAX_AVOIDED:
             raise Refused("invalid", f"a worker can avoid {MAX_AVOIDED} creators at most, not {len(self.avoid)}.")
 

@@ -22,12 +22,17 @@ from piecework.worker.watchdog.watchdog import Watchdog
 
 # How long jobs that were claimed ahead may wait for work that has turned slow.
 _SURPLUS_S: Final = 1.0
+# A slot that was added for a waiting handler is kept this long for the next, since it may have loaded a model.
+_SPARE_SLOT_S: Final = 5.0
 _STILL_RUNNING: Final = "the handler was still running"
 _TOO_SLOW: Final = "the jobs before it took longer than expected"
 
 
 class Pool:
-    """Keeps `concurrency` slots at work, and gives a job back before its deadline can cost a slash."""
+    """Keeps `concurrency` slots at work, and gives a job back before its deadline can cost a slash.
+
+    A handler that waits for other jobs lends its place: one more slot is started, if there is a job for it.
+    """
 
     def __init__(
         self,
@@ -39,11 +44,11 @@ class Pool:
         failing_is_free: bool,
     ) -> None:
         self._held, self._capacity, self._failing_is_free = held, capacity, failing_is_free
-        self._new_slot: Callable[..., Slot] = partial(Slot, held, launcher, watchdog)
+        self._new_slot: Callable[..., Slot] = partial(Slot, held, launcher, watchdog, self._note_waits)
         self._slots: list[Slot] = []
         self._retired: list[Slot] = []
         self._is_checking = False
-        self._within_capacity_at = time.monotonic()
+        self._within_capacity_at = self._all_needed_at = time.monotonic()
 
     def start(self, context: Context) -> None:
         """Every slot's jobs start from `context`, which has what the setups put in context variables."""
@@ -66,11 +71,32 @@ class Pool:
                 self._held.fail(job, Failure("the handler's task was cancelled."))
         self._replace_retired()
         self._retired = [slot for slot in self._retired if slot.process and slot.process.ending is None]
+        self._note_waits()
+        self._remove_spare_slot()
         self._shed_surplus()
         self._held.link.look(is_a_slot_waiting=any(slot.is_downloading or not slot.running for slot in self._slots))
         if not self._is_checking and (jobs := self._late() + self._asked_about()):
             self._is_checking = True
             self._held.background.start(self._check_deadlines(jobs[:MAX_PAGE]))
+
+    def _note_waits(self) -> None:
+        self._held.waiters = [job for slot in self._slots if slot.is_waiting and (job := slot.running)]
+        self._held.changed()
+
+    def add_slot_if_lent(self) -> None:
+        held = self._held
+        has_place = len(self._slots) < held.plan.concurrency + len(held.waiters)
+        if has_place and len(held.ready) > sum(not slot.running for slot in self._slots):
+            self._slots.append(self._new_slot())
+
+    def _remove_spare_slot(self) -> None:
+        now = time.monotonic()
+        if len(self._slots) <= self._held.plan.concurrency + len(self._held.waiters):
+            self._all_needed_at = now
+        elif now - self._all_needed_at > _SPARE_SLOT_S and (idle := [s for s in self._slots if not s.running]):
+            self._slots.remove(idle[-1])
+            self._retired.append(idle[-1])
+            idle[-1].retire()
 
     def running(self) -> list[Job]:
         return [job for slot in self._slots for job in slot.started]
@@ -98,13 +124,14 @@ class Pool:
             spare = [job for job in held.waiting() if self._is_free_to_release(job)]
             unwanted = [job for job in spare if held.avoided.covers(job)]
             held.release(unwanted, "the worker has paused such jobs")
-            held.release(spare[-surplus:] if surplus > 0 and not unwanted else [], _TOO_SLOW)
+            if spare and surplus > 0 and not unwanted:
+                held.release(spare[-surplus * held.batches.sizes.get(spare[-1].kind, 1) :], _TOO_SLOW)
             self._within_capacity_at = now
 
     def _is_free_to_release(self, job: Job) -> bool:
         """A task's job cannot go to another worker."""
         is_in_time = self._failing_is_free or self._held.running_ms() < job.claimed_ms + FREE_RELEASE_MS / 2
-        return is_in_time and not job.task and releases_left(job, self._held.session.address) > 0
+        return is_in_time and not job.task and releases_left(job, self._held.session.account) > 0
 
     def _asked_about(self) -> list[Job]:
         """Running jobs whose handlers have looked at their deadlines."""
@@ -120,7 +147,7 @@ class Pool:
         so that they can still run once it has been stopped.
         """
         held, now = self._held, time.monotonic()
-        meters, link = held.prefetch.meters, held.link
+        call_s, link = {kind: held.prefetch.call_s(kind) for kind in held.plan.handlers}, held.link
         # Asking the market and giving back take a round trip each, which a short margin does not cover on a slow link.
         running_ms = held.running_ms() + min(3 * link.delay_s * SECOND, LONGEST_MARGIN_MS)
 
@@ -132,14 +159,12 @@ class Pool:
             job for slot in self._slots for job in slot.started if is_late(job, (now - slot.started_at) * SECOND, 0)
         ]
         sending_s = held.backlog_s() + held.prefetch.result_bytes / link.up.bytes_per_s
-        horizon_ms = (
-            running_ms + LONGEST_MARGIN_MS + (max(meter.job_s for meter in meters.values()) + sending_s) * SECOND
-        )
+        horizon_ms = running_ms + LONGEST_MARGIN_MS + (max(call_s.values()) + sending_s) * SECOND
         late += [
             job
             for job in held.waiting()
             if job.due_ms <= horizon_ms
-            and is_late(job, 0, min((meters[job.kind].job_s + sending_s) * SECOND, job.timeout_ms / 4))
+            and is_late(job, 0, min((call_s[job.kind] + sending_s) * SECOND, job.timeout_ms / 4))
         ]
         owed = (*held.answers.results_owed(), *held.delayed())
         return late + [job for job in owed if job.due_ms <= horizon_ms and is_late(job, 0, margin_ms(job) / 4)]
@@ -183,7 +208,7 @@ class Pool:
 
     def dismiss(self) -> None:
         """Stop every slot, and give back what they were running."""
-        slots, self._slots = self._slots, []
+        slots, self._slots, self._held.waiters = self._slots, [], []
         self._retired += slots
         if running := [job for slot in slots if (job := slot.retire())]:
             self._held.give_back(running, "the worker was shut down while the handler was running.")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Final
 
 from piecework.protocol.limits import MIB
@@ -55,7 +55,8 @@ class Meter:
 class Prefetch:
     """Measures each kind of job. `Capacity` turns that into room."""
 
-    def __init__(self, kinds: Iterable[str], concurrency: int, link: Link) -> None:
+    def __init__(self, kinds: Iterable[str], concurrency: int, link: Link, batch_sizes: Mapping[str, int]) -> None:
+        self._batch_sizes = batch_sizes
         self.meters = {kind: Meter() for kind in kinds}
         self.concurrency, self._link = concurrency, link
         # Of the latest job.
@@ -69,7 +70,7 @@ class Prefetch:
         for kind in kinds:
             meter = self.meters[kind]
             meter.settle(now)
-            if not self._is_fresh(meter, now):
+            if not self._is_fresh(kind, now):
                 meter.forget()
                 meter.seen_at = now
 
@@ -78,11 +79,15 @@ class Prefetch:
         now = time.monotonic()
         for meter in self.meters.values():
             meter.settle(now)
-        return [kind for kind, meter in self.meters.items() if self._is_fresh(meter, now)]
+        return [kind for kind in self.meters if self._is_fresh(kind, now)]
 
-    def _is_fresh(self, meter: Meter, now: float) -> bool:
-        far_s = self._far_s(meter.job_s)
-        return now - meter.seen_at <= _VALID_S + (far_s + meter.job_s if far_s else 0)
+    def call_s(self, kind: str) -> float:
+        """How long its handler takes for one job, or for a full batch."""
+        return self.meters[kind].job_s * self._batch_sizes.get(kind, 1)
+
+    def _is_fresh(self, kind: str, now: float) -> bool:
+        far_s = self._far_s(call_s := self.call_s(kind))
+        return now - self.meters[kind].seen_at <= _VALID_S + (far_s + call_s if far_s else 0)
 
     def _far_s(self, job_s: float) -> float:
         """How long a claim takes, if that matters. It may have to wait for the reply to an earlier one."""
@@ -94,20 +99,19 @@ class Prefetch:
     def shortest_job_s(self) -> float:
         return min((meter.job_s for meter in self.meters.values() if meter.job_s), default=0)
 
-    def ahead(self, kinds: Iterable[str]) -> int:
-        """How many jobs may wait for a slot, if all are like the slowest of `kinds`."""
+    def ahead(self, kinds: Collection[str]) -> int:
+        """How many jobs, or full batches, may wait for a slot, if all are like the slowest of `kinds`."""
         meters = [self.meters[kind] for kind in kinds]
         if not meters or not all(meter.successes for meter in meters):
             return 0
-        job_s = max(meter.job_s for meter in meters)
-        transfer_s = max(_TRANSFER_S, job_s)
-        return int(
-            min(
-                _AHEAD_S * self.concurrency / job_s + math.ceil(self._far_s(job_s) * self.concurrency / job_s),
-                self._link.up.carries(transfer_s) / (self.result_bytes + 1),
-                self._link.down.carries(transfer_s) / (self.payload_bytes + 1),
-                _RAMP * min(meter.successes for meter in meters),
-                _AHEAD_BYTES / (self.payload_bytes + self.result_bytes + 1),
-                _MOST_AHEAD,
-            )
+        call_s, size = max(map(self.call_s, kinds)), max(self._batch_sizes.get(kind, 1) for kind in kinds)
+        transfer_s = max(_TRANSFER_S, call_s)
+        calls = _AHEAD_S * self.concurrency / call_s + math.ceil(self._far_s(call_s) * self.concurrency / call_s)
+        jobs = min(
+            self._link.up.carries(transfer_s) / (self.result_bytes + 1),
+            self._link.down.carries(transfer_s) / (self.payload_bytes + 1),
+            _RAMP * min(meter.successes for meter in meters),
+            _AHEAD_BYTES / (self.payload_bytes + self.result_bytes + 1),
+            _MOST_AHEAD,
         )
+        return int(min(calls, jobs / size))

@@ -14,6 +14,7 @@ from piecework.worker.capacity import Capacity
 from piecework.worker.claims import Claims
 from piecework.worker.connecting import open_session
 from piecework.worker.disputers import Disputers
+from piecework.worker.grant import raise_before_expiry, require_right
 from piecework.worker.heartbeats import Heartbeats
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.holders import Holders, held_by
@@ -22,6 +23,7 @@ from piecework.worker.plan import Plan
 from piecework.worker.pool import Pool
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.stake import Stake
+from piecework.worker.sub_jobs import SubJobs
 from piecework.worker.watchdog.watchdog import BlockedTooLong, Watchdog
 
 _LOOK_S: Final = 0.1
@@ -90,14 +92,17 @@ class Runtime:
         plan, cleanup = self._plan, self._cleanup
         session = await open_session(plan)
         cleanup.push_async_callback(session.close)
+        await require_right(session.connection, "work")
+        await session.names.load()
+        avoid = await session.names.addresses_of(plan.avoid, "avoid")
         holders = Holders(session.connection, plan.queue)
         cleanup.callback(holders.release)
         disputers = Disputers(session.connection, plan.queue, await session.terms(plan.queue), holders.folder)
-        held = self._held = HeldJobs(plan, session, holders, disputers, self._background, self._act)
+        held = self._held = HeldJobs(plan, session, holders, disputers, avoid, self._background, self._act)
         cleanup.push_async_callback(held.files.close)
         capacity, stake = Capacity(plan, held), Stake(plan, session)
         self._capacity, self._claims = capacity, Claims(held, capacity, stake)
-        self._bidder = Bidder(held, capacity, stake)
+        self._bidder, self._sub_jobs = Bidder(held, capacity, stake), SubJobs(held, capacity, stake)
         await stake.enrol()
         await disputers.look()
         cleanup.callback(disputers.save)
@@ -111,6 +116,7 @@ class Runtime:
         self._is_open = True
         self._background.start(self._start_slots())
         self._background.start(disputers.follow())
+        self._background.start(raise_before_expiry(session.connection))
         if self._bidder.kinds:
             self._background.start(self._bidder.follow())
         if holders.inherited:
@@ -156,13 +162,18 @@ class Runtime:
             self._heartbeats.act()
         may_take = self._is_working and not self._is_draining
         self._bidder.act(keep_bids=not self._is_draining, may_bid=may_take)
-        self._claims.act(may_claim=may_take and not self._pool.is_down)
+        # A handler that waits for other jobs cannot finish without them, so draining does not stop their claims.
+        self._claims.act(may_claim=(may_take or bool(self._held.waiters)) and not self._pool.is_down)
+        if self._held.waiters:
+            self._pool.add_slot_if_lent()
         if self._is_drained:
             self._woken.set()
 
     @property
     def _is_drained(self) -> bool:
-        return self._is_draining and self._capacity.is_unused and self._claims.is_quiet
+        return (
+            self._is_draining and self._capacity.is_unused and self._claims.is_quiet and not self._sub_jobs.is_claiming
+        )
 
     async def _supervise(self) -> None:
         held, give_up_at = self._held, float("inf")
@@ -171,12 +182,14 @@ class Runtime:
             self._watchdog.beat()
             self._advance_stop(now)
             self._pool.look()
+            self._sub_jobs.look()
             self._heartbeats.look()
             held.changed()
             if self._is_drained:
                 await self._heartbeats.say_farewell()
                 held.holders.forget(held.holders.names)
-                log.info("Stopped. The stake stays in the queue until you run: piecework stake deregister")
+                who = "you run" if held.connection.identity.grant is None else "its owner runs"
+                log.info("Stopped. The stake stays in the queue until %s: piecework stake deregister", who)
                 return
             # Finished results are worth waiting for, for as long as the user lets the worker drain.
             is_through = self._is_leaving or (self._is_draining and not (held.count or held.undelivered))
@@ -193,7 +206,7 @@ class Runtime:
         if self._leave_at is None:
             return
         if not self._is_draining:
-            self._is_draining = True
+            self._is_draining = self._capacity.is_draining = True
             if self._held.count and now < self._leave_at:
                 log.info("Draining: finishing %d jobs. Signal again to give them back.", self._held.count)
         if now >= self._leave_at and not self._is_leaving:

@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Final
@@ -47,16 +48,19 @@ class Slot(JobContext):
     """One unit of `concurrency`. A slot whose handler has to be stopped is retired, and the pool makes a new one.
 
     A job that needs nothing but its payload's value runs in a tight loop with others like it. A batch, or a job with
-    parts or inputs, gets a *call* of its own, which first fetches what it needs.
+    parts, inputs or a rate, gets a *call* of its own, which first fetches what it needs.
     """
 
-    def __init__(self, held: HeldJobs, launcher: Launcher | None, watchdog: Watchdog) -> None:
+    def __init__(
+        self, held: HeldJobs, launcher: Launcher | None, watchdog: Watchdog, on_wait: Callable[[], None]
+    ) -> None:
         super().__init__(held.session.token)
-        self._held, self._watchdog = held, watchdog
+        self._held, self._watchdog, self._on_wait = held, watchdog, on_wait
         self._callees = held.plan.code(asynchronous=True).callees()
         # The handlers of the two tight loops.
-        self._functions = {kind: each.for_one_payload() for kind, each in self._callees.items() if not each.takes_batch}
-        self._chunked = {kind for kind, each in held.plan.handlers.items() if not each.batch} - self._callees.keys()
+        looped = held.plan.handlers.keys() - held.batches.sizes.keys() - held.rates.keys()
+        self._functions = {kind: each.for_one_payload() for kind, each in self._callees.items() if kind in looped}
+        self._chunked = looped - self._callees.keys()
         self._salts = salts()
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.folder = held.files.new_folder()
@@ -64,12 +68,14 @@ class Slot(JobContext):
         self.is_up = self.is_retired = self.wants_deadline = self.is_downloading = False
         self.started_at = 0.0
         self._waits = 0
-        self._call: list[Work] = []
+        # It is changed in place, since `batches` counts it.
+        self._call = held.batches.running[self] = list[Work]()
         self._chunk: list[Work] = []
         self._collected = 0
         self._done_at_last_look: int | None = None
         self._chunk_size = 1
         self.task = held.background.start(self._work(launcher))
+        self.task.add_done_callback(lambda _: held.batches.running.pop(self))
 
     # What the handler says
 
@@ -87,7 +93,10 @@ class Slot(JobContext):
             self.wants_deadline = True
         elif isinstance(message, Waiting):
             self._waits += message.step
-            self._held.changed()
+            if self._chunk:
+                # So that `running` is the job that waits, and not one before it.
+                self._collect()
+            self._on_wait()
         elif isinstance(message, Progress | Logged):
             # A thread that a handler left behind may speak of a job that has ended.
             for id in {job.id for job in (*self.started, *(job for job, _ in self._chunk))}.intersection(message.jobs):
@@ -226,13 +235,13 @@ class Slot(JobContext):
 
     async def _run_call(self) -> None:
         held, kind = self._held, self._held.ready[0][0].kind
-        self._call = held.batches.take(held.ready, held.plan.handlers[kind].batch or 1)
-        self.started_at, self.is_downloading = time.monotonic(), True
-        for work in list(self._call):
-            if (failure := await held.files.fetch_for(work, self.folder)) and work in self._call:
-                self._call.remove(work)
-                held.fail(work[0], failure)
-        works, outcomes, self.is_downloading = list(self._call), list[Outcome](), False
+        self._call[:] = held.batches.take(held.ready)
+        self.started_at = time.monotonic()
+        with rate.promising(len(self._call)) if (rate := held.rates.get(kind)) else nullcontext():
+            await self._download()
+            if rate:
+                await rate.start(len(self._call))
+        works, outcomes = list(self._call), list[Outcome]()
         if works and kind in self._callees:
             invocation = await in_thread(partial(Invocation, self._callees[kind], works, self.folder))
             if invocation.jobs:
@@ -243,9 +252,18 @@ class Slot(JobContext):
             if not (outcomes := await self._ask_process(order, len(works))):
                 held.put_back(self._call)
         # Some may have been cancelled meanwhile.
-        wanted, self._call = {job.id for job, _ in self._call}, []
+        wanted = {job.id for job, _ in self._call}
+        self._call.clear()
         kept = [at for at in range(len(outcomes)) if works[at][0].id in wanted]
         await self._settle([works[at] for at in kept], [outcomes[at] for at in kept])
+
+    async def _download(self) -> None:
+        self.is_downloading = True
+        for work in list(self._call):
+            if (failure := await self._held.files.fetch_for(work, self.folder)) and work in self._call:
+                self._call.remove(work)
+                self._held.fail(work[0], failure)
+        self.is_downloading = False
 
     async def _invoke(self, invocation: Invocation) -> bool:
         self.job, self.batch = invocation.jobs[0], invocation.jobs
@@ -340,7 +358,7 @@ class Slot(JobContext):
         if records.isdisjoint(map(id, self.started)):
             return []
         dropped, chunk = [job for job, _ in self._call if id(job) in records], self._chunk
-        self._call = [work for work in self._call if id(work[0]) not in records]
+        self._call[:] = [work for work in self._call if id(work[0]) not in records]
         if not self._call and (job := self.retire()) and not dropped:
             if id(job) in records:
                 return [job]
@@ -359,8 +377,8 @@ class Slot(JobContext):
             self.process.stop()
             if self._chunk:
                 self._cut_chunk()
-        running, call = self.running, self._call
-        self.job, self._chunk, self._call = None, [], []
+        running, call = self.running, list(self._call)
+        self.job, self._chunk, self._call[:] = None, [], []
         # Any job of the batch may be the one that hangs.
         self._held.batches.limit(call, 1)
         self._held.put_back(call[1:])

@@ -16,6 +16,8 @@ from piecework.worker.logs import log
 from piecework.worker.plan import Plan
 
 NO_ROOM: Final = ("at_capacity", "stake_too_low", "paused", "not_allowed", "not_registered")
+# Why a granted key may fail to register where its owner would not: it has no cap, or too small a one.
+_OWNER_CAN_HELP: Final = ("not_allowed", "insufficient_funds")
 _FIRST_WAIT_S: Final = 0.05
 _LONGEST_WAIT_S: Final = 3.0
 
@@ -49,22 +51,35 @@ class Stake:
         (registered, updated), _ = await self._session.outbox.send(
             [RegisterWorker(plan.queue, wanted, limit), UpdateWorker(plan.queue, limit, plan.max_active is None)]
         )
+        me, grant = self._session.names.full(self._session.account), self._session.connection.identity.grant
+        if updated.code == "not_registered" and grant is not None and registered.code in _OWNER_CAN_HELP:
+            raise Refused(
+                "not_registered",
+                f"{me} has no stake in queue {plan.queue}, and this key cannot put one up. "
+                f"With the owner's own key, run: {self._command('register', wanted)}",
+            )
         if updated.code is not None:
             registered.accepted()
         await self._read()
+        if grant is not None:
+            log.info("This key works for %s, which puts up the stake and gets the pay.", me)
         if registered.code is None:
-            log.info("Registered %s with a stake of %s.", self._session.address, token.show(wanted))
+            log.info("Registered %s with a stake of %s.", me, token.show(wanted))
             return
-        log.info("%s is registered already, with a stake of %s.", self._session.address, token.show(self._amount))
+        log.info("%s is registered already, with a stake of %s.", me, token.show(self._amount))
         if plan.stake is not None and wanted > self._amount:
             log.info("A worker never tops up by itself. To stake more: %s", self._top_up(wanted - self._amount))
 
-    def _top_up(self, amount: int | None = None) -> str:
+    def _command(self, verb: str, amount: int | None) -> str:
         queue = "" if self._plan.queue == "default" else f" --queue {self._plan.queue}"
-        return f"piecework stake add {self._session.token.to_text(amount) if amount else 'AMOUNT'}{queue}"
+        return f"piecework stake {verb} {self._session.token.to_text(amount) if amount else 'AMOUNT'}{queue}"
+
+    def _top_up(self, amount: int | None = None) -> str:
+        is_granted = self._session.connection.identity.grant is not None
+        return self._command("add", amount) + (", with the owner's own key" if is_granted else "")
 
     async def _read(self) -> Worker:
-        page = await self._session.connection.read(ListWorkers(self._plan.queue, self._session.address))
+        page = await self._session.connection.read(ListWorkers(self._plan.queue, self._session.account))
         record = page.workers[0]
         self._amount, self._max_active = record.stake, record.max_active
         return record

@@ -73,7 +73,7 @@ class Worker:
         """`stake` is used only to register, and is twice the queue's minimum by default.
 
         `max_active` fixes the key's limit, which is otherwise raised as needed. `grace` is how long SIGTERM drains.
-        `avoid` has the creators whose work it never takes, as addresses or the names of local keys.
+        `avoid` has the creators whose work it never takes, as addresses or as the names of members or local keys.
         `offers` says what this machine has, for jobs with needs. `cache_gb` bounds the downloaded files that it keeps.
         """
         module, grace_s = _calling_module(), to_ms(grace) / SECOND

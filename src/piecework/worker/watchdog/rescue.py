@@ -65,7 +65,7 @@ async def _relieve(connection: Connection, pulse: Pulse, heartbeat: SendHeartbea
 
     def cannot_wait(job: Job) -> bool:
         if job.id not in started:
-            is_spare = not job.task and releases_left(job, connection.address) > 0
+            is_spare = not job.task and releases_left(job, connection.account) > 0
             if is_spare and pulse.stalled_s > _RELEASE_AFTER_S:
                 return True
         # A suspended worker is as silent as a dead one, so its jobs move on as soon, but with no slash.
