@@ -29,7 +29,7 @@ def connect() -> None:
 def own_job() -> int:
     """The running job's id. These handlers use this machine's files and wallet, so they serve nobody else."""
     job = piecework.current_job()
-    if job.creator != market.address:
+    if job.creator != market.account:
         raise piecework.Reject("this worker serves only its own account.")
     return job.id
 
@@ -43,7 +43,7 @@ def split(paths: Paths) -> int:
         market.post("embed", text, reward="0.01", review=0, idempotency_key=f"embed-{tick}-{line}")
         for line, text in enumerate(texts)
     ]
-    options = {"after": parts, "workers": [market.address], "idempotency_key": f"merge-{tick}"}
+    options = {"after": parts, "workers": [market.account], "idempotency_key": f"merge-{tick}"}
     return market.post("merge", paths, reward="0.01", review=0, **options).id
 
 

@@ -1,9 +1,11 @@
 """`piecework arbiter`, with real processes."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
+from piecework import File
 from piecework.protocol.queries import ListJobs
 from tests.support.processes import Site, eventually
 from tests.support.worker_harness import is_running
@@ -134,3 +136,40 @@ def test_a_program_rules_with_the_operators_key_through_a_restart_of_the_server(
         assert "piecework arbiter --kind" in site.run("arbiter", expect=2).stderr
     finally:
         site.close()
+
+
+RICH = """
+    import dataclasses
+
+    @dataclasses.dataclass
+    class Order:
+        file: piecework.File
+        lie: bool
+
+    @worker.handler("judged", batch=4)
+    def judged(orders: list[Order]):
+        results = []
+        for job, order in zip(piecework.current_job().batch, orders):
+            is_lying = order.lie and worker.key == "liar"
+            content = b"".join(pathlib.Path(each).read_bytes() for each in (order.file, *job.inputs))
+            (job.folder / "out").write_bytes(content + b"!" * is_lying)
+            results.append(piecework.File(job.folder / "out", name=f"{os.getpid()}.bin"))
+        return results
+"""
+
+
+def test_a_granted_key_redoes_typed_batches_with_files_and_inputs(harness, tmp_path):
+    harness.queue += "-judged"
+    harness.operator.send("create_queue", queue=harness.queue, arbiters=[harness.address("arbiter")])
+    harness.client("arbiter").grant(harness.new_key("judge"), can=["rule"])
+    harness.script(RICH, key="liar")
+    harness.write(RICH, name="judges")
+    (tmp_path / "in").write_bytes(b"abc")
+    first = harness.post("judged", {"file": File(tmp_path / "in"), "lie": False}, review=0)
+    jobs = [harness.post("judged", {"file": File(tmp_path / "in"), "lie": lie}, after=[first]) for lie in (False, True)]
+    for job, content in zip(jobs, (b"abcabc", b"abcabc!"), strict=True):
+        assert Path(job.result(60)).read_bytes() == content
+        job.dispute("wrong")
+    arbiter = start(harness)
+    assert [eventually(lambda job=job: votes(harness, job)) for job in jobs] == [[True], [False]]
+    assert f"as {harness.address('arbiter')}" in arbiter.output

@@ -1,19 +1,17 @@
 """The examples, as examples/README.md runs them."""
 
+import io
 import json
-import subprocess
+import signal
 import sys
-import threading
 from decimal import Decimal
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import pytest
+import numpy
 from PIL import Image
 
 from piecework.local.home import create_key
-from piecework.protocol.queries import ListJobs, ListWorkers
+from piecework.protocol.queries import GetHistory, ListJobs, ListWorkers
 from tests.support.processes import eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -70,54 +68,47 @@ def test_agreement(site):
         assert second.balance() == 30 + 4 * Decimal("0.03")
 
 
-@pytest.fixture
-def serve_folder():
-    servers = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            self.server.asked.append(self.path)
-
-    def serve(folder):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder))
-        server.asked, server.origin = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        servers.append(server)
-        return server
-
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+def assert_similar_texts_are_closest(vectors):
+    """The first two of the pipeline's texts are about a cat, and the last two about interest rates."""
+    assert (vectors.shape, vectors.dtype) == ((4, 384), "float32")
+    assert numpy.argsort(vectors @ vectors.T)[:, -2].tolist() == [1, 0, 3, 2]
 
 
-def test_long_jobs(site, serve_folder):
-    site.serve()
-    example, corpus = EXAMPLES / "long_jobs", site.folder / "corpus"
-    (corpus / "moved").mkdir(parents=True)
-    english, german = "The brothers think that nothing should change.\n", "Ich habe den Schlüssel nicht gefunden.\n"
-    french = "Nous avons des amis dans le sud de la France.\n"
-    # Blank lines take it past the limit for a payload, and take little time.
-    (corpus / "big one.txt").write_text(english * 300 + (" " * 1023 + "\n") * 9000 + german * 200, encoding="utf-8")
-    (corpus / "small.txt").write_text(french * 3 + english, encoding="utf-8")
-    allowed, other = serve_folder(corpus), serve_folder(corpus)
-    subprocess.run([sys.executable, example / "model.py", site.folder / "model.json"], check=True)
-    worker = start_worker(site, "long_jobs", MODEL="model.json", ALLOWED_ORIGIN=allowed.origin)
-    listed = subprocess.check_output([sys.executable, example / "list_inputs.py", corpus, allowed.origin], text=True)
-    big, small = map(json.loads, listed.splitlines())
-    refused = [
-        small | {"sha256": big["sha256"]},
-        small | {"url": f"{other.origin}/small.txt"},
-        small | {"url": f"{allowed.origin}/moved"},
-    ]
-    (site.folder / "in.jsonl").write_text(listed + "".join(json.dumps(row) + "\n" for row in refused))
+def test_long_jobs_and_a_scheduled_pipeline_that_outlives_its_server(site):
+    server, texts = site.serve(), EXAMPLES / "pipeline" / "texts.txt"
+    with site.connect("operator") as operator:
+        embedder = create_key("embedder").address
+        operator.mint(embedder, 20)
+    planner = site.spawn(sys.executable, "-B", EXAMPLES / "pipeline" / "planner.py")
+    paths = json.dumps({"texts": str(texts), "vectors": "vectors.npy"})
+    # The budget is that of one tick.
+    terms = ("--reward", "0.01", "--budget", "0.01", "--review", "0", "--workers", "default")
+    site.run("schedule", "add", "often", "split", paths, "--cron", "* * * * * *", *terms)
 
-    options = ("--reward", "0.5", "--timeout", "2h", "--max-retries", "0")
-    site.run("map", "languages", "in.jsonl", *options, "-o", "out.jsonl", expect=1)
+    def stages():
+        with site.connect() as market:
+            return [(job.kind, job.state) for job in reversed(market.read(ListJobs()).jobs)]
 
-    lines = lines_of(site.folder / "out.jsonl")
-    assert [line["result"] for line in lines[:2]] == [{"english": 300, "german": 200}, {"french": 3, "english": 1}]
-    for line, cause in zip(lines[2:], ("does not match the hash", "fetches only from", "answered 301"), strict=True):
-        assert cause in line["error"]
-    assert other.asked == []
-    assert worker.output.count("Loaded a model of 3 languages.") == 1
+    eventually(lambda: ("split", "completed") in stages(), timeout=90)
+    assert stages() == [("split", "completed"), *[("embed", "open")] * 4, ("merge", "open")]
+    server.destroy()
+    server = site.serve(port=server.port)
+    planner.send_signal(signal.SIGINT)
+    assert planner.wait(60) == 0
+    start_worker(site, "long_jobs", PIECEWORK_KEY="embedder")
+    eventually(lambda: stages().count(("embed", "completed")) == 4, timeout=300)
+    server.destroy()
+    site.serve(port=server.port)
+    site.spawn(sys.executable, "-B", EXAMPLES / "pipeline" / "planner.py")
+    eventually(lambda: ("merge", "completed") in stages())
+
+    assert_similar_texts_are_closest(merged := numpy.load(site.folder / "vectors.npy"))
+    with site.connect() as market:
+        earned = {each.address: (each.completed, each.earned) for each in market.read(ListWorkers()).workers}
+        paid = [event for moment in market.read(GetHistory(address=market.account)).moments for event in moment.events]
+    assert len(stages()) == 6 and earned[embedder] == (4, 40_000)
+    assert [(event.job, event.amount) for event in paid if event.what == "paid"] == [(1, 10_000), (6, 10_000)]
+
+    options = ("--needs", "model=all-MiniLM-L6-v2", "--reward", "2", "--timeout", "2h", "--wait")
+    done = site.run("post", "embed-file", "--file", texts, *options, text=False)
+    assert numpy.allclose(numpy.load(io.BytesIO(done.stdout)), merged, atol=1e-5)

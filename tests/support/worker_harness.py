@@ -53,12 +53,16 @@ class WorkerHarness:
 
     def address(self, name="default"):
         if name not in self._addresses:
-            key = Key.generate()
-            self.site.key(name).parent.mkdir(parents=True, exist_ok=True)
-            self.site.key(name).write_text(str(list(key.seed + key.public)))
-            self.operator.mint(key.address, 10_000)
-            self._addresses[name] = key.address
+            self.operator.mint(self.new_key(name), 10_000)
         return self._addresses[name]
+
+    def new_key(self, name):
+        """The address of a key that has no account, as one has to be before it is granted."""
+        key = Key.generate()
+        self.site.key(name).parent.mkdir(parents=True, exist_ok=True)
+        self.site.key(name).write_text(str(list(key.seed + key.public)))
+        self._addresses[name] = key.address
+        return key.address
 
     def client(self, name="default"):
         self.address(name)

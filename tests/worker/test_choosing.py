@@ -43,11 +43,11 @@ def test_the_command_adds_to_the_creators_that_a_module_avoids(harness):
     assert [job.state for job in jobs] == ["open"] * 2
 
 
-def test_avoid_takes_a_short_list_of_real_keys():
+def test_avoid_takes_a_short_list_of_real_keys(harness):
     with pytest.raises(TypeError, match=r"avoid=\['carl'\]"):
         piecework.Worker(avoid="carl")
-    with pytest.raises(piecework.Refused, match="neither an address nor"):
-        piecework.Worker(avoid=["carl"])
+    worker = harness.command("--kind", "echo", "--avoid", "nobody", "--", "cat", wait=False)
+    assert worker.wait(60) == 1 and "neither an address nor" in worker.output
     with pytest.raises(piecework.Refused, match="100 creators at most"):
         piecework.Worker(avoid=[Key.generate().address for _ in range(101)])
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import wave
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,17 @@ def test_a_program_takes_and_returns_files(harness, tmp_path):
     assert content_of(harness.post("piped", {"clip": file}).result(60)).endswith(b'.mov"}')
     large = os.urandom(9 * MIB)
     assert content_of(harness.post("piped", large).result(60)) == large
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
+def test_ffmpeg_converts_a_file(harness, tmp_path):
+    with wave.open(str(tmp_path / "my tone.wav"), "wb") as tone:
+        tone.setparams((1, 2, 16_000, 0, "NONE", ""))
+        tone.writeframes(bytes(32_000))
+    harness.command("--kind", "halve", "--", "ffmpeg", "-f", "wav", "-i", "{input}", "-ar", "8000", "{output}")
+    result = harness.post("halve", File(tmp_path / "my tone.wav")).result(60)
+    with wave.open(os.fspath(result)) as halved:
+        assert (result.name, halved.getframerate(), halved.getnframes()) == ("my tone.wav", 8000, 8000)
 
 
 def test_a_result_whose_file_is_missing_or_over_the_quota_is_computed_once(site):

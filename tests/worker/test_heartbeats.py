@@ -14,6 +14,18 @@ WAITS = """
         hold(f"{name}.go")
         return name
 """
+HOLDS_THE_GIL = """
+    import ctypes
+
+    @worker.handler("plain")
+    def plain(_):
+        mark("holding")
+        ctypes.PyDLL(None).sleep(600)
+
+    @worker.handler("async")
+    async def not_plain(_):
+        plain(_)
+"""
 BLOCKS = """
     @worker.handler("wait")
     async def wait(name):
@@ -45,6 +57,32 @@ def test_a_cancelled_job_is_stopped_and_the_worker_goes_on(harness):
     assert harness.post("wait", "b").result(60) == "b"
     assert "its creator has cancelled it" in worker.output and "refused" not in worker.output
     assert (harness.record().slashed, harness.record().given_back) == (0, 0)
+
+
+def test_a_killed_workers_long_job_moves_on_while_handlers_that_hold_the_gil_keep_theirs(harness):
+    harness.script(HOLDS_THE_GIL, key="busy", concurrency=2, wait=False)
+    doomed, options = harness.script(WAITS), {"timeout": 3600, "heartbeat": 1}
+    kept = []
+    for count, kind in enumerate(("plain", "async"), 1):
+        kept.append(harness.post(kind, **options))
+        harness.wait_for_marks("holding", count)
+    moved = harness.post("wait", "a", **options)
+    harness.wait_until_heard(running=1)
+    doomed.destroy()
+    harness.release("a.go")
+    harness.script(WAITS, key="other")
+    assert moved.result(60) == "a" and harness.job_record(moved).worker == harness.address("other")
+    assert [(job.state, job.attempt) for job in map(harness.job_record, kept)] == [("claimed", 1)] * 2
+    assert harness.record().slashed > 0 == harness.record("busy").slashed
+
+
+def test_a_cancelled_program_is_killed(harness):
+    harness.command("--kind", "sh", "--", "sh")
+    job = harness.post("sh", "trap '' TERM INT; echo $$ >> program; exec sleep 600", timeout=3600)
+    (program,) = harness.wait_for_marks("program")
+    job.cancel(running=True)
+    eventually(lambda: not is_running(program))
+    assert harness.post("sh", "echo next").result(60) == "next\n" and harness.record().slashed == 0
 
 
 def test_the_watchdog_speaks_for_a_blocked_loop_and_releases_what_waits_behind_it(harness):

@@ -128,7 +128,7 @@ def test_a_broken_machine_pauses_and_holds_nothing(harness):
 
 def test_capacity_is_the_slots_and_a_tenth_of_a_second_of_measured_work():
     def capacity(jobs, seconds_each, payload_bytes=0):
-        prefetch = Prefetch(["k"], 2, link := Link(None))
+        prefetch = Prefetch(["k"], 2, link := Link(None), {})
         link.down.bytes_per_s = 1e9
         prefetch.arrived(["k"])
         prefetch.payload_bytes = payload_bytes

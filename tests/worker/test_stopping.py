@@ -104,6 +104,20 @@ def test_a_restart_resumes_what_the_killed_process_held_and_leaves_its_sibling_a
     assert harness.record().slashed == 0
 
 
+def test_a_short_stall_of_the_server_across_a_deadline_costs_no_slash(site):
+    server = site.serve()
+    harness = WorkerHarness(site, site.folder / "stalled")
+    with closing(harness):
+        harness.script(WAITS)
+        job = harness.post("wait", "a", timeout=2, max_retries=0)
+        harness.wait_until_heard(running=1)
+        server.send_signal(signal.SIGSTOP)
+        harness.release("a.go")
+        time.sleep(2.5)
+        server.send_signal(signal.SIGCONT)
+        assert job.result(60) == "a" and harness.record().slashed == 0
+
+
 def test_a_result_outlasts_an_outage_that_is_longer_than_its_deadline(site):
     server = site.serve()
     harness = WorkerHarness(site, site.folder / "harness")

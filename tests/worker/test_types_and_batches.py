@@ -1,6 +1,7 @@
 """Annotated handlers, final errors, batches and the results of earlier jobs."""
 
 import signal
+from collections import Counter
 
 import numpy
 import pytest
@@ -161,6 +162,41 @@ def test_a_job_receives_the_results_of_those_that_it_comes_after(harness, tmp_pa
     parts = [harness.post("echo", payload, review=0) for payload in (File(tmp_path / "part"), 1, 2, 3)]
     assert harness.post("merge", after=[parts[0], *parts[:0:-1]]).result(60) == ["a file", 3, 2, 1]
     assert harness.post("cat", after=parts[1:]).result(60) == [1, 2, 3]
+
+    many = harness.map("echo", range(999), review=0, verify=False, close=False)
+    assert harness.post("merge", after=[parts[0], *many]).result(60) == ["a file", *range(999)]
+
+
+def test_claims_fill_whole_batches_and_leave_room_for_other_kinds(harness):
+    jobs = [harness.post("plain", 100 + number) for number in range(64)]
+    harness.script(BATCHED + '    worker.handler("echo")(str)')
+    assert harness.post("echo", 1).result(60) == "1"
+    assert [job.result(60) for job in jobs] == list(range(200, 328, 2))
+    assert harness.marks("sizes") == [8] * 8
+
+
+def test_a_job_with_an_earlier_deadline_than_its_batch_is_given_back_in_time(harness):
+    first, hurried = harness.post("plain", 99), harness.post("plain", 1, timeout=1, max_retries=0)
+    harness.script(BATCHED)
+    assert "as the deadline neared" in outcome(hurried)
+    harness.release("go")
+    assert (first.result(60), harness.record().slashed) == (198, 0)
+
+
+def test_a_rate_limits_starts_and_no_job_is_held_that_cannot_start(harness):
+    jobs = {kind: [harness.post(kind) for _ in range(12)] for kind in ("hourly", "brisk")}
+    harness.script(
+        """
+        worker.handler("hourly", rate="1/h")(str)
+        worker.handler("brisk", rate="8/s", batch=32)(lambda many: [time.monotonic()] * len(many))
+        """,
+        concurrency=2,
+    )
+    starts = [job.result(60) for job in jobs["brisk"]]
+    assert sorted(Counter(starts).values()) == [4, 8]
+    records = [harness.job_record(job) for job in jobs["hourly"]]
+    assert [(each.state, len(each.released_by)) for each in records[1:]] == [("open", 0)] * 11
+    assert jobs["hourly"][0].result(60) == "None"
 
 
 def test_settings_are_honoured_or_refused():

@@ -88,6 +88,18 @@ def test_mistakes_are_explained(harness, arguments, code, said):
     assert said in worker.output and "Traceback" not in worker.output
 
 
+def test_reload_starts_the_changed_code_and_ends_on_a_signal(harness):
+    script = harness.write("worker.handler('say')(lambda _: ['old', os.getppid()])")
+    worker = harness.command(f"{script}:worker", "--reload")
+    assert harness.post("say").result(60)[0] == "old"
+    harness.write("worker.handler('say')(lambda _: ['new', os.getppid()])")
+    eventually(lambda: worker.output.count("Working on") == 2)
+    said, pid = harness.post("say").result(60)
+    worker.send_signal(signal.SIGTERM)
+    assert (said, worker.wait(60)) == ("new", 0) and "Traceback" not in worker.output
+    eventually(lambda: not is_running(pid))
+
+
 def test_the_demo_pays_the_honest_and_slashes_the_others(site):
     output = site.run("demo").stdout
     rows = {line.split()[0]: line.split() for line in output.partition("WHO")[2].splitlines()[1:7]}
