@@ -8,6 +8,7 @@ import pytest
 
 import piecework
 from piecework import File, JobFailed
+from piecework.protocol.instructions import CreateJob
 from tests.support.processes import eventually
 
 TYPED = """
@@ -151,6 +152,7 @@ def test_cancelling_one_job_leaves_the_rest_of_its_batch_running(harness):
 def test_a_job_receives_the_results_of_those_that_it_comes_after(harness, tmp_path):
     harness.script("""
         worker.handler("echo")(lambda payload: payload)
+        worker.handler("id")(lambda _: piecework.current_job().id)
 
         @worker.handler("merge")
         def merge(_):
@@ -163,8 +165,9 @@ def test_a_job_receives_the_results_of_those_that_it_comes_after(harness, tmp_pa
     assert harness.post("merge", after=[parts[0], *parts[:0:-1]]).result(60) == ["a file", 3, 2, 1]
     assert harness.post("cat", after=parts[1:]).result(60) == [1, 2, 3]
 
-    many = harness.map("echo", range(999), review=0, verify=False, close=False)
-    assert harness.post("merge", after=[parts[0], *many]).result(60) == ["a file", *range(999)]
+    posts = [CreateJob(queue=harness.queue, kind="id", reward=1, review_ms=0)] * 999
+    many = [outcome.job for outcome in harness.creator.send_many(posts)]
+    assert harness.post("merge", after=[parts[0], *many]).result(60) == ["a file", *many]
 
 
 def test_claims_fill_whole_batches_and_leave_room_for_other_kinds(harness):

@@ -1,5 +1,6 @@
 """How many more jobs and bids a worker may take. Nothing else works that out."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from piecework.protocol.limits import MAX_ACTIVE
@@ -53,13 +54,18 @@ class Capacity:
         return self._held.count - self._held.batches.sharing(self._held.ready)
 
     def kinds_left_out(self) -> set[str]:
-        """Those of the handlers that wait for jobs, if the only room is what these have lent.
+        """A kind whose handler waits for jobs gets no more than the ordinary slots, and none that is lent.
 
-        More of their jobs would only wait too, until the stake is used up and nothing can run the jobs they wait for.
+        More of its jobs would only wait too, until the stake is used up and nothing can run the jobs they wait for.
         """
-        waiters = self._held.waiters
-        is_lent = waiters and (self.is_draining or self._held_calls + self._seats >= self._slots)
-        return {job.kind for job in waiters} if is_lent else set()
+        held = self._held
+        if not held.kinds_that_wait:
+            return set()
+        counts = Counter(job.kind for job in (*held.running(), *held.waiting()))
+        left_out = {kind for kind in held.kinds_that_wait if held.batches.calls_for(kind, counts[kind]) >= self._slots}
+        if self.is_draining or self._held_calls + self._seats >= self._slots:
+            left_out |= {job.kind for job in held.waiters}
+        return left_out
 
     def room(self, kinds: Collection[str], like: str | None = None, *, may_borrow: bool = False) -> int:
         """How many more jobs fit if all are as slow as the slowest of `kinds`. With no kinds, only free slots count.

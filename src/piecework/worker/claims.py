@@ -82,9 +82,9 @@ class Claims:
         """Send what can be sent."""
         held = self._held
         measured, running_ms = held.prefetch.measured_kinds(), held.running_ms()
-        if left_out := self._capacity.kinds_left_out():
-            measured = [kind for kind in measured if kind not in left_out]
-        self._left_out = left_out
+        if held.kinds_that_wait:
+            measured = [kind for kind in measured if kind not in held.kinds_that_wait]
+            self._left_out = self._capacity.kinds_left_out()
         while batch := held.answers.next_batch(running_ms, may_be_quick=self._in_flight < MOST_IN_FLIGHT):
             if batch.speed != "urgent":
                 held.prefetch.result_bytes = batch.size // len(batch.jobs)
@@ -105,7 +105,8 @@ class Claims:
                 group.stop_waiting.set()
 
     def _room(self, group: _Group, measured: list[str]) -> int:
-        return self._capacity.room(measured, group.kinds[0], may_borrow=bool(self._left_out))
+        may_borrow = all(job.kind in self._left_out for job in self._held.waiters)
+        return self._capacity.room(measured, group.kinds[0], may_borrow=may_borrow)
 
     def _claim(self, group: _Group, kinds: tuple[str, ...], limit: int) -> ClaimJob:
         held = self._held

@@ -80,8 +80,10 @@ class HeldJobs:
         sizes = {kind: each.batch for kind, each in plan.handlers.items() if each.batch}
         sizes |= {kind: min(sizes[kind], rate.most) for kind, rate in self.rates.items() if kind in sizes}
         self.batches, self.prefetch = Batches(sizes), Prefetch(plan.handlers, plan.concurrency, self.link, sizes)
-        # The running jobs whose handlers wait for other jobs. The pool keeps this up to date.
+        # From the pool: the running jobs, those whose handlers wait for other jobs, and the kinds that ever have.
+        self.running: Callable[[], list[Job]] = list
         self.waiters: list[Job] = []
+        self.kinds_that_wait: set[str] = set()
         self.answers, self.news = Answers(self.link), UnsentNews(self.changed)
         self.files = JobFiles(self.connection, plan.cache_gb, self.link.moved)
         self._delayed: dict[int, _Delayed] = {}

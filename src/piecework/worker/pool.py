@@ -47,6 +47,7 @@ class Pool:
         self._new_slot: Callable[..., Slot] = partial(Slot, held, launcher, watchdog, self._note_waits)
         self._slots: list[Slot] = []
         self._retired: list[Slot] = []
+        held.running = self.running
         self._is_checking = False
         self._within_capacity_at = self._all_needed_at = time.monotonic()
 
@@ -81,6 +82,7 @@ class Pool:
 
     def _note_waits(self) -> None:
         self._held.waiters = [job for slot in self._slots if slot.is_waiting and (job := slot.running)]
+        self._held.kinds_that_wait |= {job.kind for job in self._held.waiters}
         self._held.changed()
 
     def add_slot_if_lent(self) -> None:

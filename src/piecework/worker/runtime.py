@@ -165,6 +165,7 @@ class Runtime:
         # A handler that waits for other jobs cannot finish without them, so draining does not stop their claims.
         self._claims.act(may_claim=(may_take or bool(self._held.waiters)) and not self._pool.is_down)
         if self._held.waiters:
+            self._sub_jobs.act()
             self._pool.add_slot_if_lent()
         if self._is_drained:
             self._woken.set()
@@ -182,7 +183,6 @@ class Runtime:
             self._watchdog.beat()
             self._advance_stop(now)
             self._pool.look()
-            self._sub_jobs.look()
             self._heartbeats.look()
             held.changed()
             if self._is_drained:

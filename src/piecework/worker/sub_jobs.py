@@ -1,6 +1,6 @@
 """Claiming for a handler that waits for jobs of its own kind, as one that calls itself does."""
 
-from typing import Final
+from time import monotonic
 
 from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.queries import ListJobs
@@ -9,7 +9,7 @@ from piecework.worker.capacity import Capacity
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.stake import NO_ROOM, Stake
 
-_MOST_LISTED: Final = 100
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 
 
 def _may_have_posted(waiter: Job, job: Job) -> bool:
@@ -29,21 +29,27 @@ class SubJobs:
         self._held, self._capacity, self._stake = held, capacity, stake
         self.is_claiming = False
         self._tried: set[int] = set()
+        self._waiters: set[int] = set()
+        self._pause_s = self._next_at = 0.0
 
-    def look(self) -> None:
-        if not self.is_claiming and not self._stake.must_wait and self._kinds_with_room():
+    def act(self) -> None:
+        """Most handlers wait for jobs of other kinds, so it asks less and less often while it finds none."""
+        if (waiters := {job.id for job in self._held.waiters}) != self._waiters:
+            self._waiters, self._pause_s, self._next_at = waiters, 0.0, 0.0
+        if not (self.is_claiming or self._stake.must_wait or monotonic() < self._next_at) and self._kinds_with_room():
             self.is_claiming = True
             self._held.background.start(self._claim())
 
     def _kinds_with_room(self) -> list[str]:
         capacity = self._capacity
-        return [kind for kind in capacity.kinds_left_out() if capacity.room([], kind, may_borrow=True) > 0]
+        kinds = capacity.kinds_left_out() & {job.kind for job in self._held.waiters}
+        return [kind for kind in kinds if capacity.room([], kind, may_borrow=True) > 0]
 
     async def _claim(self) -> None:
         held, found = self._held, list[Job]()
         for kind in self._kinds_with_room():
-            mine = {"queue": held.plan.queue, "kind": kind, "creator": held.connection.account}
-            found += (await held.connection.read(ListJobs(states=("open",), limit=_MOST_LISTED, **mine))).jobs
+            own = ListJobs(queue=held.plan.queue, kind=kind, creator=held.connection.account, states=("open",))
+            found += (await held.connection.read(own)).jobs
         kinds, now_ms = self._kinds_with_room(), held.connection.now_ms()
         wanted = {
             job.id: job
@@ -53,11 +59,12 @@ class SubJobs:
         }
         # Each is tried in turn, so that one that this worker may not take does not hide the others.
         self._tried = self._tried & wanted.keys() if wanted.keys() - self._tried else set()
-        if wanted:
-            await self._take(wanted[max(wanted.keys() - self._tried)])
-        self.is_claiming = False
+        is_taken = bool(wanted) and await self._take(wanted[max(wanted.keys() - self._tried)])
+        self._pause_s = 0 if is_taken else min(2 * self._pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        self._next_at, self.is_claiming = monotonic() + self._pause_s, False
+        held.changed()
 
-    async def _take(self, job: Job) -> None:
+    async def _take(self, job: Job) -> bool:
         held, active = self._held, self._capacity.active
         self._tried.add(job.id)
         claim = ClaimJob(job.id, holder=held.holders.name, heartbeats=held.promises_heartbeats, offers=held.plan.offers)
@@ -69,3 +76,4 @@ class SubJobs:
         held.take(held.ours(receipt.jobs), receipt)
         if (outcome := receipt.outcomes[-1]).code in NO_ROOM and outcome.code != "not_allowed":
             await self._stake.refused(outcome, active)
+        return outcome.code is None
