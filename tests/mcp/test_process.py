@@ -76,10 +76,10 @@ def test_what_the_agent_holds_is_released_when_the_server_ends(served, end):
             ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "a", "version": "1"})
             print(json.dumps({"jsonrpc": "2.0", "method": "notifications/initialized"}), file=server.stdin)
             ask("tools/call", name="claim", arguments={"kinds": [kind]})
-            assert job.refresh().state == "claimed"
+            assert owner.job(job.id).state == "claimed"
             server.stdin.close() if end == "close" else server.send_signal(end)
             assert server.wait(60) == 0, server.output
-        assert (job.refresh().state, job.record.setback, server.output) == ("open", "released", "")
+        assert (owner.job(job.id).state, owner.job(job.id).record.setback, server.output) == ("open", "released", "")
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

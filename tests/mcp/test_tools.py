@@ -185,12 +185,13 @@ async def test_an_agent_delivers_and_gives_back_only_its_own_claims(sandbox, age
             assert (await agent("deliver", job=easy.id, result={"words": 2}))["state"] == "submitted"
         await agent("give_back", job=hard.id, reason="too hard")
         assert (await agent("allowance"))["holding"] == []
-    assert (easy.result(), hard.refresh().error, elsewhere.refresh().state) == ({"words": 2}, "too hard", "claimed")
+    assert (easy.result(), bob.job(hard.id).error, bob.job(elsewhere.id).state) == ({"words": 2}, "too hard", "claimed")
 
 
 async def test_a_slow_agent_keeps_an_extended_job_and_is_never_slashed(sandbox, agent_of_ann, monkeypatch):
     monkeypatch.setattr(held_jobs, "_LOOK_S", 0.01)
-    late, extended = [sandbox.client("bob").post("essay", n, reward="1", timeout=100) for n in range(2)]
+    bob = sandbox.client("bob")
+    late, extended = [bob.post("essay", n, reward="1", timeout=100) for n in range(2)]
     async with agent_of_ann("work") as agent:
         for _ in range(2):
             await agent("claim", kinds=["essay"])
@@ -198,9 +199,9 @@ async def test_a_slow_agent_keeps_an_extended_job_and_is_never_slashed(sandbox, 
         sandbox.advance(ms=95_000)
         while len((await agent("allowance"))["holding"]) > 1:
             await asyncio.sleep(0.01)
-        assert (late.refresh().state, extended.refresh().state) == ("open", "claimed")
+        assert (bob.job(late.id).state, bob.job(extended.id).state) == ("open", "claimed")
         assert "time ran out" in (await agent("deliver", job=late.id, result=1))["message"]
-    assert extended.refresh().record.setback == "released"
+    assert bob.job(extended.id).record.setback == "released"
     assert sandbox.client("ann").read(GetBalance(sandbox.key("ann").address)).staked == 20_000_000
 
 

@@ -50,7 +50,7 @@ async def list_kinds(call: Call, asked: Catalogue) -> Answer:
 
 def _row(call: Call, kind: Kind) -> Answer:
     amounts = {"lowest_pay": kind.lowest_pay, "highest_pay": kind.highest_pay, "lowest_ask": kind.lowest_ask}
-    row = {"kind": untrusted(kind.kind), "queue": kind.queue and untrusted(kind.queue), "open_jobs": kind.open}
+    row: Answer = {"kind": untrusted(kind.kind), "queue": kind.queue and untrusted(kind.queue), "open_jobs": kind.open}
     row |= {"running": kind.running, "longest_wait_s": kind.waited_ms // 1000, "workers_online": kind.online}
     row |= {name: call.show(units) for name, units in amounts.items() if units is not None}
     if kind.published:

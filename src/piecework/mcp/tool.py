@@ -62,4 +62,4 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         _, components = msgspec.json.schema_components([self.arguments])
-        return components[self.arguments.__name__]
+        return dict(components[self.arguments.__name__])

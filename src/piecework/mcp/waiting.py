@@ -19,6 +19,8 @@ from piecework.protocol.wording import ending
 
 # Many MCP clients give up on a call after a minute.
 _LONGEST_WAIT_S: Final = 50
+# Each result can have 8 MiB, and the link can be slow.
+_DETAILS_S, _DETAILS_AT_ONCE = 8.0, 8
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 
 
@@ -43,10 +45,17 @@ async def wait(call: Call, asked: Waiting) -> Answer:
         await asyncio.sleep(min(pause_s, asked.seconds - waited_s))
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
+    turns = asyncio.Semaphore(_DETAILS_AT_ONCE)
+
     async def describe(id: int) -> Answer:
         if id not in jobs:
             return {"job": id} | failure(no_such_job(id))
-        return _summary(call, jobs[id]) | await _details(call, jobs[id], REPLY_CHARS // len(ids))
+        try:
+            async with asyncio.timeout(_DETAILS_S), turns:
+                details = await _details(call, jobs[id], REPLY_CHARS // len(ids))
+        except TimeoutError:
+            details = {"note": "There was no time to fetch more. Use `read`, or wait for fewer jobs."}
+        return _summary(call, jobs[id]) | details
 
     return for_each_job(await asyncio.gather(*map(describe, ids))) | {"unanswered": unanswered}
 
