@@ -1,51 +1,95 @@
 """`piecework dashboard` and `piecework metrics-token`."""
 
-from typing import Annotated
+import sys
+from datetime import timedelta
+from typing import Annotated, Final
 
+import segno
 from cyclopts import Parameter
 
-from piecework.cli.common import DEFAULT_CLIENT, Client
+from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
+from piecework.cli.options import Amount
 from piecework.cli.output import say
-from piecework.dashboard.links import market_link, open_browser
-from piecework.dashboard.signer import run_signer
+from piecework.client.market import AsyncMarket
+from piecework.dashboard.links import LoginLink, browser_rights, is_on_this_machine, why_no_signing
 from piecework.local.home import load_key
-from piecework.protocol.errors import UsageError
+from piecework.local.threads import in_thread
+from piecework.protocol.errors import PieceworkError, UsageError
+from piecework.protocol.units import show_duration, to_ms
 from piecework.server.metrics import TOKEN_PURPOSE
+
+_DEFAULT_EXPIRY: Final = timedelta(hours=12)
 
 
 async def dashboard(
-    *, no_open: bool = False, read_only: bool = False, signer_port: int = 0, client: Client = DEFAULT_CLIENT
+    *,
+    cap: Amount = "100",
+    expires: Duration = _DEFAULT_EXPIRY,
+    no_open: bool = False,
+    read_only: bool = False,
+    client: Client = DEFAULT_CLIENT,
 ) -> None:
     """Open the dashboard, logged in as your key.
 
-    It prints a link that works once, within 5 minutes, and keeps running to sign what you confirm in the browser.
-    Your key stays in this process.
+    It prints a link that works once, within 5 minutes. The browser that opens it makes a key of its own, which this
+    command lets approve, dispute and cancel for you, and then it exits. Your own key stays here.
 
     Parameters
     ----------
+    cap
+        How many tokens the browser may pay out for work and put up as bonds, in all.
+    expires
+        How long the browser's key lasts, unless you log out first.
     no_open
-        Only print the link.
+        Only print the link, to open on any device that reaches the market.
     read_only
-        Print a link for any device, such as a phone, and exit. That session cannot sign.
-    signer_port
-        The loopback port of the signer, for forwarding it over SSH. 0 takes a free one.
+        Print a link whose session cannot sign, and exit at once.
     """
+    if not expires:
+        raise UsageError("--expires has to be longer than 0.")
     async with client.connect_async() as market:
         connection = market.session.connection
-        if connection.url is None:
+        if (url := connection.url) is None:
             raise UsageError("the dashboard needs a server. Run `piecework serve`, and give its http:// URL.")
-        if read_only:
-            print(await market_link(connection, None))
-            return
+        cap_text = market.token.show(market.token.to_units(cap))
+        obstacle = None if read_only else why_no_signing(url, connection.identity)
+        link = await LoginLink.make(connection, signs=not (read_only or obstacle))
+        _show(link.url)
+        if not (no_open or read_only):
+            link.open_browser()
+        if obstacle:
+            say(f"That session only reads: {obstacle}")
+        elif not read_only:
+            try:
+                await _grant(market, link, cap, cap_text, expires)
+            except BaseException:
+                await link.withdraw()
+                raise
 
-        def on_ready(link: str) -> None:
-            print(link, flush=True)
-            say(f"This link logs a browser in as {market.address}, once. Open it if it does not open by itself.")
-            say("Leave this running to sign what you confirm there. Ctrl-C stops it.")
-            if not no_open:
-                open_browser(link)
 
-        await run_signer(market, signer_port, on_ready, say)
+def _show(url: str) -> None:
+    print(url, flush=True)
+    if is_on_this_machine(url):
+        say("This link works once, within 5 minutes, on this machine. For a phone, give the market's https:// --url.")
+        return
+    if sys.stderr.isatty():
+        segno.make_qr(url).terminal(sys.stderr, compact=sys.stderr.encoding.lower() == "utf-8")
+    say("This link works once, within 5 minutes, on any device that reaches the market.")
+
+
+async def _grant(market: AsyncMarket, link: LoginLink, cap: str, cap_text: str, expires: timedelta) -> None:
+    rights = await browser_rights(market.session.connection, market.account)
+    say("Waiting for a browser to open it.")
+    key, is_own_browser = await link.offered_key()
+    # Anyone who saw the printed link could have opened it first.
+    if not is_own_browser and sys.stdin.isatty():
+        say(f"A browser has made the key {key}\nDoes your browser show that key? [y/N]")
+        if (await in_thread(sys.stdin.readline)).strip().lower() not in ("y", "yes"):
+            raise PieceworkError("that browser got nothing, and the link no longer works. Run this again for another.")
+    await market.grant(key, can=rights, cap=cap, expires=expires)
+    may = "approve, dispute, cancel and rule" if "rule" in rights else "approve, dispute and cancel"
+    say(f"The browser can now {may} for {show_duration(to_ms(expires))}, spending up to {cap_text}.")
+    say(f"To end that sooner, log out there, or run: piecework revoke {key}")
 
 
 def metrics_token(*, node_key: Annotated[str, Parameter(metavar="KEY")] = "node") -> None:

@@ -1,4 +1,4 @@
-"""Templates, assets and the headers that go with every page, on the server and in the signer alike."""
+"""Templates, assets and the headers that go with every page."""
 
 import mimetypes
 from datetime import UTC, datetime
@@ -34,17 +34,17 @@ def assets_route() -> web.RouteDef:
         headers = {"cache-control": "max-age=31536000, immutable"}
         return web.Response(body=_ASSETS[name], headers=headers, content_type=content_type, charset="utf-8")
 
-    return web.get(ROOT + "/static/{name:.+}", asset)
+    return web.get(ROOT + "/static/{version}/{name:.+}", asset)
 
 
-def security_headers(signer: str | None = None) -> dict[str, str]:
-    """Only the package's own scripts and styles run, nothing frames the page, and forms go here or to the signer."""
+def security_headers() -> dict[str, str]:
+    """Only the package's own scripts and styles run, nothing frames the page, and forms go only here."""
     policy = (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        f"base-uri 'none'; frame-ancestors 'none'; form-action 'self' {signer or ''}"
+        "base-uri 'none'; frame-ancestors 'none'; form-action 'self'"
     )
     return {
-        "content-security-policy": policy.strip(),
+        "content-security-policy": policy,
         "cross-origin-opener-policy": "same-origin",
         "cross-origin-resource-policy": "same-origin",
         "x-content-type-options": "nosniff",
@@ -56,9 +56,11 @@ def security_headers(signer: str | None = None) -> dict[str, str]:
 
 def html(template: str, context: dict[str, Any], status: int = 200) -> web.Response:
     body = _templates.get_template(f"{template}.html").render(context)
-    return web.Response(
-        text=body, status=status, content_type="text/html", headers=security_headers(context.get("signer"))
-    )
+    return web.Response(text=body, status=status, content_type="text/html", headers=security_headers())
+
+
+def redirect(path: str) -> web.Response:
+    return web.Response(status=303, headers={**security_headers(), "location": path})
 
 
 @pass_context
@@ -125,6 +127,6 @@ _templates.filters |= {
 }
 _templates.globals |= {
     "url": _url,
-    "asset": lambda name: f"{ROOT}/static/{name}?v={_ASSETS_VERSION}",
+    "asset": lambda name: f"{ROOT}/static/{_ASSETS_VERSION}/{name}",
     "EVENTS": wording.EVENTS,
 }

@@ -9,8 +9,6 @@ from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
 from piecework.protocol.records import Job
 
-# The signer sends one transaction for each confirmation.
-MOST_AT_ONCE: Final = MAX_INSTRUCTIONS
 MOST_COUNTED: Final = 100
 _PAGE: Final = 25
 
@@ -39,6 +37,12 @@ async def waiting_for(request: PageRequest, me: str) -> dict[str, int]:
     return {"results": balance.account.unreviewed, "disputes": len(unruled)}
 
 
+async def _all_results(request: PageRequest, me: str) -> list[int]:
+    """As many as one transaction can approve, without those of tasks, whose results have to be compared first."""
+    page = await request.read(ListJobs(creator=me, states=("submitted",), limit=MAX_INSTRUCTIONS))
+    return [job.id for job in page.jobs if not job.task]
+
+
 async def review(request: PageRequest) -> Context:
     if (me := request.me) is None:
         raise Refused("unauthenticated", "reviewing needs a key.")
@@ -53,10 +57,11 @@ async def review(request: PageRequest) -> Context:
     else:
         jobs = (await request.read(ListJobs(creator=me, states=("submitted",), before=before, limit=_PAGE + 1))).jobs
     ids = tuple(job.id for job in jobs[:_PAGE])
+    is_paged = before is not None or len(jobs) > _PAGE
     return {
         "ruling": ruling,
         "is_arbiter": is_arbiter,
-        "most": MOST_AT_ONCE,
+        "all_results": await _all_results(request, me) if is_paged and request.grant and not ruling else [],
         "balance": balance,
         "queues": queues,
         "cases": await gather(request.read, ids),

@@ -1,10 +1,11 @@
-"""One-time links, and the sessions that they open. Both live in memory, so a restart logs everyone out."""
+"""One-time links, and the sessions that they open. Both live in memory, so a restart ends them."""
 
 import secrets
 from collections.abc import Callable
-from typing import Annotated, Final
+from dataclasses import dataclass
+from typing import Final, Generic, Protocol, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from piecework.protocol.limits import HOUR, MINUTE
 
@@ -12,55 +13,86 @@ from piecework.protocol.limits import HOUR, MINUTE
 LOGIN_PURPOSE: Final = "dashboard"
 LINK_MS: Final = 5 * MINUTE
 SESSION_MS: Final = 12 * HOUR
-MOST_PER_KEY: Final = 8
+MOST_PER_ACCOUNT: Final = 8
 MOST_IN_ALL: Final = 4096
 
 
 class LinkRequest(Struct, forbid_unknown_fields=True):
-    """`signer_port` is on the user's own machine. Only the client knows whether a proxy has added `https`."""
+    """With `signs`, the browser has to offer a key. Only the client knows whether a proxy has added `https`."""
 
     token: str
     https: bool
-    signer_port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
+    signs: bool = False
 
 
 class Link(Struct):
     code: str
 
 
-class Login(Struct, frozen=True):
-    address: str
+class OfferRequest(Struct, forbid_unknown_fields=True):
+    """The maker of a link asks which key a browser has offered. With `withdraw`, the link stops working."""
+
+    token: str
+    code: str
+    withdraw: bool = False
+
+
+class Offer(Struct):
+    """The key of the first browser to open a link. `proof` is whatever followed the code in the link that it had."""
+
+    key: str | None = None
+    proof: str = ""
+
+
+@dataclass(frozen=True)
+class Login:
+    """A session reads as `key`, so it ends with that key's grant. `signs` says that the browser holds the key."""
+
+    key: str
+    account: str
     https: bool
-    signer_port: int | None
+    signs: bool
+
+
+@dataclass
+class OpenLink:
+    maker: Login
+    offer: Offer
 
     @property
-    def signer(self) -> str | None:
-        return None if self.signer_port is None else f"http://127.0.0.1:{self.signer_port}"
+    def account(self) -> str:
+        return self.maker.account
 
 
-class LoginSecrets:
-    """The secrets of links or of sessions, each good for a limited time. A key with too many loses its own oldest."""
+class _OfAccount(Protocol):
+    @property
+    def account(self) -> str: ...
+
+
+T = TypeVar("T", bound=_OfAccount)
+
+
+class Secrets(Generic[T]):
+    """Links or sessions by their secrets, each good for a limited time. An account with too many loses its oldest."""
 
     def __init__(self, lifetime_ms: int, now_ms: Callable[[], int]) -> None:
         self._lifetime_ms = lifetime_ms
         self._now_ms = now_ms
-        self._held: dict[str, tuple[Login, int]] = {}
+        self._held: dict[str, tuple[T, int]] = {}
 
-    def issue(self, login: Login) -> str:
-        own = [secret for secret, (held, _) in self._held.items() if held.address == login.address]
-        if len(own) >= MOST_PER_KEY:
+    def issue(self, value: T) -> str:
+        own = [secret for secret, (held, _) in self._held.items() if held.account == value.account]
+        if len(own) >= MOST_PER_ACCOUNT:
             del self._held[own[0]]
         elif len(self._held) >= MOST_IN_ALL:
             del self._held[next(iter(self._held))]
         secret = secrets.token_urlsafe(32)
-        self._held[secret] = (login, self._now_ms() + self._lifetime_ms)
+        self._held[secret] = (value, self._now_ms() + self._lifetime_ms)
         return secret
 
-    def find(self, secret: str) -> Login | None:
-        login, until_ms = self._held.get(secret, (None, 0))
-        return login if self._now_ms() <= until_ms else None
+    def find(self, secret: str) -> T | None:
+        value, until_ms = self._held.get(secret, (None, 0))
+        return value if self._now_ms() <= until_ms else None
 
-    def take(self, secret: str) -> Login | None:
-        login = self.find(secret)
+    def drop(self, secret: str) -> None:
         self._held.pop(secret, None)
-        return login

@@ -1,4 +1,4 @@
-"""Serving routes over HTTP: the market's, a witness's and the signer's alike."""
+"""Serving routes over HTTP: the market's and a witness's alike."""
 
 import asyncio
 import ipaddress

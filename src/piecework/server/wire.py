@@ -15,7 +15,6 @@ from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import Query
 from piecework.protocol.replies import Problem
 from piecework.protocol.transactions import MALFORMED, Envelope
-from piecework.server.bodies import read_body as read_body
 from piecework.server.connections import Connection
 
 Q = TypeVar("Q", bound=Query[Any])
