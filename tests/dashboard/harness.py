@@ -7,11 +7,15 @@ from html import unescape
 
 import httpx
 
+from piecework.dashboard.links import browser_rights
 from piecework.dashboard.routes import Dashboard
 from piecework.protocol.credentials import issue_token
+from piecework.protocol.keys import Key
+from piecework.protocol.limits import HOUR
 from piecework.server import serving
 from piecework.server.app import create_app
 from tests.support.answers import answer
+from tests.support.processes import eventually
 
 CR = 10**6
 # httpx would load every authority's certificate for each client.
@@ -51,11 +55,11 @@ class Visitor:
 class Harness:
     """The queue `default` with the arbiter `judge`, the creator `alice`, and the workers `w1` to `w3`."""
 
-    def __init__(self, box, cleanup):
+    def __init__(self, box, cleanup, new_page=None):
+        self.new_page = new_page
         self.box, self.client, self.cleanup = box, box.client, cleanup
         self.node, self.thread = box._market.node, box._market.thread
-        self.listener = serving.listen(port=0)
-        self.serve(create_app(self.node, Dashboard(self.node).routes()), self.listener)
+        self.start_server()
         self.operator, self.alice = box.client("operator"), box.client("alice")
         self.operator.send("create_queue", queue="default", arbiters=[self.address("judge")], fee_bps=100)
         for name in ("alice", "bob", "w1", "w2", "w3"):
@@ -68,6 +72,17 @@ class Harness:
         running = AsyncExitStack()
         self.thread.run(running.enter_async_context(serving.answering(app, listener)))
         self.cleanup.callback(lambda: self.thread.run(running.aclose()))
+        return running
+
+    def start_server(self, port=0):
+        """With no links or sessions, as after a restart."""
+        self.listener = serving.listen(port=port)
+        self.url, self.port = f"{self.listener.url}/dashboard", self.listener.socket.getsockname()[1]
+        self._server = self.serve(create_app(self.node, Dashboard(self.node).routes()), self.listener)
+
+    def stop_server(self):
+        self.thread.run(self._server.aclose())
+        self.listener.socket.close()
 
     def address(self, name):
         return self.box.key(name).address
@@ -75,14 +90,51 @@ class Harness:
     def guest(self):
         return Visitor(self, self.listener.url)
 
-    def ask_for_link(self, name, purpose="dashboard", **fields):
-        token = issue_token(self.box.key(name), self.operator.genesis.id, self.box.now + 1000, purpose)
-        return self.guest().post("/links", json={"token": token, "https": False, "signer_port": 1} | fields)
+    def token(self, key, purpose="dashboard"):
+        return issue_token(key, self.operator.genesis.id, self.box.now + 1000, purpose)
 
-    def visitor(self, name, **fields):
+    def ask_for_link(self, name, purpose="dashboard", **fields):
+        token = self.token(self.box.key(name), purpose)
+        return self.guest().post("/links", json={"token": token, "https": False} | fields)
+
+    def grant(self, name, key, cap="100", can=None):
+        """As `piecework dashboard` does."""
+        client = self.client(name)
+        can = can or self.box.run(browser_rights(client._inner.session.connection, client.account))
+        expires_ms = self.box.now + 12 * HOUR
+        client.send("grant", key=key, can=can, cap=client.token.to_units(cap), expires_ms=expires_ms)
+
+    def grant_offered(self, name, code, **limits):
+        """Waits for a browser to open the link, and returns its key."""
+        asked, http = {"token": self.token(self.box.key(name)), "code": code}, self.guest()
+        key = eventually(lambda: http.post("/links/offer", json=asked).json()["key"])
+        self.grant(name, key, **limits)
+        return key
+
+    def visitor(self, name, signs=False, **limits):
         visitor = self.guest()
-        assert visitor.post("/login", data=self.ask_for_link(name, **fields).json()).status_code == 303
+        if signs:
+            visitor.key = Key.generate()
+            self.grant(name, visitor.key.address, **limits)
+        form = {"token": self.token(visitor.key)} if signs else self.ask_for_link(name).json()
+        assert visitor.post("/login", data=form).status_code == 303
         return visitor
+
+    def page(self, name, path="", **options):
+        """A page in a new profile of Chromium, logged in with a key of its own. `options` are a Playwright context's."""
+        page = self.new_page(**options)
+        self.log_in(page, name)
+        if path:
+            page.goto(self.url + path)
+        return page
+
+    def log_in(self, page, name, **limits):
+        """Returns the browser's key."""
+        code = self.ask_for_link(name, signs=True).json()["code"]
+        page.goto(f"{self.url}/login#{code}")
+        key = self.grant_offered(name, code, **limits)
+        page.wait_for_url(self.url)
+        return key
 
     def submitted(self, payload="question", result="answer", reward="1", **options):
         job = self.alice.post("ask", payload, reward=reward, **options)

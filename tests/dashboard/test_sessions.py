@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from piecework.dashboard import sessions
-from piecework.dashboard.sessions import LINK_MS, MOST_PER_KEY, SESSION_MS, Login, LoginSecrets
+from piecework.dashboard.sessions import LINK_MS, MOST_PER_ACCOUNT, SESSION_MS, Login, Secrets
 
 PAGES = ["", "/jobs", "/jobs/1", "/tasks", "/workers", "/creators", "/search?q=1", "/review", "/files/jobs/1/payloads"]
 
@@ -64,19 +64,19 @@ def test_logging_out_ends_the_session_on_the_server(harness):
 def test_only_a_member_who_signed_to_log_in_gets_a_link(harness):
     assert harness.ask_for_link("stranger").status_code == 403
     assert harness.ask_for_link("alice", purpose="read").status_code == 401
-    assert harness.ask_for_link("alice", signer_port="evil.test").status_code == 400
+    assert harness.ask_for_link("alice", signer_port=1).status_code == 400
     assert harness.guest().post("/links", content=b"\xff").status_code == 400
     assert harness.guest().post("/links", content=b" " * 5000).status_code == 413
 
 
-def test_sessions_are_bounded_and_a_key_displaces_only_its_own(monkeypatch):
+def test_sessions_are_bounded_and_an_account_displaces_only_its_own(monkeypatch):
     monkeypatch.setattr(sessions, "MOST_IN_ALL", 20)
-    logins = LoginSecrets(1000, lambda: 0)
-    quiet = logins.issue(Login("quiet", False, None))
-    greedy = [logins.issue(Login("greedy", False, None)) for _ in range(50)]
+    logins = Secrets(1000, lambda: 0)
+    quiet = logins.issue(Login("key", "quiet", False, False))
+    greedy = [logins.issue(Login(f"key {number}", "greedy", False, True)) for number in range(50)]
     assert logins.find(quiet)
-    assert [secret for secret in greedy if logins.find(secret)] == greedy[-MOST_PER_KEY:]
-    crowd = [logins.issue(Login(f"key {number}", False, None)) for number in range(50)]
+    assert [secret for secret in greedy if logins.find(secret)] == greedy[-MOST_PER_ACCOUNT:]
+    crowd = [logins.issue(Login("key", f"account {number}", False, False)) for number in range(50)]
     assert sum(logins.find(secret) is not None for secret in [quiet, *greedy, *crowd]) == 20
 
 

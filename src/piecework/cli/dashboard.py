@@ -1,5 +1,6 @@
 """`piecework dashboard` and `piecework metrics-token`."""
 
+import os
 import sys
 from datetime import timedelta
 from typing import Annotated, Final
@@ -84,7 +85,9 @@ async def _grant(market: AsyncMarket, link: LoginLink, cap: str, cap_text: str, 
     # Anyone who saw the printed link could have opened it first.
     if not is_own_browser and sys.stdin.isatty():
         say(f"A browser has made the key {key}\nDoes your browser show that key? [y/N]")
-        if (await in_thread(sys.stdin.readline)).strip().lower() not in ("y", "yes"):
+        # Not through `sys.stdin`, whose lock the thread would still hold when Ctrl-C ends the process.
+        answer = await in_thread(lambda: os.read(sys.stdin.fileno(), 1024))
+        if answer.strip().lower() not in (b"y", b"yes"):
             raise PieceworkError("that browser got nothing, and the link no longer works. Run this again for another.")
     await market.grant(key, can=rights, cap=cap, expires=expires)
     may = "approve, dispute, cancel and rule" if "rule" in rights else "approve, dispute and cancel"
