@@ -121,7 +121,7 @@ class Harness:
         return visitor
 
     def page(self, name, path="", **options):
-        """A page in a new profile of Chromium, logged in with a key of its own. `options` are a Playwright context's."""
+        """A page in a new browser profile, logged in with its own key. `options` are a Playwright context's."""
         page = self.new_page(**options)
         self.log_in(page, name)
         if path:

@@ -222,6 +222,6 @@ def test_a_path_may_end_in_a_slash(harness):
 
 def test_assets_are_cached_for_good_and_no_other_file_is_served(harness):
     guest = harness.guest()
-    style = guest.get("/static/base.css").headers
+    style = guest.get("/static/1/base.css").headers
     assert (style["content-type"], style["cache-control"]) == ("text/css; charset=utf-8", "max-age=31536000, immutable")
-    assert [guest.get(f"/static/{name}").status_code for name in ("..%2Froutes.py", "vendor")] == [404, 404]
+    assert [guest.get(f"/static/1/{name}").status_code for name in ("..%2Froutes.py", "vendor")] == [404, 404]
