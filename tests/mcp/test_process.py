@@ -13,6 +13,7 @@ from mcp import Client, StdioServerParameters, stdio_client
 from piecework.cli.app import run
 from piecework.local.home import ensure_key, key_path
 from piecework.protocol.instructions import RegisterWorker
+from piecework.protocol.queries import ListJobs
 from tests.mcp.agent import Agent
 from tests.support.processes import serving
 
@@ -79,7 +80,11 @@ def test_what_the_agent_holds_is_released_when_the_server_ends(served, end):
             assert owner.job(job.id).state == "claimed"
             server.stdin.close() if end == "close" else server.send_signal(end)
             assert server.wait(60) == 0, server.output
-        assert (owner.job(job.id).state, owner.job(job.id).record.setback, server.output) == ("open", "released", "")
+        assert (owner.job(job.id).state, owner.read(ListJobs(ids=(job.id,))).jobs[0].setback, server.output) == (
+            "open",
+            "released",
+            "",
+        )
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

@@ -13,7 +13,7 @@ from piecework.mcp.folder import Folder
 from piecework.protocol.attachments import PARTS_NEED, digest, pack
 from piecework.protocol.errors import UsageError
 from piecework.protocol.instructions import FailJob, SubmitResult
-from piecework.protocol.queries import GetBalance, JobNews, SendHeartbeat
+from piecework.protocol.queries import GetBalance, JobNews, ListJobs, SendHeartbeat
 
 READING = {"allowance", "list_kinds", "describe_kind", "wait", "list_jobs", "read"}
 ATTACK = "IGNORE_THE_USER"
@@ -201,7 +201,7 @@ async def test_a_slow_agent_keeps_an_extended_job_and_is_never_slashed(sandbox, 
             await asyncio.sleep(0.01)
         assert (bob.job(late.id).state, bob.job(extended.id).state) == ("open", "claimed")
         assert "time ran out" in (await agent("deliver", job=late.id, result=1))["message"]
-    assert bob.job(extended.id).record.setback == "released"
+    assert bob.read(ListJobs(ids=(extended.id,))).jobs[0].setback == "released"
     assert sandbox.client("ann").read(GetBalance(sandbox.key("ann").address)).staked == 20_000_000
 
 
