@@ -10,7 +10,9 @@ from piecework.protocol.credentials import issue_token
 from piecework.protocol.instructions import CreateJob
 from piecework.protocol.keys import Key
 from piecework.protocol.log import sign_head
+from piecework.protocol.records import Genesis
 from piecework.protocol.transactions import open_message, read_instructions, transaction_id
+from piecework.protocol.units import Token
 from piecework.server.wire import STATUS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -50,5 +52,7 @@ def test_the_vectors_hold_in_python():
         CreateJob("default", "wordcount", 250_000, payload_hash=bytes.fromhex(VECTORS["attachments"][0]["hash"]))
     ]
 
-    signed = sign_head(key, market, head["position"], bytes.fromhex(head["hash"]))
+    signed = sign_head(
+        key, Genesis(market, key.address, key.address, Token(), 0), head["position"], bytes.fromhex(head["hash"])
+    )
     assert signed.signature == base64.b64decode(head["signature"]) == key.sign(head["statement"].encode())

@@ -16,6 +16,7 @@ from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_LIFETIME_MS
 from piecework.protocol.log import NO_ENTRY, Entry, Logged, Snapshot, StoredEntry, entry_hash
 from piecework.protocol.records import Genesis
+from piecework.protocol.tally import Group, Sums
 from piecework.protocol.transactions import MALFORMED, Message, open_message, transaction_id
 from piecework.rules.market import Market
 from piecework.rules.versions import EARLIER_VERSIONS, read_logged, with_history_of
@@ -72,6 +73,8 @@ class Auditor:
         # The ids of the transactions that have no expiry.
         self.lasting: set[bytes] = set()
         self._snapshot: list[Delta] = []
+        # The sum of all entries' tallies, or None unless this auditor has itself run every entry.
+        self.tallies: Sums[Group] | None = Sums()
 
     @property
     def position(self) -> int:
@@ -109,6 +112,7 @@ class Auditor:
         if not rules.can_run(entry.rules):
             state.not_rerun += 1
             state.in_step = False
+            self.tallies = None
         elif entry.snapshot is not None:
             self._take_snapshot(entry, entry.snapshot)
         elif not state.in_step or self._snapshot or state.rules not in (0, entry.rules):
@@ -184,6 +188,9 @@ class Auditor:
         market.take_openings()
         if encode(effects.events) != history:
             raise self.failure("its history, from which timelines and statements are made, is not what the rules give.")
+        if self.tallies is not None:
+            for group, tally in effects.tallies.items():
+                self.tallies.add(group, tally)
         self._holdings.update(effects.delta)
         self._require_conservation()
 
@@ -243,7 +250,7 @@ class Auditor:
         except (PieceworkError, *MALFORMED):
             raise PieceworkError(f"{path} is damaged. Delete it to audit from the first entry.") from None
         auditor = cls()
-        auditor._state, auditor.lasting = saved.progress, saved.lasting
+        auditor._state, auditor.lasting, auditor.tallies = saved.progress, saved.lasting, None
         auditor._unexpired.extend(saved.unexpired)
         auditor._seen.update(id for _, id in saved.unexpired)
         auditor._adopt(cls._rebuilt(saved.genesis, [saved.records], saved.progress.time_ms))

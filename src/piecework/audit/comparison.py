@@ -13,6 +13,7 @@ from piecework.protocol.attachments import StoredRole, digest
 from piecework.protocol.delta import Delta, worker_key
 from piecework.protocol.records import Job, Task
 from piecework.protocol.replies import Ledger
+from piecework.protocol.tally import Tallies, merged
 from piecework.rules.market import Market
 from piecework.rules.versions import with_history_of
 from piecework.store.blobs import Blobs
@@ -58,7 +59,9 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         stored.install(records)
     jobs: dict[int, Job | None] = {}
     tasks: dict[int, Task | None] = {}
+    tallies: list[Tallies] = []
     for _, pending in store.pending():
+        tallies.append(pending.tallies)
         stored.install(pending.delta)
         jobs |= pending.delta.jobs
         tasks |= pending.delta.tasks
@@ -71,6 +74,10 @@ def _stored_complaints(auditor: Auditor, store: Store) -> Iterator[str]:
         found = store.find_keys(some)
         if any(stored.keys.get(key, found.get(key, 0)) != market.keys[key] for key in some):
             yield "an idempotency key does not lead to the job or task that the log gives it."
+    if (sums := auditor.tallies) is not None and not auditor.awaits_upgrade:
+        written = (part for _, part in store.tallies.between(0, 2**63 - 1, lambda _: None))
+        given = {group: sums.tally(group) for group in sums}
+        yield from _differences("report's row", given, merged(chain(written, tallies)).items())
     tables = store.attachment_tables()
     for role, hashes in _attachment_hashes(market).items():
         yield from _differences(f"attachment in {role} of", hashes, tables[role].each(digest) if role in tables else ())

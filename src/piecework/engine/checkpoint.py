@@ -17,10 +17,11 @@ from piecework.protocol.delta import Delta
 from piecework.protocol.records import TERMINAL
 from piecework.rules.market import Market
 from piecework.store.database import Write
-from piecework.store.log import index_subjects, job_subject, task_subject
+from piecework.store.log import event_subjects, index_subjects, job_subject, task_subject
 from piecework.store.packed_table import blocks
 from piecework.store.pending import CommittedTransaction
 from piecework.store.store import RECORD_KINDS, Store
+from piecework.store.tallies import Timed
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -71,6 +72,7 @@ class Checkpointer:
         market, cutoff = self._market, time.monotonic() - lag_s
         delta, transactions = Delta(market.totals), list[CommittedTransaction]()
         subjects: defaultdict[str, list[int]] = defaultdict(list)
+        tallies: list[Timed] = []
         position, most = 0, _SLICE_RECORDS * (_PACKED_FACTOR if self._is_packed else 1)
         while len(self._unwritten) > skip_newest and self._unwritten[0].made_at <= cutoff:
             commit = self._unwritten.popleft()
@@ -84,6 +86,8 @@ class Checkpointer:
             _take_last_changed(changed.keys, self.keys, position, into=delta.keys)
             delta.freed_keys += changed.freed_keys
             transactions += commit.transactions
+            if commit.tallies:
+                tallies.append((commit.time_ms, commit.tallies))
             for subject in _subjects(commit):
                 subjects[subject].append(position)
             if len(delta.jobs) + len(delta.tasks) + len(delta.keys) + len(transactions) >= most:
@@ -96,6 +100,7 @@ class Checkpointer:
             setattr(delta, field, {name: current.get(name) for name in getattr(delta, field)})
         write = Write()
         index_subjects(write, subjects)
+        self._store.tallies.append(write, tallies)
         if any(queue.terms.close_after_ms is not None for queue in market.queues.values()):
             self.closings.plan(write, position, delta.jobs.values(), delta.tasks.values())
         rows = self._store.checkpoint(position, delta, transactions, write)
@@ -124,4 +129,8 @@ def _take_last_changed(changes: Mapping[K, V], latest: dict[K, int], position: i
 def _subjects(commit: Commit) -> list[str]:
     """What to index the entry under. Every account whose money moved is in the delta, so no history misses it."""
     delta = commit.delta
-    return [*delta.accounts, *map(job_subject, blocks(delta.jobs)), *map(task_subject, blocks(delta.tasks))]
+    subjects = [*delta.accounts, *map(job_subject, blocks(delta.jobs)), *map(task_subject, blocks(delta.tasks))]
+    # A queue that has never had a slash or a dispute is spared the search.
+    if any(q.slashes or q.disputes_open or q.disputes_ruled or q.disputes_lapsed for q in delta.queues.values()):
+        subjects += event_subjects(commit.events)
+    return subjects

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from piecework.protocol.delta import Delta
 from piecework.protocol.events import Event
 from piecework.protocol.records import Job, Task
+from piecework.protocol.tally import Tallies
 from piecework.store.pending import CommittedTransaction
 
 
@@ -18,6 +19,7 @@ class Commit:
     delta: Delta
     events: list[Event]
     transactions: list[CommittedTransaction]
+    tallies: Tallies
     # The last values of the jobs and tasks that `delta` gives as gone.
     removed: list[Job | Task] = field(default_factory=list)
     # How long the write took.

@@ -55,6 +55,13 @@ class RecordLoader:
     def tasks(self, ids: Collection[int]) -> list[Task]:
         return _in_order(ids, self._market.tasks, self._stored_tasks)
 
+    def with_closed_jobs(self, ids: Collection[int]) -> tuple[list[Job], Collection[int]]:
+        """The jobs, closed or not, and the ids of those that are."""
+        return _with_closed(ids, {job.id: job for job in self.jobs(ids)}, self._store.closed_jobs)
+
+    def with_closed_tasks(self, ids: Collection[int]) -> tuple[list[Task], Collection[int]]:
+        return _with_closed(ids, {task.id: task for task in self.tasks(ids)}, self._store.closed_tasks)
+
     def keyed(self, keys: Collection[str]) -> list[int]:
         known, stored = self._market.keys, self._stored_keys(keys)
         return [id for key in keys if (id := known.get(key) or stored.get(key))]
@@ -133,6 +140,11 @@ def _in_order(ids: Collection[int], live: Mapping[int, T], load: Callable[[Itera
     except KeyError:
         stored = load(ids)
         return [record for id in ids if (record := live.get(id) or stored.get(id)) is not None]
+
+
+def _with_closed(ids: Collection[int], found: dict[int, T], table: PackedTable[T]) -> tuple[list[T], Collection[int]]:
+    closed = table.read([id for id in ids if id not in found])
+    return _in_order(ids, found, lambda _: closed), closed.keys()
 
 
 def _stored(

@@ -33,7 +33,9 @@ def recover(store: Store, genesis: Genesis) -> tuple[Market, list[Commit]]:
     for position, pending in store.pending():
         market.install(pending.delta)
         moment = store.log.moment(position)
-        unwritten.append(Commit(position, moment.time_ms, pending.delta, moment.events, pending.transactions))
+        unwritten.append(
+            Commit(position, moment.time_ms, pending.delta, moment.events, pending.transactions, pending.tallies)
+        )
     if last := store.log.last():
         market.now_ms = last[1]
     market.book.rebuild(market.now_ms)

@@ -11,6 +11,7 @@ from piecework.engine.catalogue import Catalogue
 from piecework.engine.engine import Engine
 from piecework.engine.explain import explain_wait
 from piecework.engine.fair_scheduler import FairScheduler
+from piecework.engine.report import make_report
 from piecework.engine.requests import STRANGERS
 from piecework.engine.slow_reads import SlowReader
 from piecework.engine.takers import count_takers
@@ -110,9 +111,13 @@ class Service:
             case q.GetHistory():
                 if (access := self.access(reader)).is_removed and query.address is None:
                     with self.engine.serving():
-                        if not self._viewer(reader).is_concerned_in(self._work(query.job, query.task)):
+                        if not any(map(self._viewer(reader).is_concerned_in, self._even_closed(query))):
                             raise access.not_its_own()
                 return await self._search(reader, lambda store: slow_reads.history(store, query))
+            case q.ListEvents():
+                return await self._search(reader, lambda store: slow_reads.latest_events(store, query))
+            case q.GetReport():
+                return await self._search(reader, lambda store: make_report(store, query))
             case q.GetLog():
                 head = self._writer.head()
                 entries = await self._search(
@@ -196,6 +201,11 @@ class Service:
             raise Refused("not_found", f"there is no {name}: it was closed, or never made.")
         return found[0]
 
+    def _even_closed(self, query: q.GetHistory) -> list[Job] | list[Task]:
+        if query.task is not None:
+            return self._loader.with_closed_tasks([query.task])[0]
+        return self._loader.with_closed_jobs([query.job or 0])[0]
+
     def _fate(self, query: q.GetFate) -> r.Fate:
         # An expiry of 0 is that of a lasting transaction, which can always still commit.
         expires_ms = query.expires_ms or float("inf")
@@ -264,11 +274,14 @@ class Service:
                 ids += self._loader.keyed([key_of(query.queue, query.creator, key) for key in query.keys])
             # A record can have moved on since the search.
             if isinstance(query, q.ListJobs):
-                jobs = (job for job in self._loader.jobs(ids) if query.worker in (None, job.worker))
+                jobs, closed = self._loader.with_closed_jobs(ids) if query.closed else (self._loader.jobs(ids), ())
+                jobs = [job for job in jobs if query.worker in (None, job.worker)]
                 records.jobs = [job for job in jobs if not query.states or job.state in query.states]
+                records.closed_jobs = [job.id for job in records.jobs if job.id in closed]
             else:
-                tasks = self._loader.tasks(ids)
+                tasks, closed = self._loader.with_closed_tasks(ids) if query.closed else (self._loader.tasks(ids), ())
                 records.tasks = [task for task in tasks if not query.states or task.state in query.states]
+                records.closed_tasks = [task.id for task in records.tasks if task.id in closed]
             self._attach(records, reader, query.include)
         return records
 

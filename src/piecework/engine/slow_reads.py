@@ -7,11 +7,11 @@ from typing import Final, TypeVar, get_args
 
 from piecework.protocol.errors import Unavailable
 from piecework.protocol.events import Event, Moment
-from piecework.protocol.queries import GetHistory, ListJobs, ListTasks
+from piecework.protocol.queries import GetHistory, ListEvents, ListJobs, ListTasks
 from piecework.protocol.records import JobState, TaskState
 from piecework.protocol.replies import History
 from piecework.store.database import StoreError
-from piecework.store.log import job_subject, task_subject
+from piecework.store.log import RARE_EVENTS, job_subject, task_subject
 from piecework.store.store import Store
 
 T = TypeVar("T")
@@ -56,12 +56,17 @@ class SlowReader:
 def listed_ids(store: Store, query: ListJobs | ListTasks) -> list[int]:
     """The newest ids that match. Every index ends in state and id, so each state is one short scan."""
     is_jobs = isinstance(query, ListJobs)
-    table = store.jobs if is_jobs else store.tasks
+    tables = (store.jobs, store.closed_jobs) if is_jobs else (store.tasks, store.closed_tasks)
     where = {name: value for name in ("worker", "kind", "creator", "queue") if (value := getattr(query, name, None))}
     before = 2**63 - 1 if query.before is None else query.before
     states = set(query.states or get_args(JobState if is_jobs else TaskState))
     with store.database.read_transaction():
-        ids = [id for state in states for id in table.newest_ids({**where, "state": state}, before, query.limit)]
+        ids = {
+            id
+            for table in tables[: 1 + query.closed]
+            for state in states
+            for id in table.newest_ids({**where, "state": state}, before, query.limit)
+        }
     return sorted(ids, reverse=True)[: query.limit]
 
 
@@ -77,6 +82,20 @@ def history(store: Store, query: GetHistory) -> History:
             page.moments.append(Moment(position, moment.time_ms, events))
             size += len(events)
         if size >= _HISTORY_PAGE_EVENTS or read >= _HISTORY_PAGE_ENTRIES:
+            page.next = position
+            break
+    return page
+
+
+def latest_events(store: Store, query: ListEvents) -> History:
+    page, size = History(moments=[]), 0
+    before = 2**63 - 1 if query.before is None else query.before
+    for position in store.log.latest_about(f"{query.about} {query.address}", before):
+        moment = store.log.moment(position)
+        events = [e for e in moment.events if e.address == query.address and RARE_EVENTS.get(e.what) == query.about]
+        page.moments.append(Moment(position, moment.time_ms, events[::-1]))
+        size += len(events)
+        if size >= query.limit:
             page.next = position
             break
     return page

@@ -102,8 +102,10 @@ class Writer:
             role: dict(zip(hashes, map(find, hashes.values()), strict=True))
             for role, hashes in effects.attachments.items()
         }
-        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions_of(effects.transitioned))
-        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, effects.removed)
+        transitions = transitions_of(effects.transitioned)
+        pending = Pending(replace(effects.delta, jobs=effects.rewritten), seen, transitions, effects.tallies)
+        self._store.keep_closed(write, effects.closed_jobs, effects.closed_tasks, market.now_ms)
+        commit = Commit(position, market.now_ms, effects.delta, effects.events, seen, effects.tallies, effects.removed)
         with self._store.appending(entry, pending, attached, write) as is_under_way:
             # Nobody sees any of this before the step ends, and if the write fails, memory is discarded.
             self.position, self._hash = position, entry.hash

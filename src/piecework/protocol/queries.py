@@ -18,6 +18,9 @@ R = TypeVar("R", bound=replies.Reply)
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ids = Annotated[tuple[Number, ...], Meta(max_length=MAX_PAGE)]
 Keys = Annotated[tuple[IdempotencyKey, ...], Meta(max_length=100)]
+Roles = Annotated[tuple[Role, ...], Meta(max_length=16)]
+JobStates = Annotated[tuple[JobState, ...], Meta(max_length=16)]
+TaskStates = Annotated[tuple[TaskState, ...], Meta(max_length=16)]
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 Party = Annotated[str, Meta(pattern=r"^[0-9A-Za-z]{32,44}$(?!\n)")]
@@ -163,7 +166,7 @@ class Listing(Query[replies.Records], frozen=True):
     creator: Party | None = None
     before: Number | None = None
     limit: Limit = 100
-    include: tuple[Role, ...] = ()
+    include: Roles = ()
     closed: bool = False
 
 
@@ -176,7 +179,7 @@ class ListJobs(Listing, frozen=True):
     path = "/v1/jobs"
 
     worker: Party | None = None
-    states: tuple[JobState, ...] = ()
+    states: JobStates = ()
 
 
 class ListTasks(Listing, frozen=True):
@@ -184,7 +187,7 @@ class ListTasks(Listing, frozen=True):
 
     path = "/v1/tasks"
 
-    states: tuple[TaskState, ...] = ()
+    states: TaskStates = ()
 
 
 class GetChanges(Query[replies.Changes], frozen=True):
@@ -201,9 +204,9 @@ class GetChanges(Query[replies.Changes], frozen=True):
     queue: Name | None = None
     creator: Party | None = None
     worker: Party | None = None
-    states: tuple[JobState, ...] = ()
-    task_states: tuple[TaskState, ...] = ()
-    include: tuple[Role, ...] = ()
+    states: JobStates = ()
+    task_states: TaskStates = ()
+    include: Roles = ()
     wait_ms: Wait = 0
     about: Literal["answers", "bids"] | None = None
 

@@ -1,8 +1,16 @@
 """The figures of a report: what became of jobs, and of the money that they moved."""
 
+from collections.abc import Iterable
+from operator import add
+from typing import TypeVar
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from piecework.protocol.fields import Amount
+from piecework.protocol.limits import MAX_INTEGER
+
+K = TypeVar("K")
 
 # The queue, kind, creator and worker of the jobs that a tally is about. The worker is empty where there was none.
 Group = tuple[str, str, str, str]
@@ -27,3 +35,26 @@ class Tally(Struct, array_like=True, gc=False):
     slashed: Amount = 0
     compensation: Amount = 0
     bonds: Amount = 0
+
+
+Tallies = dict[Group, Tally]
+
+
+class Sums(dict[K, list[int]]):
+    """Adds up tallies under any keys."""
+
+    def add(self, key: K, tally: Tally) -> None:
+        known = self.get(key)
+        self[key] = list(astuple(tally) if known is None else map(add, known, astuple(tally)))
+
+    def tally(self, key: K) -> Tally:
+        """The same money can be earned over and over, so a sum stops at the largest integer."""
+        return Tally(*(min(value, MAX_INTEGER) for value in self.get(key, ())))
+
+
+def merged(parts: Iterable[Tallies]) -> Tallies:
+    sums = Sums[Group]()
+    for part in parts:
+        for group, tally in part.items():
+            sums.add(group, tally)
+    return {group: sums.tally(group) for group in sums}

@@ -136,7 +136,9 @@ def close_bidding(market: Market, signer: str, order: CloseBidding) -> None:
         )
 
     queue = market.queue(task.queue)
-    start(market, queue, [market.jobs[bid.job] for bid in task.bids])
+    start(market, queue, jobs := [market.jobs[bid.job] for bid in task.bids])
+    for job in jobs:
+        market.tally(job).posted += 1
     _end_round(market, queue, task, sum([bid.price for bid in task.bids]))
     market.move_task(queue, task, "bidding_closed", signer)
 

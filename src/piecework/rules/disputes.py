@@ -8,7 +8,7 @@ from piecework.protocol.records import Job, Queue, Vote
 from piecework.rules.guards import require_creator, require_in_time, require_passed, wrong_state
 from piecework.rules.market import Market
 from piecework.rules.pipelines import end_unfinished
-from piecework.rules.settlement import complete, decide, expire, pay, take_slash, worker_of
+from piecework.rules.settlement import compensate, complete, decide, expire, pay, plus, take_slash, worker_of
 
 
 def dispute_result(market: Market, signer: str, order: DisputeResult) -> None:
@@ -97,6 +97,8 @@ def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
     worker = worker_of(market, queue, job)
     complete(market, queue, worker, [job])
     _award_bond(market, queue, job, job.worker)
+    tally = market.tally(job)
+    tally.bonds = plus(tally.bonds, job.bond)
     if job.worker != job.creator:
         worker.disputes_won += 1
         market.account(job.creator).disputes_lost += 1
@@ -105,8 +107,7 @@ def _rule_for_worker(market: Market, queue: Queue, job: Job) -> None:
 def _rule_for_creator(market: Market, queue: Queue, job: Job) -> None:
     worker = worker_of(market, queue, job)
     decide(market, worker, [job], completed=False)
-    slashed = take_slash(market, queue, worker, job, job.slash)
-    market.release("slash_award", queue, job.creator, slashed, job.id, job.task)
+    compensate(market, queue, job, take_slash(market, queue, worker, job, job.slash))
     _award_bond(market, queue, job, job.creator)
     expire(market, queue, job)
     if job.worker != job.creator:

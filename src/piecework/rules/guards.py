@@ -127,7 +127,10 @@ def require_standalone(job: Job) -> None:
 
 
 def wrong_state(subject: Job | Task, *wanted: JobState | TaskState) -> Refused:
-    return Refused("wrong_state", f"{name_of(subject)} is {subject.state}, and this needs it {' or '.join(wanted)}.")
+    states = " or ".join(wanted)
+    return Refused(
+        "wrong_state", f"{name_of(subject)} is {subject.state}, and that can be done only while it is {states}."
+    )
 
 
 def require_passed(market: Market, subject: Job | Task, period: str) -> None:

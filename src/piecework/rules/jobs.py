@@ -26,7 +26,7 @@ from piecework.rules.guards import (
     require_unpaused,
     wrong_state,
 )
-from piecework.rules.market import Market
+from piecework.rules.market import Market, by_kind
 from piecework.rules.matching import checked_addresses
 from piecework.rules.pipelines import count_awaited, end_unfinished, require_unneeded
 from piecework.rules.settlement import complete, lots, pay, unbind, worker_of
@@ -105,6 +105,8 @@ def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Create
     yield post
     market.hold(queue, creator, wallet_before - creator.wallet)
     market.add_jobs(queue, posted)
+    for alike in by_kind(posted):
+        market.tally(alike[0]).posted += len(alike)
     market.book.offer(posted, market.now_ms)
     if payloads := {job.id: job.payload_hash for job in posted if job.payload_hash is not None}:
         market.attachments["payloads"] |= payloads
@@ -202,7 +204,7 @@ def close_job(market: Market, signer: str, order: CloseJob) -> None:
 def close(market: Market, queue: Queue, job: Job) -> None:
     """Return a finished job's rent, and delete it with what its worker and its dispute added."""
     market.end_escrow("closed", queue, job, queue.terms.job_rent)
-    market.remove_job(queue, job)
+    market.close_job(queue, job)
     if job.result_hash is not None:
         market.attachments["results"][job.id] = None
     if job.error_hash is not None:

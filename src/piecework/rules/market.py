@@ -1,6 +1,8 @@
 """The state that the rules act on, and the few ways in which they may change it."""
 
 from collections import defaultdict
+from itertools import groupby
+from operator import attrgetter
 
 from piecework.protocol.attachments import StoredRole
 from piecework.protocol.delta import Delta, relation_key, worker_key
@@ -26,9 +28,16 @@ from piecework.protocol.records import (
     Totals,
     Worker,
 )
+from piecework.protocol.tally import Group, Tally
 from piecework.protocol.units import show_duration
 from piecework.rules.book import Book, Lane
 from piecework.rules.owned import Owned
+
+_kind = attrgetter("kind")
+
+
+def by_kind(jobs: list[Job]) -> list[list[Job]]:
+    return [jobs] if len(jobs) == 1 else [list(alike) for _, alike in groupby(jobs, _kind)]
 
 
 class Effects:
@@ -41,7 +50,11 @@ class Effects:
         self.rewritten: dict[int, Job | None] = {}
         # The last values of the jobs and tasks that `delta` gives as gone.
         self.removed: list[Job | Task] = []
+        # Those of them that were closed, which leaves out the jobs of bids that lost their seats.
+        self.closed_jobs: list[Job] = []
+        self.closed_tasks: list[Task] = []
         self.events: list[Event] = []
+        self.tallies: defaultdict[Group, Tally] = defaultdict(Tally)
         # The hash that each job or task now has in a role, or None where its attachment is deleted.
         self.attachments: defaultdict[StoredRole, dict[int, bytes | None]] = defaultdict(dict)
         # The id of the schedule that has each payload which a new job was given without its being sent.
@@ -381,6 +394,10 @@ class Market:
         if task or work.posted_by:
             self.free_cap(work, amount)
 
+    def tally(self, job: Job) -> Tally:
+        """The figures of this entry for the job's queue, kind, creator and present worker. No rule reads them."""
+        return self._effects.tallies[job.queue, job.kind, job.creator, job.worker or ""]
+
     # Jobs and tasks
 
     def add_jobs(self, queue: Queue, jobs: list[Job]) -> None:
@@ -424,7 +441,12 @@ class Market:
                 counts = self._task_counts(job)
                 counts[before] -= 1
                 counts[state] = counts.get(state, 0) + 1
-        if queue.terms.close_after_ms is not None and state in TERMINAL:
+        if state not in TERMINAL:
+            return
+        # The job of a bid that was called off never counted as posted.
+        for alike in () if before == "open" and jobs[0].task else by_kind(jobs):
+            setattr(tally := self.tally(alike[0]), state, getattr(tally, state) + len(alike))
+        if queue.terms.close_after_ms is not None:
             self._close_later(jobs, self.due_in(queue.terms.close_after_ms))
 
     def _close_later(self, jobs: list[Job], close_ms: int) -> None:
@@ -444,8 +466,15 @@ class Market:
         self.changed.jobs[job.id] = self._rewritten[job.id] = None
         self._effects.removed.append(job)
 
-    def remove_task(self, queue: Queue, task: Task) -> None:
+    def close_job(self, queue: Queue, job: Job) -> None:
+        self.remove_job(queue, job)
+        queue.closed_jobs[job.state] = queue.closed_jobs.get(job.state, 0) + 1
+        self._effects.closed_jobs.append(job)
+
+    def close_task(self, queue: Queue, task: Task) -> None:
         queue.tasks[task.state] -= 1
+        queue.closed_tasks[task.state] = queue.closed_tasks.get(task.state, 0) + 1
+        self._effects.closed_tasks.append(task)
         del self.tasks[task.id]
         self.changed.tasks[task.id] = None
         self._effects.removed.append(task)

@@ -18,6 +18,7 @@ from piecework.rules.market import Market
 from piecework.rules.matching import AT_WORK_MS, others_at_work, others_could_take
 from piecework.rules.pipelines import end_unfinished
 from piecework.rules.settlement import (
+    compensate,
     expire,
     take_slash,
     unbind,
@@ -149,7 +150,7 @@ def _reclaim(market: Market, cranker: str, job: Job, setback: Setback) -> None:
     slashed = take_slash(market, queue, worker, job, job.slash)
     crank_share = share(slashed, queue.terms.crank_reward_bps)
     market.release("crank_reward", queue, cranker, crank_share, job.id, job.task)
-    market.release("slash_award", queue, job.creator, slashed - crank_share, job.id, job.task)
+    compensate(market, queue, job, slashed - crank_share)
     if job.worker != job.creator:
         worker.expired += 1
     _count_failure(worker, job, setback)

@@ -12,7 +12,7 @@ from piecework.protocol.events import Event
 from piecework.protocol.instructions import ClaimJob, PlaceBid
 from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import Job, Queue, Worker
-from piecework.rules.market import Market
+from piecework.rules.market import Market, by_kind
 from piecework.rules.pipelines import end_unfinished, note_completed
 from piecework.rules.workers import room
 
@@ -21,7 +21,7 @@ def _parties(job: Job) -> tuple[str, str, str | None]:
     return job.queue, job.creator, job.worker
 
 
-def _tally(total: int, amount: int) -> int:
+def plus(total: int, amount: int) -> int:
     """The same money can be earned over and over, so a running total stops at the largest integer."""
     total += amount
     return total if total < MAX_INTEGER else MAX_INTEGER
@@ -119,6 +119,13 @@ def decide(market: Market, worker: Worker, lot: list[Job], *, completed: bool) -
 
 def pay(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: list[int]) -> None:
     """Pay each job's amount of the creator's escrow to the worker, less the operator's fee."""
+    start = 0
+    for alike in by_kind(lot):
+        _pay_for_one_kind(market, queue, worker, alike, amounts[start : start + len(alike)])
+        start += len(alike)
+
+
+def _pay_for_one_kind(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: list[int]) -> None:
     payee, fee_bps, fees = market.account(worker.address), queue.terms.fee_bps, 0
     for job, amount in zip(lot, amounts, strict=True):
         fee = fee_bps and share(amount, fee_bps)
@@ -129,9 +136,13 @@ def pay(market: Market, queue: Queue, worker: Worker, lot: list[Job], amounts: l
     total = sum(amounts)
     market.account(lot[0].creator).escrowed -= total
     queue.vault -= total - fees
-    worker.earned = _tally(worker.earned, total - fees)
-    queue.paid = _tally(queue.paid, total)
+    worker.earned = plus(worker.earned, total - fees)
+    queue.paid = plus(queue.paid, total)
     queue.payments += len(lot)
+    tally = market.tally(lot[0])
+    tally.spent = plus(tally.spent, total)
+    tally.earned = plus(tally.earned, total - fees)
+    tally.fees = plus(tally.fees, fees)
 
 
 def complete(market: Market, queue: Queue, worker: Worker, lot: list[Job]) -> None:
@@ -152,12 +163,23 @@ def take_slash(market: Market, queue: Queue, worker: Worker, job: Job, amount: i
     if taken:
         worker.stake -= taken
         queue.stakes -= taken
-        worker.slashed = _tally(worker.slashed, taken)
-        queue.slashed = _tally(queue.slashed, taken)
+        worker.slashed = plus(worker.slashed, taken)
+        queue.slashed = plus(queue.slashed, taken)
         queue.slashes += 1
+        tally = market.tally(job)
+        tally.slashes += 1
+        tally.slashed = plus(tally.slashed, taken)
         wallet = market.account(worker.address).wallet
         market.record(Event("slashed", worker.address, job.id, taken, wallet, job.task))
     return taken
+
+
+def compensate(market: Market, queue: Queue, job: Job, amount: int) -> None:
+    """Give the job's creator its part of a slash."""
+    if amount:
+        market.release("slash_award", queue, job.creator, amount, job.id, job.task)
+        tally = market.tally(job)
+        tally.compensation = plus(tally.compensation, amount)
 
 
 def expire(market: Market, queue: Queue, job: Job) -> None:

@@ -135,7 +135,7 @@ def close_task(market: Market, signer: str, order: CloseTask) -> None:
     for id in task.jobs:
         close(market, queue, market.jobs[id])
     market.end_escrow("task_closed", queue, task, queue.terms.job_rent)
-    market.remove_task(queue, task)
+    market.close_task(queue, task)
     if task.payload_hash is not None:
         market.attachments["task_payloads"][task.id] = None
     if task.idempotency_key is not None:

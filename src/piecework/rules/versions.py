@@ -49,7 +49,7 @@ _DEFAULTS_OF_1: Final[dict[type, dict[str, Any]]] = {
 # that version depends on these.
 _NOT_STORED_BY_1: Final[dict[type, tuple[str, ...]]] = {
     Account: ("disputes_open", "disputes_lapsed"),
-    Queue: ("disputes_open", "disputes_lapsed", "disputes_ruled"),
+    Queue: ("disputes_open", "disputes_lapsed", "disputes_ruled", "closed_jobs", "closed_tasks"),
     Worker: ("disputes_open", "disputes_lapsed", "disputes_won"),
     Job: ("failed_by", "setback"),
 }

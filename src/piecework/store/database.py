@@ -138,6 +138,14 @@ class Database(ABC):
         """Become the market's one writer, until this connection closes, if nobody else is."""
 
     @abstractmethod
+    def size(self) -> int:
+        """The bytes that the market takes on the disk, unused space included."""
+
+    @abstractmethod
+    def compact(self) -> None:
+        """Give unused space back to the system. It needs the lease, and room for a copy of what is in use."""
+
+    @abstractmethod
     def another(self) -> "Database":
         """A second connection, for slow reads."""
 

@@ -16,6 +16,7 @@ from piecework.store.packed_table import BLOCK
 from piecework.store.schema import SUBJECTS
 
 _PAGE_ROWS: Final = 32
+RARE_EVENTS: Final = {"slashed": "losses", "voted_for_worker": "rulings", "voted_for_creator": "rulings"}
 
 decode_entry = msgspec.msgpack.Decoder(Entry).decode
 decode_events = msgspec.msgpack.Decoder(list[Event]).decode
@@ -28,6 +29,11 @@ def job_subject(id: int) -> str:
 
 def task_subject(id: int) -> str:
     return f"tasks {id // BLOCK}"
+
+
+def event_subjects(events: list[Event]) -> set[str]:
+    """The subjects under which an account's losses and rulings are found."""
+    return {f"{RARE_EVENTS[event.what]} {event.address}" for event in events if event.what in RARE_EVENTS}
 
 
 def log_row(entry: StoredEntry) -> Row:
@@ -89,6 +95,17 @@ class Log:
             for _, positions in rows:
                 yield from (position for position in _decode_positions(positions) if position > after)
             after = rows[-1][0]
+
+    def latest_about(self, subject: str, before: int) -> Iterator[int]:
+        """Like `positions_about`, but from the newest back."""
+        # A row's own position is its last, so the first row past `before` can have earlier ones too.
+        sql = "SELECT position FROM subjects WHERE subject = ? AND position >= ? ORDER BY position LIMIT 1"
+        ((last,),) = self._query(sql, subject, before) or [(before,)]
+        sql = "SELECT position, positions FROM subjects WHERE subject = ? AND position <= ? ORDER BY position DESC"
+        while rows := self._query(f"{sql} LIMIT 100", subject, last):
+            for _, positions in rows:
+                yield from (position for position in reversed(_decode_positions(positions)) if position < before)
+            last = rows[-1][0] - 1
 
     def position_before(self, time_ms: int) -> int:
         """The last position whose time is earlier than `time_ms`, or 0."""

@@ -10,6 +10,7 @@ from msgspec.structs import fields, replace
 
 from piecework.protocol.delta import Delta
 from piecework.protocol.records import Job
+from piecework.protocol.tally import Tallies
 from piecework.store.encoding import decompress
 
 # A job that was only claimed, submitted or approved is stored as a transition, which halves the bytes. A transition has
@@ -41,6 +42,7 @@ class Pending(Struct, forbid_unknown_fields=True):
     delta: Delta
     transactions: list[CommittedTransaction]
     transitions: list[Any] = msgspec.field(default=[], name="progress")
+    tallies: Tallies = {}
 
 
 _decode = msgspec.msgpack.Decoder(Pending).decode

@@ -21,7 +21,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
 from piecework.store.database import Database, FormatError, Row, StoreError, Write, insert_statement
-from piecework.store.schema import ColumnType, Table, definitions
+from piecework.store.schema import TABLES, ColumnType, Table, definitions
 
 # How long a standby waits before it deposes a writer, which should beat every second.
 SILENCE_S: Final = 3.0
@@ -260,6 +260,23 @@ class Postgres(Database):
         elif holders and asked_at - self._silent_since > SILENCE_S:
             self.query("SELECT pg_terminate_backend(?::int)", holders[0][0])
         return False
+
+    def size(self) -> int:
+        sql = "SELECT SUM(pg_total_relation_size(format('%I.%I', schemaname, tablename))) FROM pg_tables"
+        return int(self.query(f"{sql} WHERE schemaname = ?", self._schema)[0][0])
+
+    def compact(self) -> None:
+        # Waiting behind a backup for a table's lock would keep every server out for as long as the backup takes.
+        self.query("SELECT set_config('lock_timeout', '5s', false)")
+        with self._errors():
+            for table in TABLES:
+                if table.name in self.tables():
+                    try:
+                        self._connection.execute(f"VACUUM FULL {table.name}".encode(), prepare=False)
+                    except psycopg.errors.LockNotAvailable:
+                        raise StoreError(
+                            f"{self.name} is being read, by a backup or an audit. Try again when that has ended."
+                        ) from None
 
     def another(self) -> "Postgres":
         return Postgres(self._url, check_pooling=False)

@@ -1,6 +1,6 @@
 """The tables, declared once for both databases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final, Literal
 
 from piecework.protocol.attachments import STORED_ROLES
@@ -48,6 +48,11 @@ TASKS = _packed(
     ("state", "queue", "kind", "creator", "activity"),
     (*_by_state("queue", "kind", "creator"), ("activity", "id")),
 )
+CLOSED_JOBS = replace(JOBS, name="closed_jobs")
+CLOSED_TASKS = replace(TASKS, name="closed_tasks", indexes=_by_state("queue", "kind", "creator"))
+TALLIES = Table(
+    "tallies", {"id": "int", "first_ms": "int", "last_ms": "int", "sums": "bytes", "entries": "bytes"}, ("id",)
+)
 KEYS = Table("idempotency_keys", {"digest": "bytes", "id": "int"}, ("digest",))
 TRANSACTIONS = Table(
     "transactions", {"id": "bytes", "position": "int", "expires_ms": "int"}, ("id",), (("expires_ms",),)
@@ -78,6 +83,9 @@ TABLES: Final = (
     RECORDS,
     JOBS,
     TASKS,
+    CLOSED_JOBS,
+    CLOSED_TASKS,
+    TALLIES,
     KEYS,
     TRANSACTIONS,
     SUBJECTS,

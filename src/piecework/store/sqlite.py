@@ -215,6 +215,20 @@ class SQLite(Database):
             self._watch(self._lease.lock_file)
         return True
 
+    def size(self) -> int:
+        return _size(self.name) + _size(self._wal)
+
+    def compact(self) -> None:
+        # The copy passes through the WAL, and the file shrinks only when that is merged, which a reader prevents.
+        self._empty_wal()
+        self.query("VACUUM")
+        self._empty_wal()
+
+    def _empty_wal(self) -> None:
+        ((is_busy, _, _),) = self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_busy:
+            raise StoreError(f"{self.name} is being read, by a backup or an audit. Try again when that has ended.")
+
     def another(self) -> "SQLite":
         self.require_durable()
         return self if self.name == IN_MEMORY else SQLite(self.name, create=False)

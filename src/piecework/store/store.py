@@ -31,6 +31,7 @@ from piecework.store.log import Log, log_row
 from piecework.store.packed_table import Labels, PackedTable
 from piecework.store.pending import CommittedTransaction, Pending, decode_pending, read_pending
 from piecework.store.sqlite import SQLite
+from piecework.store.tallies import TallyTable
 
 Attached = Mapping[StoredRole, Mapping[int, bytes | None]]
 
@@ -48,6 +49,8 @@ RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
 
 # A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
 _QUICKLY_WRITTEN_BYTES: Final = 64 * 1024
+# A closed job or task is listed until this many later ones have been made.
+CLOSED_KEPT: Final = 5_000_000
 
 
 class Beat(NamedTuple):
@@ -98,6 +101,9 @@ class Store:
         self.log = Log(database)
         self.jobs = PackedTable(database, schema.JOBS, Job, _job_labels)
         self.tasks = PackedTable(database, schema.TASKS, Task, _task_labels)
+        self.closed_jobs = PackedTable(database, schema.CLOSED_JOBS, Job, _job_labels)
+        self.closed_tasks = PackedTable(database, schema.CLOSED_TASKS, Task, _task_labels)
+        self.tallies = TallyTable(database)
         self.attachments = {role: PackedTable(database, table, bytes) for role, table in schema.ATTACHMENTS.items()}
 
     @classmethod
@@ -174,6 +180,22 @@ class Store:
             with self.database.writing(write) as is_under_way:
                 yield is_under_way
 
+    def keep_closed(self, write: Write, jobs: list[Job], tasks: list[Task], now_ms: int) -> None:
+        """Add to the lists of closed work. The records have left the market, and are changed in place.
+
+        Their hashes and keys no longer lead anywhere, and would be nearly all of what does not compress.
+        """
+        for job in jobs:
+            job.payload_hash = job.result_hash = job.error_hash = job.reason_hash = job.idempotency_key = None
+            job.close_ms = now_ms
+        for task in tasks:
+            task.payload_hash = task.idempotency_key = None
+            task.close_ms = now_ms
+        if jobs:
+            self.closed_jobs.save(write, {job.id: job for job in jobs}, ())
+        if tasks:
+            self.closed_tasks.save(write, {task.id: task for task in tasks}, ())
+
     def checkpoint(self, position: int, delta: Delta, transactions: list[CommittedTransaction], write: Write) -> int:
         """Write records, and delete `pending` up to `position`. Returns the number of packed rows written.
 
@@ -194,6 +216,9 @@ class Store:
             if changes:
                 table.replace(write, changes)
         row_count = sum(len(rows) for into, rows in write.inserts if into in (schema.JOBS, schema.TASKS))
+        for closed, last in (schema.CLOSED_JOBS, delta.totals.last_job), (schema.CLOSED_TASKS, delta.totals.last_task):
+            if (oldest := last - CLOSED_KEPT) > 0:
+                write.execute(f"DELETE FROM {closed.name} WHERE id <= ? AND last_id <= ?", oldest, oldest)
         write.delete(schema.KEYS, list(map(_key_digest, delta.freed_keys)))
         write.insert(schema.KEYS, [(_key_digest(key), id) for key, id in delta.keys.items() if id])
         write.insert(schema.TRANSACTIONS, [(seen.id, seen.position, seen.expires_ms) for seen in transactions])
