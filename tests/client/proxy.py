@@ -13,6 +13,9 @@ class Proxy:
         self.lose_requests = self.lose_replies = 0
         self.transactions = 0
         self.alter = lambda reply: reply
+        # What it does with a channel: "refuses", "passes", or "swallows" what follows the upgrade.
+        self.channels = "refuses"
+        self.upgrades = self.messages = 0
         self._thread = LoopThread("proxy")
         self._server = self._thread.run(asyncio.start_server(self._relay, "127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
@@ -20,13 +23,23 @@ class Proxy:
     async def _relay(self, from_client, to_client):
         with suppress(asyncio.CancelledError):
             from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
-            is_transaction = False
+            is_transaction = is_channel = False
 
             async def requests():
-                nonlocal is_transaction
+                nonlocal is_transaction, is_channel
                 while data := await from_client.read(1 << 20):
-                    if data.startswith((b"POST /v1/", b"GET /v1/")):
-                        is_transaction = data.startswith(b"POST")
+                    if is_channel:
+                        # A message is masked, so any of them may be a transaction.
+                        is_transaction = True
+                        self.messages += 1
+                        if self.channels == "swallows":
+                            continue
+                    elif data.startswith(b"GET /v1/channel "):
+                        self.upgrades += 1
+                        is_transaction, is_channel = False, self.channels != "refuses"
+                        data = data if is_channel else data.replace(b"Upgrade: websocket\r\n", b"")
+                    elif data.startswith((b"POST /v1/", b"GET /v1/")):
+                        is_transaction = data.startswith(b"POST /v1/transactions")
                         self.transactions += is_transaction
                         if is_transaction and self.lose_requests:
                             self.lose_requests -= 1

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from piecework.protocol.errors import Refused
+from piecework.protocol.limits import MIB
 
 
 class Allowance:
@@ -45,3 +46,16 @@ class _Hold(Struct):
 
     def __exit__(self, *_: object) -> None:
         self.allowance.release(self.party, self.amount)
+
+
+class Allowances:
+    """The API's allowances, which HTTP and the channels share."""
+
+    def __init__(self) -> None:
+        self.requests = Allowance(4096, 65_536, "too many requests are under way")
+        # A body counts from its first byte to its answer. Small ones count apart, so that uploads never block them.
+        self.small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
+        self.large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
+        # Heartbeats count apart, or a worker that is busy sending results could be slashed for silence.
+        self.queries = Allowance(32 * MIB, 128 * MIB, "too many heartbeats and reports are under way")
+        self.large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")

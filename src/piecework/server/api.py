@@ -11,11 +11,11 @@ from piecework.engine.requests import STRANGERS
 from piecework.engine.service import Service
 from piecework.protocol.errors import Refused, Unavailable
 from piecework.protocol.http import MAX_HEARTBEAT_BYTES, SEEN_HEADER, TRANSACTIONS_PATH
-from piecework.protocol.limits import MAX_REQUEST_BYTES, MIB
+from piecework.protocol.limits import MAX_REQUEST_BYTES
 from piecework.protocol.queries import QUERIES, Query
 from piecework.protocol.replies import Problem, Reply
 from piecework.server import wire
-from piecework.server.allowance import Allowance
+from piecework.server.allowance import Allowances
 from piecework.server.bodies import read_body
 from piecework.server.connections import Connection
 from piecework.server.wire import PIECE_BYTES, SMALL_BODY_BYTES
@@ -26,15 +26,9 @@ Endpoint = Callable[[web.Request, Service, str | None], Awaitable[Reply]]
 class Api:
     """Turns HTTP requests into calls of the node's service, within bounds on what each key has under way."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, allowances: Allowances) -> None:
         self._node = node
-        self._requests = Allowance(4096, 65_536, "too many requests are under way")
-        # A body counts from its first byte to its answer. Small ones count apart, so that uploads never block them.
-        self._small_bodies = Allowance(32 * MIB, 128 * MIB, "too many transactions are under way")
-        self._large_bodies = Allowance(96 * MIB, 384 * MIB, "too many large requests are under way")
-        # Heartbeats count apart, or a worker that is busy sending results could be slashed for silence.
-        self._posted_queries = Allowance(32 * MIB, 128 * MIB, "too many heartbeats and reports are under way")
-        self._large_replies = Allowance(64 * MIB, 256 * MIB, "too many large replies are still being read")
+        self._allowances = allowances
 
     def routes(self) -> list[web.RouteDef]:
         reads = [self._route(query.method, query.path, partial(self._read, query)) for query in QUERIES]
@@ -48,16 +42,14 @@ class Api:
                 service = self._node.service(wire.number_header(request, SEEN_HEADER))
                 reader = service.authenticate(wire.bearer_token(request))
                 party = service.engine.share(reader)
-                with self._requests.holding(party, 1):
+                with self._allowances.requests.holding(party, 1):
                     body, headers = wire.encode(request, await endpoint(request, service, reader))
                     if len(body) <= PIECE_BYTES:
                         return web.Response(body=body, headers=headers)
-                    with self._large_replies.holding(party, len(body)):
+                    with self._allowances.large_replies.holding(party, len(body)):
                         return await wire.send_in_pieces(request, body, headers)
-            except Refused as refusal:
-                problem = Problem(refusal.code, refusal.message)
-            except Unavailable as error:
-                problem = Problem("unavailable", str(error), error.writer)
+            except (Refused, Unavailable) as error:
+                problem = wire.problem_of(error)
             return await wire.refuse(request, problem)
 
         return web.route("*", path, handle, expect_handler=wire.defer_continue)
@@ -71,7 +63,8 @@ class Api:
             raise _too_large(size)
         if party != STRANGERS:
             service.engine.backlog.require_room(party)
-        with (self._large_bodies if size > SMALL_BODY_BYTES else self._small_bodies).holding(party, size):
+        bodies = self._allowances.large_bodies if size > SMALL_BODY_BYTES else self._allowances.small_bodies
+        with bodies.holding(party, size):
             # Only now, so that a client which asks first never sends a body that is refused.
             wire.send_continue(request)
             try:
@@ -103,7 +96,7 @@ class Api:
         too_large = Refused("too_large", f"the body of {declared.path} has at most 256 KiB. Send less at a time.")
         if size > MAX_HEARTBEAT_BYTES:
             raise too_large
-        with self._posted_queries.holding(service.engine.share(reader), size):
+        with self._allowances.queries.holding(service.engine.share(reader), size):
             wire.send_continue(request)
             try:
                 body = await read_body(request, size)

@@ -10,7 +10,9 @@ from aiohttp import web
 
 from piecework.engine.node import Node
 from piecework.server import serving
+from piecework.server.allowance import Allowances
 from piecework.server.api import Api
+from piecework.server.channels import Channels
 from piecework.server.dispute_alarm import DisputeAlarm
 from piecework.server.file_routes import FileRoutes
 from piecework.server.logs import warn_if_slow
@@ -30,9 +32,13 @@ def create_app(node: Node, more_routes: Sequence[web.RouteDef] = ()) -> web.Appl
         return json_response(document())
 
     about = [web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/openapi.json", openapi)]
-    return serving.application(
-        [*Api(node).routes(), *FileRoutes(node).routes(), *about, metrics_route(node), *more_routes]
+    allowances = Allowances()
+    api, channels = Api(node, allowances), Channels(node, allowances)
+    app = serving.application(
+        [*api.routes(), channels.route(), *FileRoutes(node).routes(), *about, metrics_route(node), *more_routes]
     )
+    app.on_shutdown.append(channels.close)
+    return app
 
 
 def run_node(

@@ -32,8 +32,9 @@ class Connection(asyncio.Protocol):
         # What has arrived since the end of the latest request that reached a handler.
         self._bytes_ahead = 0
         self._requests_since_read = 0
-        # Since when a request's head has been awaited. One timer checks on it, since one for each request is slow.
-        self._head_since: float | None = None
+        # When to give up on the next request's head. One timer checks on it, since one for each request is slow.
+        self._head_due: float | None = None
+        self._has_head_begun = False
         self._head_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._waiting: asyncio.Task[Any] | None = None
@@ -47,16 +48,24 @@ class Connection(asyncio.Protocol):
     def begin(self, request: web.BaseRequest) -> None:
         """The head of `request` is complete. Raises if it breaks a limit."""
         may_be_long = self._bytes_ahead > MOST_HEAD_BYTES
-        self._handling, self._body, self._head_since, self._bytes_ahead = True, request.content, None, 0
+        self._body = request.content
+        self.begin_message()
+        if may_be_long and _head_bytes(request) > MOST_HEAD_BYTES:
+            raise web.HTTPBadRequest(text="A request's line and headers have at most 128 KiB.")
+
+    def begin_message(self) -> None:
+        """A request has reached its handler. On a channel, each message is one."""
+        self._handling, self._head_due, self._has_head_begun, self._bytes_ahead = True, None, False, 0
         self._requests_since_read += 1
         if self._requests_since_read > 1 + MOST_PIPELINED:
             self.close()
             raise ConnectionResetError
-        if may_be_long and _head_bytes(request) > MOST_HEAD_BYTES:
-            raise web.HTTPBadRequest(text="A request's line and headers have at most 128 KiB.")
 
-    def end(self) -> None:
+    def end(self, idle_s: float | None = None) -> None:
+        """With `idle_s`, the connection is dropped unless another request begins within that time."""
         self._handling, self._waiting = False, None
+        if idle_s is not None:
+            self._drop_in(idle_s)
 
     def close(self) -> None:
         self._transport.close()
@@ -77,7 +86,7 @@ class Connection(asyncio.Protocol):
                 self._transport.abort()
                 return
             self._bytes_ahead += len(data)
-            if not self._handling and self._head_since is None:
+            if not (self._handling or self._has_head_begun):
                 self._await_head()
         self._http.data_received(data)
 
@@ -107,16 +116,21 @@ class Connection(asyncio.Protocol):
         self._http.connection_lost(exc)
 
     def _await_head(self) -> None:
-        self._head_since = self._loop.time()
+        self._has_head_begun = True
+        self._drop_in(STALL_S)
+
+    def _drop_in(self, seconds: float) -> None:
+        self._head_due = self._loop.time() + seconds
         if self._head_timer is None:
             self._check_head()
 
     def _check_head(self) -> None:
         self._head_timer = None
-        if self._head_since is None:
+        if self._head_due is None:
             return
-        if (left_s := self._head_since + STALL_S - self._loop.time()) > 0:
-            self._head_timer = self._loop.call_later(left_s, self._check_head)
+        if (left_s := self._head_due - self._loop.time()) > 0:
+            # A head may begin meanwhile, and that brings the time forward.
+            self._head_timer = self._loop.call_later(min(left_s, STALL_S), self._check_head)
         else:
             self._transport.abort()
 

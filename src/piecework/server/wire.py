@@ -8,7 +8,7 @@ from typing import Any, Final, TypeVar, get_origin, get_type_hints
 import msgspec
 from aiohttp import HttpVersion11, hdrs, web
 
-from piecework.protocol.errors import Code, Refused
+from piecework.protocol.errors import Code, Refused, Unavailable
 from piecework.protocol.http import JSON, MSGPACK
 from piecework.protocol.json_form import from_json, to_json
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
@@ -133,6 +133,12 @@ async def send_in_pieces(request: web.Request, body: bytes, headers: Mapping[str
     for start in range(0, len(body), PIECE_BYTES):
         await response.write(memoryview(body)[start : start + PIECE_BYTES])
     return response
+
+
+def problem_of(error: Refused | Unavailable) -> Problem:
+    if isinstance(error, Refused):
+        return Problem(error.code, error.message)
+    return Problem("unavailable", str(error), error.writer)
 
 
 async def refuse(request: web.Request, problem: Problem, status: int | None = None, **more: str) -> web.Response:
