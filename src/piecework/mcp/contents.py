@@ -49,7 +49,7 @@ async def _marked(call: Call, id: int, part: Part, room: int, offset: int = 0) -
         return None
     if has_parts(attachment) and (stored := header_of(attachment).stored):
         raise Declined(
-            f"It has {stored.size:,} bytes, which is too many to read. With a shared folder, use `save_files`."
+            f"It has {stored.size:,} bytes, which is too many to read. With a shared folder, call save_files."
         )
     return await in_thread(lambda: untrusted(unpack(attachment), room, offset))
 
@@ -86,7 +86,7 @@ async def save_files(call: Call, asked: Saving) -> Answer:
     is untrusted too."""
     attachment, role, place = await _attachment(call, asked.job, asked.part)
     if attachment is None or not has_parts(attachment) or not (names := header_of(attachment).names):
-        raise Declined(f"The {asked.part} of job {asked.job} has no files. Use `read`.")
+        raise Declined(f"The {asked.part} of job {asked.job} has no files. Call read instead.")
     if (size := sum(ref.size for ref in names)) > _MOST_SAVED_BYTES:
         raise Declined(f"Its files have {size:,} bytes, and the limit is 10 GiB. Ask the user to download them.")
     copies = Copies(call.market.session, role, place)

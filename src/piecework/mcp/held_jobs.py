@@ -71,7 +71,7 @@ class HeldJobs:
         if id not in self.jobs:
             raise Declined(
                 f"You do not hold job {id}. It may have been delivered, cancelled, or given back when its time ran "
-                "out. `wait` shows its state."
+                "out. Call wait to see its state."
             )
         return self.jobs[id]
 

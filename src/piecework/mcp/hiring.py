@@ -75,7 +75,7 @@ async def hire(call: Call, asked: Hiring) -> Answer:
 
     answer = for_each_job(await asyncio.gather(*map(post, payloads, keys)))
     if by_key:
-        answer["note"] = "Jobs with `hired_s_ago` are from an earlier call. To buy them again, change `label`."
+        answer["note"] = "Jobs with hired_s_ago are from an earlier call. To buy them again, change the label."
     can_spend, bond = await call.read_spendable(), dispute_bond(reward, terms)
     if can_spend < bond and "error" not in answer:
         answer["warning"] = f"A dispute takes a bond of {call.show(bond)}, which is more than this key has left."
@@ -107,7 +107,7 @@ async def review(call: Call, asked: Reviewing) -> Answer:
     with the worker. `cancel` refunds jobs that nobody has taken. `cancel_running` also stops a worker, who keeps a
     share of the reward. A result that you do not dispute is paid for when its review ends."""
     if (asked.action == "dispute") != (asked.reason is not None):
-        raise Declined("A dispute needs a `reason` for the arbiters, and no other action takes one.")
+        raise Declined("A dispute needs a reason for the arbiters, and no other action takes one.")
     reasons = [pack_reason(asked.reason)] if asked.reason else []
 
     def instruction(id: int) -> Instruction:

@@ -62,4 +62,11 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         _, components = msgspec.json.schema_components([self.arguments])
-        return dict(components[self.arguments.__name__])
+        schema: dict[str, Any] = components[self.arguments.__name__]
+        # JSON Schema does not need these two, but a client may hand the schema to a model's API that does.
+        for field in schema["properties"].values():
+            if field.get("type") == "array":
+                field.setdefault("items", {})
+            if "enum" in (choice := field.get("items", field)):
+                choice["type"] = "string"
+        return schema

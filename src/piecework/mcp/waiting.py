@@ -54,7 +54,7 @@ async def wait(call: Call, asked: Waiting) -> Answer:
             async with asyncio.timeout(_DETAILS_S), turns:
                 details = await _details(call, jobs[id], REPLY_CHARS // len(ids))
         except TimeoutError:
-            details = {"note": "There was no time to fetch more. Use `read`, or wait for fewer jobs."}
+            details = {"note": "There was no time to fetch more. Call read, or wait for fewer jobs."}
         return _summary(call, jobs[id]) | details
 
     return for_each_job(await asyncio.gather(*map(describe, ids))) | {"unanswered": unanswered}

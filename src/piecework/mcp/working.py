@@ -43,7 +43,7 @@ async def claim(call: Call, asked: Claiming) -> Answer:
             f"piecework stake register {call.show(2 * terms.min_stake)} --queue QUEUE"
         ) from None
     if job is None:
-        return {"job": None, "note": "No such job is open to you now. `list_kinds` shows what is wanted."}
+        return {"job": None, "note": "No such job is open to you now. Call list_kinds to see what is wanted."}
     return {
         "job": job.id,
         "kind": untrusted(job.kind),
@@ -57,7 +57,7 @@ async def claim(call: Call, asked: Claiming) -> Answer:
 
 class Delivering(Arguments):
     job: JobId
-    result: Any
+    result: Annotated[Any, Meta(description="Text, or any JSON value.")]
     with_files: WithFiles = False
 
 
