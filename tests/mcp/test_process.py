@@ -60,7 +60,7 @@ async def test_the_official_client_hires_a_real_worker_and_is_stopped_at_its_cap
     worker.destroy()
 
 
-@pytest.mark.parametrize("end", ["close", signal.SIGINT])
+@pytest.mark.parametrize("end", ["close", signal.SIGTERM])
 def test_what_the_agent_holds_is_released_when_the_server_ends(served, end):
     kind, key = f"essay-{end}", granted_key(served, can="work")
     with served.connect() as owner:
