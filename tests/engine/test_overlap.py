@@ -18,7 +18,7 @@ MANY = [i.CreateJob("q", "kind", 1)] * 1000
 
 @pytest.fixture(autouse=True)
 def _many_jobs_make_a_large_entry(monkeypatch):
-    monkeypatch.setattr("piecework.store.store._QUICKLY_WRITTEN_BYTES", 8192)
+    monkeypatch.setattr("piecework.engine.writer._SLOWLY_WRITTEN_BYTES", 8192)
 
 
 @pytest.fixture

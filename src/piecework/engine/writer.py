@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 from msgspec.structs import replace
 
@@ -25,6 +25,9 @@ from piecework.store.encoding import encode
 from piecework.store.files import FileLedger
 from piecework.store.pending import CommittedTransaction, Pending, transitions_of
 from piecework.store.store import Attached, Store
+
+# While the database writes an entry of this size, there is time to prepare a slice of the checkpoint.
+_SLOWLY_WRITTEN_BYTES: Final = 64 * 1024
 
 
 class Writer:
@@ -115,6 +118,7 @@ class Writer:
             self.feed.publish(commit)
             if is_under_way:
                 self.head()
+            if is_under_way and len(body) >= _SLOWLY_WRITTEN_BYTES:
                 # Writing this entry's records would drop them from memory while `preload` still expects them there.
                 self.write_due_slice(skip_newest=True)
         commit.write_s = time.monotonic() - commit.made_at

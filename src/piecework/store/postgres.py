@@ -17,10 +17,10 @@ from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
 from piecework.store.database import Database, FormatError, Row, StoreError, Write, insert_statement
+from piecework.store.postgres_pipeline import Pipeline, Statement
 from piecework.store.schema import TABLES, ColumnType, Table, definitions
 
 # How long a standby waits before it deposes a writer, which should beat every second.
@@ -61,17 +61,18 @@ def _numbered(sql: str) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _insert_all(shape: tuple[tuple[Table, int], ...]) -> str:
+def _insert_all(shape: tuple[tuple[Table, int], ...]) -> bytes:
     *others, last = [insert_statement(table, row_count) for table, row_count in shape]
     ahead = ", ".join(f"t{number} AS ({sql})" for number, sql in enumerate(others))
-    return f"WITH {ahead} {last}" if others else last
+    return _numbered(f"WITH {ahead} {last}" if others else last)
 
 
-def _statements(write: Write) -> list[tuple[str, Sequence[Any]]]:
+def _statements(write: Write) -> list[Statement]:
     shape = tuple([(table, len(rows)) for table, rows in write.inserts])
     if shape and not write.statements and max([row_count for _, row_count in shape]) <= _FEW_ROWS:
+        # One statement costs PostgreSQL less than one for each table.
         return [(_insert_all(shape), [value for _, rows in write.inserts for row in rows for value in row])]
-    return list(write.each_statement())
+    return [(_numbered(sql), params) for sql, params in write.each_statement()]
 
 
 def _parse(url: str) -> tuple[dict[str, Any], str]:
@@ -114,20 +115,18 @@ class Postgres(Database):
         self._schema = f"piecework_{market}"
         self._lock_key = int.from_bytes(sha256(self._schema.encode()).digest()[:8]) >> 1
         self._guard = threading.RLock()
-        self._unflushed: ExitStack | None = None
         self._last_sign: object = None
         self._silent_since = 0.0
         # In a database whose encoding is SQL_ASCII, text would otherwise come back as bytes.
         options: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "UTF8", "autocommit": True}
         with self._errors(), ExitStack() as on_failure:
-            self._connection = psycopg.connect(**options, prepare_threshold=1)
+            self._connection = psycopg.connect(**options)
             on_failure.callback(self._connection.close)
             if check_pooling:
                 self._require_own_session(options)
-            self._connection.prepared_max = 512
             # Otherwise an integer's type follows its size, and each mix of sizes is a statement to prepare.
             self._connection.adapters.register_dumper(int, Int8BinaryDumper)
-            self._cursor = psycopg.RawCursor(self._connection)
+            self._pipeline = Pipeline(self._connection)
             self.query(_SESSION, self._schema)
             on_failure.pop_all()
 
@@ -155,66 +154,41 @@ class Postgres(Database):
 
     def query(self, sql: str, *params: Any) -> list[Row]:
         with self._errors():
-            self.flush()
-            return self._cursor.execute(_numbered(sql), params, binary=True).fetchall()
+            return self._pipeline.rows((_numbered(sql), params))
 
     def write(self, write: Write) -> None:
-        with self._errors():
-            self.flush()
-            match _statements(write):
-                case [(sql, params)]:
-                    # A single statement is a transaction by itself, and the cheapest that there is.
-                    self._cursor.execute(_numbered(sql), params)
-                case statements:
-                    self._send(statements)
-                    self.flush()
+        with self.writing(write):
+            pass
 
     @contextmanager
     def writing(self, write: Write) -> Iterator[bool]:
         # The lock is held throughout. Otherwise another thread's query could flush this write, and take its error.
         with self._errors():
-            self.write_behind(write)
-            sent = self._unflushed
+            self._pipeline.send(_statements(write))
+            sends = self._pipeline.sends
             yield True
-            if self._unflushed is sent:
-                self.flush()
+            # A later send has waited for this one already.
+            if self._pipeline.sends == sends:
+                self._pipeline.finish()
 
     def write_behind(self, write: Write) -> None:
         with self._errors():
-            self.flush()
-            self._send(_statements(write))
-
-    def _send(self, statements: list[tuple[str, Sequence[Any]]]) -> None:
-        execute = self._cursor.execute
-        with ExitStack() as sent:
-            sent.enter_context(self._pipelined_transaction())
-            execute(b"BEGIN")
-            for sql, params in statements:
-                execute(_numbered(sql), params)
-            execute(b"COMMIT")
-            self._unflushed = sent.pop_all()
-
-    @contextmanager
-    def _pipelined_transaction(self) -> Iterator[None]:
-        try:
-            with self._connection.pipeline():
-                yield
-        finally:
-            if self._connection.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
-                self._connection.rollback()
+            self._pipeline.send(_statements(write))
 
     def flush(self) -> None:
-        if self._unflushed is not None:
-            with self._errors():
-                unflushed, self._unflushed = self._unflushed, None
-                unflushed.close()
+        with self._errors():
+            self._pipeline.finish()
 
     @contextmanager
     def read_transaction(self) -> Iterator[None]:
-        self.flush()
-        with self._errors(), self._connection.transaction():
-            self._cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            yield
+        with self._guard:
+            self.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            try:
+                yield
+            finally:
+                # A connection that is lost has ended its transaction.
+                with suppress(StoreError):
+                    self.query("ROLLBACK")
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.query("SELECT tablename FROM pg_tables WHERE schemaname = ?", self._schema)}
@@ -272,7 +246,7 @@ class Postgres(Database):
             for table in TABLES:
                 if table.name in self.tables():
                     try:
-                        self._connection.execute(f"VACUUM FULL {table.name}".encode(), prepare=False)
+                        self._pipeline.rows((f"VACUUM FULL {table.name}".encode(), ()))
                     except psycopg.errors.LockNotAvailable:
                         raise StoreError(
                             f"{self.name} is being read, by a backup or an audit. Try again when that has ended."

@@ -1,7 +1,7 @@
 """A market's database: appending to the log, writing checkpoints behind it, and reading both back."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from hashlib import sha256
 from typing import Any, Final, NamedTuple, Self
 
@@ -47,8 +47,6 @@ RECORD_KINDS: Final[dict[str, tuple[str, type]]] = {
     "schedule": ("schedules", Schedule),
 }
 
-# A smaller entry is simply waited for, since setting up to work during its write costs more than it saves.
-_QUICKLY_WRITTEN_BYTES: Final = 64 * 1024
 # A closed job or task is listed until this many later ones have been made.
 CLOSED_KEPT: Final = 5_000_000
 
@@ -161,8 +159,9 @@ class Store:
         write.execute("UPDATE market SET beat = beat + 1, clock_ms = ?, writer = ?", *beat)
         self.database.write(write)
 
-    @contextmanager
-    def appending(self, entry: StoredEntry, pending: Pending, attached: Attached, write: Write) -> Iterator[bool]:
+    def appending(
+        self, entry: StoredEntry, pending: Pending, attached: Attached, write: Write
+    ) -> AbstractContextManager[bool]:
         """The entry is on disk when the block ends. Gives whether the block runs while the database works.
 
         `write` has what else belongs in the same transaction.
@@ -173,12 +172,7 @@ class Store:
             # A job can fail many times, but has every other attachment once.
             maybe_stored = changes if role == "errors" else [id for id, new in changes.items() if new is None]
             self.attachments[role].save(write, changes, maybe_stored)
-        if len(entry.body) < _QUICKLY_WRITTEN_BYTES:
-            self.database.write(write)
-            yield False
-        else:
-            with self.database.writing(write) as is_under_way:
-                yield is_under_way
+        return self.database.writing(write)
 
     def keep_closed(self, write: Write, jobs: list[Job], tasks: list[Task], now_ms: int) -> None:
         """Add to the lists of closed work. The records have left the market, and are changed in place.
