@@ -1,6 +1,8 @@
 """A small market with jobs and tasks in every state, and ways to tamper with its database."""
 
+import json
 from contextlib import closing, contextmanager
+from hashlib import sha256
 
 import msgspec
 
@@ -8,8 +10,13 @@ import piecework
 from piecework.engine.embedded import Embedded
 from piecework.engine.engine import Settings
 from piecework.engine.node import Node
-from piecework.protocol.instructions import FailJob
+from piecework.local.atomic import write_file
+from piecework.local.home import private_folder
+from piecework.protocol.attachments import digest, pack
+from piecework.protocol.instructions import CreateSchedule, FailJob, RotateKey
 from piecework.protocol.log import Entry, StoredEntry, entry_hash
+from piecework.protocol.queries import ReportRun
+from piecework.protocol.transactions import sign
 from piecework.store import schema
 from piecework.store.database import Write
 from piecework.store.log import log_row
@@ -61,6 +68,43 @@ def choose_workers(box):
     for creator in (alice, alice, carol, carol):
         creator.send("create_job", **job, workers=[bob.address], exclude=[alice.address], newcomer_limit=1)
     answer(bob, *bob.send("claim_job", queue="default", kinds=["picky"])["jobs"], "result")
+
+
+def use_the_rest(box, folder):
+    """After `choose_workers`: each other kind of record and row that format 3 added. The keys are replaced last."""
+    operator, alice, bob = map(box.client, ("operator", "alice", "bob"))
+    operator.send("name_member", member=alice.address, name="alice")
+    operator.send("remove_member", member=box.key("carol").address)
+    alice.send("publish_kind", kind="echo", description="Says it again.")
+    for name in ("agent", "leaked"):
+        alice.send("grant", key=box.key(name).address, can=["post"], cap=5_000_000)
+    alice.send("revoke", key=box.key("leaked").address)
+    (folder / "input.txt").write_text("a stored file")
+    with_file = box.client("agent").post("read", piecework.File(folder / "input.txt"), reward="0.1")
+    alice.send("create_job", queue="default", kind="merge", reward=1, after=[2, with_file.id])
+
+    payload = pack("every night")
+    order = CreateSchedule("default", "nightly", "report", 10, 100, "0 3 * * *", payload_hash=digest(payload))
+    engine = box._market.node.service().engine
+    envelope = sign(box.key("alice"), alice.genesis.id, box.now + 1000, [order])
+    envelope.attachments = [payload]
+    box.run(engine.submit(envelope))
+    operator.send("create_queue", queue="brief", arbiters=[bob.address], close_after_ms=60_000)
+    alice.send("cancel_job", job=alice.send("create_job", queue="brief", kind="echo", reward=1)["job"])
+    alice.send("close_task", task=alice.send("create_task", queue="brief", kind="echo", price=1)["task"])
+    alice.read(ReportRun(id="run", at_ms=box.now, queue="default", kind="echo", done=3))
+    box.restart()
+    box.checkpoint()
+
+    box.advance(ms=1)
+    box.client("node").send("fire_schedule", creator=alice.address, name="nightly", tick_ms=box.now)
+    box.send_once("operator", [RotateKey(role, box.key(f"second-{role}").address) for role in ("node", "operator")])
+
+
+def save_key(name):
+    """Put a key of the sandbox in the home."""
+    seed = sha256(f"piecework sandbox {name}".encode()).digest()
+    write_file(private_folder("keys") / f"{name}.json", json.dumps([*seed, *Sandbox.key(name).public]).encode())
 
 
 @contextmanager

@@ -12,17 +12,20 @@ from piecework import rules
 from piecework.cli.app import run
 from piecework.engine import snapshot
 from piecework.local.home import private_folder
+from piecework.protocol import queries as q
 from piecework.protocol.queries import GetBalance, ListJobs
 from piecework.store.schema import FORMAT_VERSION
 from piecework.store.store import Store
 from piecework.testing import Sandbox
-from tests.audit.scenes import alice_again, rewrite_log
+from tests.audit.scenes import alice_again, rewrite_log, save_key, tampering
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def unpacked(name, folder):
     (folder / name).write_bytes(lzma.decompress((FIXTURES / f"{name}.xz").read_bytes()))
+    if (files := FIXTURES / f"{name}-files").exists():
+        shutil.copytree(files, folder / files.name)
     return str(folder / name)
 
 
@@ -144,13 +147,39 @@ def test_a_log_cannot_go_back_to_earlier_rules(played, audit):
     assert "goes back from version 2" in audit(played, expect=1)["reason"]
 
 
-def test_format_3_keeps_blocks_turns_and_newcomers(opened, audit):
-    """The fixtures hold `scenes.play` and then `scenes.choose_workers`."""
+def test_format_3_keeps_every_kind_of_record(opened, audit):
+    """`make_fixtures` says what they hold."""
     database = opened("format-3")
+    assert audit(database)["status"] == "passed"
+    save_key("second-node")
     with Sandbox(database) as box:
         alice, bob, carol = map(box.client, ("alice", "bob", "carol"))
         assert alice.read(GetBalance(alice.address)).blocked == [carol.address]
-        claim = {"queue": "default", "kinds": ["picky"], "limit": 5}
-        assert carol.send("claim_job", **claim)["jobs"] == []
-        assert bob.send("claim_job", **claim)["jobs"] == [14]
+        assert bob.send("claim_job", queue="default", kinds=["picky"], limit=5)["jobs"] == [14]
+        members = alice.read(q.ListMembers()).members
+        assert {(one.address, one.name) for one in members if one.name or one.removed} == {
+            (alice.address, "alice"),
+            (carol.address, None),
+        }
+        assert sorted(grant.revoked for grant in alice.read(q.ListGrants()).grants) == [False, True]
+        assert alice.read(q.ListKinds(kind="echo")).kinds[0].published[0].published.description == "Says it again."
+        assert alice.read(q.ListRuns()).runs[0].done == 3
+        assert alice.read(q.GetMarket()).operator == box.key("second-operator").address
+        assert (alice.read(ListJobs(closed=True)).closed_jobs, alice.read(q.GetReport()).total.completed) == ([3], 2)
+        assert alice.read(q.ListTasks(closed=True)).closed_tasks == [3]
+        (merge,) = alice.read(ListJobs(kind="merge")).jobs
+        with alice.job(merge.after[1]).payload.open() as file:
+            assert (merge.waiting_for, file.read()) == (1, b"a stored file")
+        box.advance(ms=1)
+        fire = {"creator": alice.address, "name": "nightly", "tick_ms": box.now}
+        assert alice.job(box.client("second-node").send("fire_schedule", **fire)["job"]).payload == "every night"
     assert audit(database)["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("table", "words"), [("schedule_payloads", "schedule_payloads of 1 is missing"), ("tallies", "report's row")]
+)
+def test_the_audit_misses_no_lost_schedule_payload_or_figure(tmp_path, audit, table, words):
+    with tampering(database := unpacked("format-3.db", tmp_path)) as (_, write):
+        write.execute(f"DELETE FROM {table}")
+    assert words in audit(database, expect=1)["reason"]

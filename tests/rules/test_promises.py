@@ -1,5 +1,6 @@
 """The four promises, over random play with crashes and checkpoints."""
 
+from collections import Counter
 from typing import get_args
 
 import pytest
@@ -12,7 +13,7 @@ from piecework.audit import Auditor, sources
 from piecework.protocol.errors import Code
 from piecework.protocol.instructions import INSTRUCTIONS
 from piecework.protocol.limits import DAY
-from piecework.protocol.queries import GetHistory
+from piecework.protocol.queries import GetHistory, GetReport, ListJobs
 from piecework.protocol.records import JobState, TaskState
 from piecework.testing import Sandbox
 from tests.rules.books import check_books
@@ -118,6 +119,7 @@ class Play(RuleBasedStateMachine):
                 assert not any(self.state["vaults"].values())
                 for address in map(self.addresses.get, EVERYONE):
                     self.check_history(address)
+                self.check_closed()
                 self.check_replay()
                 self.replace_the_operator()
 
@@ -143,6 +145,8 @@ class Play(RuleBasedStateMachine):
                     self.send(name, "cancel_bid" if me == task["creator"] else "withdraw_bid", {"task": id})
             for id, job in self.state["jobs"].items():
                 op = _WAY_OUT_OF_JOB.get(job["state"], "close_job")
+                if job["state"] == "open" and job["due_ms"] and me == job["creator"]:
+                    self.send(name, "end_job", {"job": id})
                 if me in (job["creator"], job["worker"]):
                     self.send(name, op, {"job": id})
         for id, task in self.state["tasks"].items():
@@ -160,14 +164,37 @@ class Play(RuleBasedStateMachine):
         sources.audit(sources.served_source(operator.genesis, operator.read), Auditor(), [], lambda _: None)
 
     def check_history(self, address):
-        wallet, after = 0, 0
+        wallet, after, moved = 0, 0, Counter()
         while after is not None:
             page = self.box.client("operator").read(GetHistory(address=address, after=after))
             for event in (event for moment in page.moments for event in moment.events):
                 wallet += event.wallet_change
                 assert event.wallet == wallet
+                moved[event.what] += event.amount
             after = page.next
         assert wallet == self.state["wallets"].get(address, 0)
+        self.check_report(address, moved)
+
+    def check_report(self, address, moved):
+        """`moved` has the sums of the account's statement. Nothing of its money is in escrow any more."""
+        read = self.box.client("operator").read
+        worked, created = (read(GetReport(**{part: address})).total for part in ("worker", "creator"))
+        assert (worked.earned, worked.slashed) == (moved["paid"], moved["slashed"])
+        put_in = sum(moved[what] for what in ("posted", "disputed", "task_created", "bidding_opened"))
+        returned = ("cancelled", "expired", "dispute_split", "closed", "escrow_returned", "task_closed", "bond_award")
+        assert put_in - sum(moved[what] for what in returned) == created.spent + created.bonds - worked.bonds
+        if address == self.addresses["operator"]:
+            assert read(GetReport()).total.fees == moved["fee"]
+        else:
+            assert created.compensation == moved["slash_award"]
+
+    def check_closed(self):
+        read = self.box.client("operator").read
+        total, jobs = read(GetReport()).total, read(ListJobs(closed=True, limit=1000)).jobs
+        assert total.posted == total.completed + total.expired + total.cancelled
+        assert total.completed == sum(job.state == "completed" for job in jobs)
+        for name, queue in self.state["queues"].items():
+            assert queue["closed_jobs"] == Counter(job.state for job in jobs if job.queue == name)
 
 
 _WAY_OUT_OF_JOB = {

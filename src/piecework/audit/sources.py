@@ -7,6 +7,7 @@ from typing import Any
 
 from piecework.audit.auditor import AuditFailure, Auditor
 from piecework.audit.comparison import compare_served, compare_stored
+from piecework.audit.heads import KeptHeads
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.log import Head, StoredEntry
 from piecework.protocol.queries import GetLedger, GetLog, Query
@@ -67,36 +68,22 @@ def audit(source: Source, auditor: Auditor, kept: Iterable[Head], on_progress: C
     """Take `auditor` to the end of `source`. `kept` are heads that the node signed earlier."""
     if source.head is not None and not source.head.is_signed_for(source.genesis):
         raise AuditFailure(source.end, "the head that is served does not bear the node's signature.")
-    heads: dict[int, list[Head]] = {}
-    for head in [*kept, *filter(None, [source.head])]:
-        heads.setdefault(head.position, []).append(head)
-
-    def require_hash(position: int, hash: bytes | None) -> None:
-        for head in heads.pop(position, ()):
-            if head.hash != hash and head.is_signed_for(source.genesis):
-                now = f"the log ends at entry {source.end}" if hash is None else f"the log has {hash.hex()}"
-                signer = "the node" if head.key is None else f"the node, as key {head.key},"
-                raise AuditFailure(
-                    position,
-                    f"{signer} signed for the hash {head.hash.hex()}, with the signature {head.signature.hex()}, "
-                    f"and {now}. History was rewritten or rolled back.",
-                )
-
+    heads = KeptHeads(source.genesis, source.end, [*kept, *filter(None, [source.head])])
     if auditor.position:
-        for position in [position for position in heads if position < auditor.position]:
-            require_hash(position, _hash_at(source, position))
+        for position in heads.positions(before=auditor.position):
+            heads.check(position, _hash_at(source, position), source.genesis.node)
         if _hash_at(source, auditor.position) != auditor.hash:
             raise AuditFailure(auditor.position, "it is not the entry that the last audit ended at.")
-        require_hash(auditor.position, auditor.hash)
+        heads.check(auditor.position, auditor.hash, source.genesis.node)
     while auditor.position < source.end:
         for stored in _next_page(source, auditor):
+            node = auditor.market.node if auditor.position else source.genesis.node
             auditor.check(stored)
-            require_hash(stored.position, stored.hash)
+            heads.check(stored.position, stored.hash, node)
         on_progress(auditor.position)
     if auditor.market.genesis != source.genesis:
         raise AuditFailure(1, "it describes another market than the one that is served.")
-    for position in sorted(heads):
-        require_hash(position, None)
+    heads.finish(auditor.market)
     if auditor.in_step:
         if source.head is not None and source.head.signer(source.genesis) != auditor.market.node:
             raise AuditFailure(source.end, f"the head that is served is not signed by {auditor.market.node}, the node.")
