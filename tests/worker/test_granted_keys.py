@@ -18,7 +18,7 @@ WAITS = """
 
 def owner_with(harness, *keys, **grant):
     owner = harness.client("owner")
-    harness.operator.send("name_member", address=owner.account, name=f"ann-{harness.queue}")
+    harness.operator.send("name_member", account=owner.account, name=f"ann-{harness.queue}")
     for key in keys:
         owner.grant(harness.new_key(key), **({"can": ["work"]} | grant))
     return owner

@@ -62,10 +62,10 @@ def test_a_cancelled_job_is_stopped_and_the_worker_goes_on(harness):
 def test_a_killed_workers_long_job_moves_on_while_handlers_that_hold_the_gil_keep_theirs(harness):
     harness.script(HOLDS_THE_GIL, key="busy", concurrency=2, wait=False)
     doomed, options = harness.script(WAITS), {"timeout": 3600, "heartbeat": 1}
-    kept = []
-    for count, kind in enumerate(("plain", "async"), 1):
-        kept.append(harness.post(kind, **options))
-        harness.wait_for_marks("holding", count)
+    kept = [harness.post("plain", **options)]
+    harness.wait_until_heard("busy", running=1)
+    kept.append(harness.post("async", **options))
+    harness.wait_for_marks("holding", 2)
     moved = harness.post("wait", "a", **options)
     harness.wait_until_heard(running=1)
     doomed.destroy()
