@@ -18,7 +18,7 @@ WAITS = """
 
 def owner_with(harness, *keys, **grant):
     owner = harness.client("owner")
-    harness.operator.send("name_member", account=owner.account, name=f"ann-{harness.queue}")
+    harness.operator.send("name_member", member=owner.account, name=f"ann-{harness.queue}")
     for key in keys:
         owner.grant(harness.new_key(key), **({"can": ["work"]} | grant))
     return owner
@@ -41,7 +41,8 @@ def test_a_key_that_cannot_work_or_stake_says_what_its_owner_has_to_do(harness):
 
 def test_two_machines_earn_for_their_owner_and_revoking_one_moves_its_job_with_no_slash(harness):
     stake(harness, owner := owner_with(harness, "laptop", "desktop"))
-    laptop, stranded = harness.script(WAITS, key="laptop"), harness.post("wait", "a", timeout=3600, max_retries=0)
+    laptop = harness.command(f"{harness.write(WAITS, key='laptop')}:worker")
+    stranded = harness.post("wait", "a", timeout=3600, max_retries=0)
     (handler,) = harness.wait_for_marks("a")
     harness.wait_until_heard("owner", running=1)
     assert f"works for {owner.account} (ann-{harness.queue})" in laptop.output
