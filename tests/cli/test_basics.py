@@ -56,6 +56,11 @@ def test_no_control_character_reaches_the_terminal(character, capsys):
         "statement --csv --json",
         "statement --since 2030-01-02 --until 2030-01-01",
         "transaction abc",
+        "grant key --can post,transfer",
+        "grant key --can post --per 1d",
+        "kind publish wc",
+        "kind publish wc --link javascript:alert(1)",
+        "queue create open --anyone-posts",
         "serve --advertise example.com",
     ],
 )

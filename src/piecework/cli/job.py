@@ -25,10 +25,11 @@ from piecework.client.names import Names
 from piecework.client.news import Progress, progress_in
 from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.errors import UsageError
-from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
+from piecework.protocol.queries import ExplainWait, GetNews, ListJobs, ListQueues
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply
 from piecework.protocol.units import Token, show_duration, to_ms
+from piecework.protocol.wording import ending
 
 if TYPE_CHECKING:
     from piecework.client.blocking import Market
@@ -79,7 +80,9 @@ def show(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) ->
                 continue
             if number:
                 print(f"\n{'-' * 60}\n")
-            details.print_record(_fields, progress=progress_text(progress), waiting=why)
+            details.print_record(
+                _fields, ended=_ending(market, details.record), progress=progress_text(progress), waiting=why
+            )
             details.print_timeline()
 
 
@@ -88,6 +91,14 @@ def _latest(market: "Market", job: Job | None) -> tuple[Progress | None, str | N
     if job is not None and job.state == "claimed":
         return progress_in(market.read(GetNews(job.id))), None
     return None, market.read(ExplainWait(job=job.id)).message if job is not None and job.state == "open" else None
+
+
+def _ending(market: "Market", job: Job | None) -> str | None:
+    """How it ended, where its state alone does not say."""
+    if job is None or job.state not in ("expired", "cancelled"):
+        return None
+    how = ending(job, market.read(ListQueues(job.queue)).queues[0].terms)
+    return None if how == job.state else f"{how}: job {job.failed_after}" if job.failed_after else how
 
 
 def _fields(job: Job, reply: Reply, token: Token, names: Names) -> dict[str, object]:

@@ -1,5 +1,7 @@
 """`piecework invite` and `piecework member …`."""
 
+from typing import get_args
+
 from cyclopts import App
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
@@ -7,6 +9,7 @@ from piecework.cli.money import mint_for
 from piecework.cli.options import Amount, Member, MemberName, Name, Who, as_operator
 from piecework.cli.output import print_json_array, print_table, say
 from piecework.protocol.errors import Refused, UsageError
+from piecework.protocol.fields import KeyRole
 from piecework.protocol.json_form import to_json
 from piecework.protocol.queries import ListMembers
 
@@ -33,8 +36,9 @@ async def invite(
     async with as_operator(client).connect_async() as market:
         guest, units = await market.address_of(address), market.token.to_units(credit or 0)
         # Only a member can be named, so a name that is taken would otherwise leave the invitation half done.
-        holders = (await market.read(ListMembers(name=name))).members if name else []
-        if other := next((one.address for one in holders if one.address != guest), None):
+        holders = [one.address for one in (await market.read(ListMembers(name=name))).members] if name else []
+        holders += [getattr(market.genesis, role) for role in get_args(KeyRole) if role == name]
+        if other := next((holder for holder in holders if holder != guest), None):
             raise Refused("already_exists", f"{name} is the name of {other}. Choose another.")
         await market.send("set_access", queue=queue, worker=guest, allowed=True)
         if name:
