@@ -120,7 +120,9 @@ def test_options_reach_the_job(remote):
         (None, {"reward": 1, "retries": 1}, "no option 'retries'"),
         (float("nan"), {"reward": 1}, "JSON has no nan"),
         (object(), {"reward": 1}, "cannot be sent"),
-        (bytearray(8 * MIB + 1), {"reward": 1}, "8 MiB"),
+        (None, {"reward": 1, "after": 5}, "after takes a list"),
+        (None, {"reward": 1, "after": ["5"]}, "after takes jobs"),
+        (None, {"reward": 1, "workers": ["nobody"]}, "neither an address nor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -15,6 +15,8 @@ from piecework.client.market import AsyncMarket, as_list
 from piecework.client.names import Names
 from piecework.client.news import Progress
 from piecework.client.options import JobOptions, MapJobOptions, MapTaskOptions, TaskOptions
+from piecework.client.sandboxing import Awaited
+from piecework.client.session import Session
 from piecework.client.task import AsyncTask, Bid
 from piecework.local import waits
 from piecework.local.exits import unclosed
@@ -24,7 +26,7 @@ from piecework.protocol.paging import Page
 from piecework.protocol.queries import Query
 from piecework.protocol.records import TERMINAL, Genesis, JobState, TaskState
 from piecework.protocol.replies import Changes, Reply
-from piecework.protocol.units import Seconds, Token, Tokens
+from piecework.protocol.units import Seconds, Token, Tokens, to_ms
 
 A = TypeVar("A")
 H = TypeVar("H", AsyncJob, AsyncTask)
@@ -42,6 +44,18 @@ class _Front(Generic[A]):
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+    def _wait(self, session: Session, wait: Coroutine[Any, Any, T], awaited: Callable[[], Awaited]) -> T:
+        """Like `Session.wait_for_work`, on the caller's thread."""
+        with waits.for_jobs():
+            if (sandbox := session.connection.sandbox) is None:
+                return self._thread.run(wait)
+            future = self._thread.submit(wait)
+            try:
+                sandbox.work_until(future, awaited)
+                return future.result()
+            finally:
+                future.cancel()
 
     def _each(self, stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         with suppress(StopAsyncIteration):
@@ -101,8 +115,8 @@ class _Handle(_Front[H]):
         if inner._is_ready:
             result = inner._outcome()
         else:
-            with waits.for_jobs():
-                result = self._thread.run(inner.result(timeout))
+            is_a_look = timeout is not None and to_ms(timeout) <= 0
+            result = self._wait(inner._session, inner.result(timeout), Awaited if is_a_look else inner._awaited)
         return result if type is None else as_type(result, type)
 
     history = _blocking(AsyncJob.history)
@@ -144,7 +158,10 @@ class Job(_Handle[AsyncJob]):
 
     def logs(self, *, follow: bool = False) -> Generator[str, None, None]:
         """The lines that the handler has sent. With `follow`, also those to come, until the job has an answer."""
-        return self._each(self._inner.logs(follow=follow))
+        inner, lines = self._inner, self._inner.logs(follow=follow)
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self._wait(inner._session, lines.asend(None), inner._awaited if follow else Awaited)
 
     approve = _blocking(AsyncJob.approve)
     dispute = _blocking(AsyncJob.dispute)
@@ -285,11 +302,7 @@ class Market(_Front[AsyncMarket]):
         intake.begin(thread.loop)
         try:
             intake.pull()
-            while True:
-                with waits.for_jobs():
-                    done = thread.run(intake.step())
-                if done is None:
-                    break
+            while (done := self._wait(self._inner.session, intake.step(), intake.run.awaited)) is not None:
                 for handle in done:
                     yield front(handle, thread)
                 intake.pull()

@@ -10,6 +10,7 @@ from typing import Any, Final, Self, TypeVar
 
 import msgspec
 
+from piecework.client import sandboxing
 from piecework.client.errors import HistoryRewritten, OutcomeUnknown
 from piecework.client.file_transfer import FileTransfers
 from piecework.client.heads import Heads
@@ -75,7 +76,8 @@ class Connection:
     identity: Identity
     # The account that the key acts for. It is the key's own address, unless the key was granted or replaced another.
     account: str
-    address: str
+    # The funded sandbox that it goes to, in a test.
+    sandbox: sandboxing.Host | None = None
 
     def __init__(self, location: str, transport: Transport, key: Key, patience_s: float) -> None:
         self.key = key
@@ -114,15 +116,19 @@ class Connection:
     ) -> Self:
         url = url or os.environ.get("PIECEWORK_URL") or DEFAULT_URL
         location = os.fspath(url) if isinstance(url, str | os.PathLike) else ",".join(url)
-        transport = await _transport_to(location, most_reply_bytes)
+        if sandbox := sandboxing.host_for(location):
+            location, (transport, key) = sandbox.url, await sandbox.enter(key)
+        else:
+            transport = await _transport_to(location, most_reply_bytes)
         try:
             # The key is loaded second, because a new market in this process makes the key `default`.
             connection = cls(location, transport, load_key(key), patience_s)
+            connection.sandbox = sandbox
             info = await connection._introduce(connection.key)
             connection.genesis, connection.identity = info.genesis, _identity_in(info, connection.key)
-            connection.account = connection.address = connection.identity.account
+            connection.account = connection.identity.account
             if transport.is_remote and check_history:
-                connection.heads = Heads(connection.genesis, node=info.node)
+                connection.heads = Heads(connection.genesis)
                 await connection._keep_trying(connection._check_history)
         except BaseException:
             await transport.close()
@@ -145,9 +151,10 @@ class Connection:
     async def close(self) -> None:
         if self.is_closed:
             return
-        await self._save_head()
         self.is_closed = True
         await self.files.close()
+        if self.heads is not None:
+            self.heads.save()
         if self._transport is not None:
             await self._transport.close()
 
@@ -158,6 +165,8 @@ class Connection:
 
     def now_ms(self) -> int:
         """The market's time, from its last reply. This machine's wall clock plays no part."""
+        if self.sandbox is not None:
+            return self.sandbox.now
         return self._heard_ms + int((time.monotonic() - self._heard_at) * SECOND)
 
     def reconnect(self, silent_s: float) -> None:
@@ -247,16 +256,8 @@ class Connection:
             self.heads.note(receipt.head)
             if self._heard_at > self._save_head_at:
                 self._save_head_at = self._heard_at + _SAVE_HEAD_S
-                await self._save_head()
+                self.heads.save()
         return receipt
-
-    async def _save_head(self) -> None:
-        if self.heads is not None and not self.heads.save():
-            # The node's key may have been replaced since this connection opened.
-            with suppress(PieceworkError, TimeoutError):
-                async with asyncio.timeout(_FIRST_CONTACT_S):
-                    self.heads.expect((await self.read_once(GetMarket())).node)
-            self.heads.save()
 
     async def _persist(self, request: Request, reply: type[R]) -> R:
         if isinstance(request, Envelope):
@@ -317,6 +318,8 @@ class Connection:
     async def _open_transport(self) -> Transport:
         if self.is_closed:
             raise Closed
+        if sandboxing.Active.sandbox is not None:
+            sandboxing.require_inside(self._location)
         if self._transport is None:
             self._transport = await _transport_to(self._location)
         return self._transport

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NamedTuple, Sel
 
 from piecework.client.copies import Copies
 from piecework.client.errors import ResultTimeout
+from piecework.client.sandboxing import Awaited
 from piecework.client.session import Session
 from piecework.client.tracker import Tracked
-from piecework.local import waits
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import Role, has_parts, unpack
 from piecework.protocol.costs import Cost, total_cost
@@ -189,9 +189,9 @@ class Handle(Tracked, Generic[RecordT]):
 
     async def _until(self, condition: Callable[[], bool], deadline: Deadline | None) -> None:
         if not condition() and (deadline is None or deadline.length_ms > 0):
-            with suppress(TimeoutError), waits.for_jobs():
+            with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline.at if deadline else None):
-                    await self._watch(condition)
+                    await self._session.wait_for_work(self._watch(condition), self._awaited)
         if condition() or deadline is None:
             return
         # The time may have been too short to hear of what had happened before the wait began.
@@ -204,6 +204,9 @@ class Handle(Tracked, Generic[RecordT]):
                 f"{self.noun} {self.id} has no result after {show_duration(max(0, deadline.length_ms))}. It is still "
                 f"in the market: wait again, or cancel it."
             )
+
+    def _awaited(self) -> Awaited:
+        return Awaited(tasks=(self.id,)) if self.is_task else Awaited(jobs=(self.id,))
 
     async def _watch(self, condition: Callable[[], bool]) -> None:
         tracker, creator = self._session.tracker, self.record.creator

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Final
 
 import msgspec
-from msgspec.structs import replace
 
 from piecework.local.home import home, private_folder
 from piecework.protocol.log import Head
@@ -20,15 +19,10 @@ _decode = msgspec.json.Decoder(Head).decode
 class Heads:
     """A file with a head on each line. Lines are only added, since any of them may turn out to be the evidence."""
 
-    def __init__(self, genesis: Genesis, path: Path | None = None, *, node: str | None = None) -> None:
+    def __init__(self, genesis: Genesis, path: Path | None = None) -> None:
         self._genesis = genesis
-        self.expect(node)
         self.path = path or home() / "heads" / f"{bytes.fromhex(genesis.id).hex()}.jsonl"
         self.latest = self._saved = max(self._read(tail_only=True), key=lambda head: head.position, default=None)
-
-    def expect(self, node: str | None) -> None:
-        """Take the market's word for its node's present key. The audit checks that against the log."""
-        self._genesis = replace(self._genesis, node=node or self._genesis.node)
 
     def all(self) -> list[Head]:
         return self._read(tail_only=False)
@@ -48,14 +42,10 @@ class Heads:
         if self.latest is None or head.position > self.latest.position:
             self.latest = head
 
-    def save(self) -> bool:
-        """False if the latest head is not signed by the expected key, and so proves nothing."""
-        if self.latest is None or self.latest is self._saved:
-            return True
-        if not self.latest.is_signed_for(self._genesis):
-            return False
+    def save(self) -> None:
+        if self.latest is None or self.latest is self._saved or not self.latest.is_signed_for(self._genesis):
+            return
         # A worker may well run with no home that it can write to.
         with suppress(OSError), (private_folder("heads") / self.path.name).open("ab") as file:
             file.write(msgspec.json.encode(self.latest) + b"\n")
         self._saved = self.latest
-        return True

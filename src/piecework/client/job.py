@@ -11,6 +11,7 @@ from piecework.client.copies import Copies, all_or_none
 from piecework.client.errors import CheckFailed, EarlierJobFailed, JobFailed, JobRejected, ResultTimeout
 from piecework.client.handle import UNREAD, Handle, T, as_type, deadline_in
 from piecework.client.news import Progress, log_lines, progress_in
+from piecework.client.sandboxing import Awaited
 from piecework.client.session import Session
 from piecework.protocol.attachments import (
     HEADER_BYTES,
@@ -91,9 +92,15 @@ class AsyncJob(Handle[Job]):
         self.progress = progress_in(await self._session.connection.read(GetNews(self.id))) if is_running else None
         return self
 
-    def logs(self, *, follow: bool = False) -> AsyncGenerator[str, None]:
+    async def logs(self, *, follow: bool = False) -> AsyncGenerator[str, None]:
         """The lines that the handler has sent. With `follow`, also those to come, until the job has an answer."""
-        return log_lines(self._session.connection, self.id, follow=follow)
+        lines, awaited = (
+            log_lines(self._session.connection, self.id, follow=follow),
+            self._awaited if follow else Awaited,
+        )
+        with suppress(StopAsyncIteration):
+            while True:
+                yield await self._session.wait_for_work(lines.asend(None), awaited)
 
     @overload
     async def result(self, timeout: Seconds | None = None, *, type: type[T]) -> T: ...

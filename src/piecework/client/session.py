@@ -1,7 +1,7 @@
 """What a client's handles and runs share."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -12,8 +12,10 @@ from piecework.client.connection import Connection
 from piecework.client.copies import pack_aside, upload_files
 from piecework.client.options import Create
 from piecework.client.outbox import Outbox
+from piecework.client.sandboxing import Awaited
 from piecework.client.secrets import AccountSecret
 from piecework.client.tracker import Tracker
+from piecework.local import waits
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.local.loop_thread import LoopThread
 from piecework.protocol.attachments import digest, has_parts, needs_for_parts
@@ -37,7 +39,7 @@ class Stoppable(Protocol):
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.account = self.address = connection.account
+        self.account = connection.account
         self.names = connection.names
         self.secret = AccountSecret(connection.key, connection.genesis.id, connection.identity.grant)
         self.token = connection.genesis.token
@@ -81,6 +83,13 @@ class Session:
             return waiting.result()
         finally:
             waiting.cancel()
+
+    async def wait_for_work(self, wait: Coroutine[Any, Any, T], awaited: Callable[[], Awaited]) -> T:
+        """Every wait for jobs or tasks passes through here, so that a worker or a sandbox can run them meanwhile."""
+        sandbox = self.connection.sandbox
+        with waits.for_jobs():
+            # A blocking client lends its caller's thread to the sandbox instead.
+            return await (wait if sandbox is None or self.thread else sandbox.work_during(wait, awaited))
 
     async def do(self, instruction: Instruction, attachment: bytes | None = None) -> tuple[Outcome, int]:
         """The outcome of one instruction, and the position that the market had reached. Raises a refusal."""

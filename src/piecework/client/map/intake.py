@@ -20,7 +20,6 @@ from piecework.client.map.spot_checks import SpotCheckedRun
 from piecework.client.map.task_run import TaskRun
 from piecework.client.outbox import BATCH_BYTES
 from piecework.client.session import Session
-from piecework.local import waits
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import WouldBlock
 
@@ -90,9 +89,7 @@ class Intake(Generic[H]):
 
     async def __anext__(self) -> list[H]:
         self.pull()
-        with waits.for_jobs():
-            done = await self.step()
-        if done is None:
+        if (done := await self._session.wait_for_work(self.step(), self.run.awaited)) is None:
             raise StopAsyncIteration
         return done
 

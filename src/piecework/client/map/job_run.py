@@ -13,6 +13,7 @@ from piecework.client.map.items import Item
 from piecework.client.map.order import JobOrder
 from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import Run, closed_elsewhere, log
+from piecework.client.sandboxing import Awaited
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
 from piecework.protocol.attachments import PARTS, SALT_BYTES, digest
 from piecework.protocol.costs import Cost, cost_of, dispute_bond
@@ -64,6 +65,9 @@ class JobRun(Run[AsyncJob]):
         self.checks.checked += [job._passed for job in done].count(True)
         self.checks.own += [job.record.worker for job in done].count(self._session.account)
         return done
+
+    def awaited(self) -> Awaited:
+        return Awaited(jobs=list(self._open))
 
     # Posting
 

@@ -20,6 +20,7 @@ from piecework.client.map.recovery import Earlier, Leftover, Recovery
 from piecework.client.map.reporting import RunReporter
 from piecework.client.map.streak import MOST_FAILURES_IN_A_ROW, Streak
 from piecework.client.outbox import BATCH_BYTES
+from piecework.client.sandboxing import Awaited
 from piecework.client.session import Session
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
 from piecework.protocol.attachments import files_of
@@ -100,6 +101,10 @@ class Run(ABC, Generic[H]):
     @abstractmethod
     async def _withdraw(self) -> None:
         """Take out of the market whatever no worker has begun."""
+
+    @abstractmethod
+    def awaited(self) -> Awaited:
+        """The items' jobs or tasks that have no answer yet. Any thread may ask."""
 
     def _most_at_once(self) -> int:
         return self._window

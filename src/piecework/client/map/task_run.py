@@ -10,6 +10,7 @@ from piecework.client.errors import TaskFailed
 from piecework.client.map.items import Item
 from piecework.client.map.order import TaskOrder
 from piecework.client.map.run import Run, closed_elsewhere
+from piecework.client.sandboxing import Awaited
 from piecework.client.task import AsyncTask, create_task
 from piecework.protocol.attachments import digest, has_parts
 from piecework.protocol.costs import Cost, cost_of
@@ -37,6 +38,9 @@ class TaskRun(Run[AsyncTask]):
         self._served = 0
         self._at_once: float = _FIRST_AT_ONCE
         self._has_crowded = False
+
+    def awaited(self) -> Awaited:
+        return Awaited(tasks=[task.id for task in list(self._open)])
 
     def _most_at_once(self) -> int:
         return int(self._at_once)

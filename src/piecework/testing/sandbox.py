@@ -1,4 +1,4 @@
-"""A test kit: the real engine on in-memory SQLite, with a clock that moves only when it is told to."""
+"""The real engine on in-memory SQLite, with a clock that moves only when it is told to."""
 
 import itertools
 from collections.abc import Coroutine, Sequence
@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from piecework.client.blocking import Market
 from piecework.client.market import connect_async
+from piecework.client.sandboxing import SCHEME
 from piecework.engine.clock import StillClock
 from piecework.engine.embedded import Embedded
 from piecework.engine.engine import Settings
@@ -30,10 +31,10 @@ _numbers = itertools.count(1)
 class Sandbox:
     """An empty market: no queue, no money and no crank. `database` puts it somewhere other than in memory."""
 
-    def __init__(self, database: str = IN_MEMORY) -> None:
+    def __init__(self, database: str = IN_MEMORY, *, start_ms: int = _START_MS) -> None:
         # What `connect` and `Worker` take as `url`, in this process.
-        self.url = f"sandbox://{next(_numbers)}"
-        self._clock = StillClock(_START_MS)
+        self.url = f"{SCHEME}{next(_numbers)}"
+        self._clock = StillClock(start_ms)
         self._clients: dict[str, Market] = {}
         founding = Founding(self.key("operator"), self.key("node"))
         node = Node(database, Settings(sandbox=True), node_key=founding.node, found=lambda: founding, clock=self._clock)
