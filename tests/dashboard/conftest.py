@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from piecework.testing import Sandbox
+from tests.dashboard.firefox import firefox_tab
 from tests.dashboard.harness import Harness
 
 FLAGS = [
@@ -21,7 +22,7 @@ FLAGS = [
     "--host-resolver-rules=MAP market.test 127.0.0.1",
 ]
 OWN_HOSTS = ("127.0.0.1", "market.test", None)
-PATIENCE_MS = 60_000
+PATIENCE_MS = 20_000
 
 _running = ExitStack()
 
@@ -62,9 +63,9 @@ def browser():
 
 
 @pytest.fixture
-def firefox():
-    with _playwright().firefox.launch(channel="moz-firefox", executable_path=_program("firefox-esr", "firefox")) as it:
-        yield it
+def firefox(site, harness):
+    with firefox_tab(_program("firefox-esr", "firefox"), site, harness) as tab:
+        yield tab
 
 
 @pytest.fixture
@@ -72,8 +73,8 @@ def new_page():
     """Opens a page in a new profile. A script's error, a blocked asset or a request to another host fails the test."""
     problems = []
 
-    def new_page(browser=None, **options):
-        context = contexts.enter_context((browser or _chromium()).new_context(**options))
+    def new_page(**options):
+        context = contexts.enter_context(_chromium().new_context(**options))
         context.set_default_timeout(PATIENCE_MS)
         context.on("weberror", lambda failure: problems.append(failure.error))
         context.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
