@@ -1,20 +1,36 @@
-"""The overview: what needs the visitor, the jobs, the charts and the vaults."""
+"""The overview: what needs the visitor, the runs, the jobs, the charts and the vaults."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from collections.abc import AsyncIterator, Iterator
+from itertools import islice
+from typing import Any, Final, NamedTuple, get_args
 
 from piecework.dashboard.charts import charts
+from piecework.dashboard.members import WorkerRow, worker_rows
 from piecework.dashboard.page_request import Context, PageRequest
-from piecework.dashboard.review import MOST_COUNTED
+from piecework.dashboard.runs import stuck
 from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import HOUR, MINUTE
-from piecework.protocol.queries import GetBalance, GetLedger, ListJobs, ListQueues
-from piecework.protocol.records import JobState
-from piecework.protocol.replies import Balance, Ledger
+from piecework.protocol.queries import (
+    ExplainWait,
+    GetBalance,
+    GetLedger,
+    ListJobs,
+    ListPresence,
+    ListRuns,
+    ListSchedules,
+    ListTasks,
+)
+from piecework.protocol.records import Account, Job, JobState, Task
+from piecework.protocol.replies import Ledger, Run
 from piecework.protocol.wording import VAULT_PARTS, vault_parts
 from piecework.rules.workers import has_access
+
+_RUNS: Final = 4
+# The kinds of the visitor's newest open work are checked for whether anyone will take them.
+_NEWEST_OPEN: Final = 200
+_MOST_EXPLAINED: Final = 5
 
 
 class Notice(NamedTuple):
@@ -23,14 +39,10 @@ class Notice(NamedTuple):
     kind: str
     number: int = 0
     queue: str = ""
+    about: Any = None
 
 
 async def overview(request: PageRequest) -> Context:
-    notices = []
-    # Listing jobs forces a checkpoint, which slows a busy market, so do it only if some queue has a dispute.
-    if request.me is not None and any(queue.jobs["disputed"] for queue in (await request.read(ListQueues())).queues):
-        disputed = (await request.read(ListJobs(creator=request.me, states=("disputed",), limit=MOST_COUNTED))).jobs
-        notices += [Notice("disputed", len(disputed))] if disputed else []
     balance = None if request.me is None else await request.read(GetBalance(request.me))
     ledger = await request.read(GetLedger())
     genesis = request.service.engine.market.genesis
@@ -45,15 +57,26 @@ async def overview(request: PageRequest) -> Context:
     span = SPANS[span_name]
     with request.service.engine.serving() as now_ms:
         series = request.service.engine.samples.series(chosen, span, now_ms)
-    worker_counts = Counter(worker.queue for worker in ledger.workers if worker.registered)
+    rows = worker_rows(ledger.workers, (await request.read(ListPresence())).workers)
+    staked = Counter(row.worker.queue for row in rows if row.worker.registered)
+    online = Counter(row.worker.queue for row in rows if row.online)
+    own_runs = (await request.read(ListRuns(request.me, chosen or None))).runs if request.me else []
+    runs = own_runs or (await request.read(ListRuns(queue=chosen or None, limit=_RUNS))).runs
+    notices: list[Notice] = []
     if balance is not None:
-        notices += _notices(balance, ledger, worker_counts, is_operator=request.me == genesis.operator)
+        notices += [notice async for notice in _creator_notices(request, balance.account, own_runs)]
+        notices += _queue_notices(ledger, rows, request.me, is_operator=request.me == genesis.operator)
     return {
         "notices": notices,
+        "is_empty": not (ledger.totals.last_job or ledger.totals.last_task),
+        "runs": sorted(runs, key=lambda run: run.state != "running" or run.silent)[:_RUNS],
+        "are_own_runs": bool(own_runs),
+        "online": sum(online[queue.name] for queue in queues),
+        "changes_unlogged": True,
         "balance": balance,
         "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
         "queue_names": sorted(queue.name for queue in ledger.queues),
-        "vaults": [(queue, vault_parts(queue), worker_counts[queue.name]) for queue in queues],
+        "vaults": [(queue, vault_parts(queue), online[queue.name], staked[queue.name]) for queue in queues],
         "vault_labels": VAULT_PARTS,
         "supply": ledger.totals.supply,
         "in_wallets": sum(account.wallet for account in ledger.accounts),
@@ -67,16 +90,44 @@ async def overview(request: PageRequest) -> Context:
     }
 
 
-def _notices(balance: Balance, ledger: Ledger, worker_counts: Counter[str], *, is_operator: bool) -> Iterator[Notice]:
+async def _creator_notices(request: PageRequest, account: Account, runs: list[Run]) -> AsyncIterator[Notice]:
+    if account.disputes_open:
+        yield Notice("disputed", account.disputes_open)
+    for run in runs[:_RUNS]:
+        if run.silent:
+            yield Notice("silent_run", about=run)
+    # Listing jobs forces a checkpoint, which slows a busy market, so do it only if the visitor may have some.
+    if not account.escrowed:
+        return
+    me = account.address
+    jobs = (await request.read(ListJobs(creator=me, states=("open",), limit=_NEWEST_OPEN))).jobs
+    tasks = (await request.read(ListTasks(creator=me, states=("accepting_bids",), limit=_NEWEST_OPEN))).tasks
+    ready: list[Job | Task] = [*(job for job in jobs if not (job.task or job.waiting_for)), *tasks]
+    oldest_of_kind = {(work.queue, work.kind): work for work in ready}
+    for work in islice(oldest_of_kind.values(), _MOST_EXPLAINED):
+        asked = ExplainWait(job=work.id) if isinstance(work, Job) else ExplainWait(task=work.id)
+        if wait := await stuck(request, asked):
+            yield Notice("stuck_job" if isinstance(work, Job) else "stuck_task", about=(work, wait))
+    for scheduled in (await request.read(ListSchedules(me))).schedules:
+        if scheduled.problem:
+            yield Notice("schedule", about=scheduled)
+
+
+def _queue_notices(ledger: Ledger, rows: list[WorkerRow], me: str | None, *, is_operator: bool) -> Iterator[Notice]:
     queues = {queue.name: queue for queue in ledger.queues}
-    for worker in balance.workers:
-        queue = queues[worker.queue]
-        if worker.registered and not has_access(queue, worker):
+    for row in rows:
+        worker, queue = row.worker, queues[row.worker.queue]
+        if worker.address != me or not worker.registered:
+            continue
+        if not has_access(queue, worker):
             yield Notice("no_access", queue=queue.name)
-        elif worker.registered and worker.stake < queue.terms.min_stake:
+        elif worker.stake < queue.terms.min_stake:
             yield Notice("low_stake", queue.terms.min_stake - worker.stake, queue.name)
-    for queue in ledger.queues:
-        if queue.paused and (is_operator or queue.jobs["open"]):
+        elif not row.online and queue.jobs["open"]:
+            yield Notice("offline", queue.jobs["open"], queue.name)
+    served = {row.worker.queue for row in rows if row.online or row.worker.active}
+    for queue in ledger.queues if is_operator else ():
+        if queue.paused:
             yield Notice("paused", queue=queue.name)
-        elif queue.jobs["open"] and not worker_counts[queue.name]:
+        elif queue.jobs["open"] and queue.name not in served:
             yield Notice("no_workers", queue.jobs["open"], queue.name)

@@ -1,12 +1,13 @@
-"""One box for an id, a kind, an address or an idempotency key. Each is a look-up in an index, never a scan."""
+"""One box for an id, a kind, a member, a run or an idempotency key. Jobs are found by an index, never by a scan."""
 
 from contextlib import suppress
 from typing import Any, Final
 
+from piecework.dashboard.names import address_of
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.errors import Refused
-from piecework.protocol.keys import public_key
-from piecework.protocol.queries import ListJobs, ListQueues, ListTasks
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.queries import ListJobs, ListQueues, ListRuns, ListTasks
 from piecework.protocol.records import Job, Task
 
 _NEWEST: Final = 10
@@ -25,13 +26,12 @@ async def search(request: PageRequest) -> Context:
         with suppress(Refused):
             jobs |= {job.id: job for job in (await request.read(checked(ListJobs, fields))).jobs}
             tasks |= {task.id: task for task in (await request.read(checked(ListTasks, fields))).tasks}
-    address = None
-    with suppress(Refused):
-        address = public_key(text[:45]) and text
+    runs = (await request.read(ListRuns(limit=MAX_PAGE))).runs if text else []
     return {
         "text": text,
-        "address": address,
+        "address": await address_of(request, text),
         "queue": next((queue.name for queue in queues if queue.name == text), None),
+        "runs": [run for run in runs if text == run.kind or text.lower() in (run.name or "").lower()][:_NEWEST],
         "jobs": list(jobs.values()),
         "tasks": list(tasks.values()),
     }

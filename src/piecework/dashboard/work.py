@@ -1,64 +1,44 @@
-"""Jobs and tasks: their lists, one of each in full, and their attachments as files."""
+"""One job or one task in full."""
 
-from dataclasses import dataclass
-from typing import Any, Final, get_args
+from collections.abc import Iterator
+from contextlib import suppress
+from heapq import nsmallest
+from typing import Final, NamedTuple
 
-from aiohttp import web
-
-from piecework.dashboard.evidence import EvidenceItem, answer, differing_lines, gather, preview
+from piecework.dashboard.evidence.comparison import compare
+from piecework.dashboard.evidence.items import evidence_of, item_of
+from piecework.dashboard.evidence.pieces import Holder
 from piecework.dashboard.page_request import Context, PageRequest, checked
-from piecework.dashboard.rendering import security_headers
-from piecework.protocol.attachments import BYTES, HEADER_BYTES, JSON, SALT_BYTES, TEXT
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.paging import pages
-from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
-from piecework.protocol.records import Job, JobState, TaskState
-from piecework.protocol.replies import Records
+from piecework.protocol.queries import ExplainWait, GetHistory, GetNews, ListJobs, ListTasks
+from piecework.protocol.records import Job
+from piecework.protocol.replies import News, Waiting
 
-_PAGE: Final = 50
 _MOST_EVENTS: Final = 1000
 _MOST_COMPARED: Final = 6
-_EXTENSIONS: Final = {JSON: "json", TEXT: "txt", BYTES: "bin"}
+_MOST_LINKED: Final = 20
+_LOG_LINES: Final = 200
 
 
-@dataclass(frozen=True)
-class Compared:
-    """A task's result. Those with the same `letter` agree, and A has the most support."""
+class Step(NamedTuple):
+    """An event, and the attempt of its job in which it happened."""
 
-    job: Job
-    evidence_item: EvidenceItem
-    letter: str | None = None
-    support: int = 0
-    differing: frozenset[int] = frozenset()
+    time_ms: int
+    event: Event
+    attempt: int
 
-
-async def _listing(request: PageRequest, declared: type[ListJobs | ListTasks], states: Any, *facets: str) -> Context:
-    filters, state = request.given(*facets), request.params.get("state")
-    fields = {**filters, **request.given("before"), "states": [state] if state else [], "limit": _PAGE}
-    query: ListJobs | ListTasks = checked(declared, fields)
-    page = await request.read(query)
-    queues = (await request.read(ListQueues())).queues
-    noun = "jobs" if declared is ListJobs else "tasks"
-    # A queue keeps counts only by state, so under any other filter the tabs show no counts.
-    counted = [getattr(queue, noun) for queue in queues if query.queue in (None, queue.name)]
-    counts = {state: sum(each[state] for each in counted) for state in get_args(states)}
-    return {
-        "page": page,
-        "filters": filters,
-        "facets": facets,
-        "state": state,
-        "counts": counts if filters.keys() <= {"queue"} else dict.fromkeys(counts),
-        "queue_names": [queue.name for queue in queues],
-    }
+    @property
+    def ends_attempt(self) -> bool:
+        return self.event.what in ("gave_back", "timed_out") and self.event.detail != "unstarted"
 
 
-async def jobs(request: PageRequest) -> Context:
-    return await _listing(request, ListJobs, JobState, "queue", "kind", "creator", "worker")
-
-
-async def tasks(request: PageRequest) -> Context:
-    return await _listing(request, ListTasks, TaskState, "queue", "kind", "creator")
+def _numbered(events: list[tuple[int, Event]]) -> Iterator[Step]:
+    attempts: dict[int, int] = {}
+    for time_ms, event in events:
+        yield (step := Step(time_ms, event, attempts.setdefault(event.job, 1)))
+        attempts[event.job] += step.ends_attempt
 
 
 async def _timeline(request: PageRequest, noun: str) -> tuple[int, Context]:
@@ -69,14 +49,51 @@ async def _timeline(request: PageRequest, noun: str) -> tuple[int, Context]:
         events += [(moment.time_ms, event) for moment in history.moments for event in moment.events]
     if not events:
         raise Refused("not_found", f"there is no {noun} {id}.")
-    return id, {"id": id, "events": events[-_MOST_EVENTS:], "earlier": max(0, len(events) - _MOST_EVENTS)}
+    steps = list(_numbered(events))
+    return id, {"id": id, "steps": steps[-_MOST_EVENTS:], "earlier": max(0, len(steps) - _MOST_EVENTS)}
+
+
+async def _wait(request: PageRequest, asked: ExplainWait) -> Waiting | None:
+    with suppress(Refused):
+        return await request.read(asked)
+    return None
+
+
+async def _news(request: PageRequest, id: int) -> News | None:
+    """The progress and the end of the log, or the lines from `?line=` on. None if the visitor may not see them."""
+    start = checked(GetNews, {"job": id, "after": request.params.get("line", 0)}).after
+    try:
+        news = await request.read(GetNews(id, start))
+        while "line" not in request.params and (more := await request.read(GetNews(id, news.next_line))).lines:
+            news.lines = news.lines[-_LOG_LINES:] + more.lines
+            news.next_line = more.next_line
+    except Refused:
+        return None
+    if "line" not in request.params:
+        news.lines = news.lines[-_LOG_LINES:]
+        news.first_line = news.next_line - len(news.lines)
+    return news
+
+
+async def _jobs(request: PageRequest, ids: tuple[int, ...]) -> list[Job]:
+    return (await request.read(ListJobs(ids=ids))).jobs if ids else []
 
 
 async def job(request: PageRequest) -> Context:
     id, timeline = await _timeline(request, "job")
-    for job, evidence_items in await gather(request.read, (id,)):
-        (queue,) = (await request.read(ListQueues(job.queue))).queues
-        return {"job": job, "terms": queue.terms, "evidence_items": evidence_items, **timeline}
+    for job, evidence_items in await evidence_of(request, await _jobs(request, (id,))):
+        # The index only says which jobs to ask for. Each of them names this one in its record.
+        later = nsmallest(_MOST_LINKED, request.service.engine.market.book.dependents.get(id, ()))
+        return {
+            "job": job,
+            "evidence_items": evidence_items,
+            "wait": await _wait(request, ExplainWait(job=id)) if job.state == "open" else None,
+            "news": await _news(request, id),
+            "inputs": await _jobs(request, job.after[:_MOST_LINKED]),
+            "dependents": await _jobs(request, tuple(later)),
+            "changes_unlogged": job.state in ("open", "claimed"),
+            **timeline,
+        }
     return {"job": None, **timeline}
 
 
@@ -86,60 +103,20 @@ async def task(request: PageRequest) -> Context:
     if not found.tasks:
         return {"task": None, **timeline}
     task = found.tasks[0]
-    seats = await request.read(ListJobs(ids=task.jobs)) if task.jobs else Records()
-    payload = found.task_payloads.get(id)
+    seats, payload = await _jobs(request, task.jobs), found.task_payloads.get(id)
     # Once bidding is over, a worker may read the task's payload only by way of its own job.
-    own_job = next((job.id for job in reversed(seats.jobs) if payload is None and job.worker == request.me), None)
+    own_job = next((job.id for job in reversed(seats) if payload is None and job.worker == request.me), None)
     if own_job is not None:
         payload = (await request.read(ListJobs(ids=(own_job,), include=("task_payloads",)))).task_payloads.get(id)
-    results = []
-    for job in [job for job in seats.jobs if job.result_hash][-_MOST_COMPARED:]:
-        page = await request.read(ListJobs(ids=(job.id,), include=("results",)))
-        results.append((job, EvidenceItem("Result", "results", job.result_hash or b"", page.results.get(job.id))))
+    answered, is_bidding = [job for job in seats if job.result_hash], task.state == "accepting_bids"
     return {
         "task": task,
-        "seats": sorted(seats.jobs, key=lambda job: (job.reward, job.id)),
-        "payload": task.payload_hash and EvidenceItem("Payload", "task_payloads", task.payload_hash, payload),
-        "uncompared": sum(job.result_hash is not None for job in seats.jobs) - len(results),
+        "wait": await _wait(request, ExplainWait(task=id)) if is_bidding else None,
+        "seats": sorted(seats, key=lambda job: (job.reward, job.id)),
+        "payload": task.payload_hash and await item_of(request, Holder("task_payloads", id), task.payload_hash, payload),
+        "uncompared": max(0, len(answered) - _MOST_COMPARED),
         "own_job": own_job,
-        "results": _compare(results),
+        "results": await compare(request, answered[-_MOST_COMPARED:]),
+        "changes_unlogged": is_bidding,
         **timeline,
     }
-
-
-def _compare(results: list[tuple[Job, EvidenceItem]]) -> list[Compared]:
-    readable = {
-        job.id: evidence_item.attachment for job, evidence_item in results if evidence_item.attachment is not None
-    }
-    if len(readable) < 2:
-        return [Compared(job, evidence_item) for job, evidence_item in results]
-    answers = {id: answer(attachment) for id, attachment in readable.items()}
-    groups = {id: tuple(other for other in answers if answers[other] == answers[id]) for id in answers}
-    ranked = sorted(set(groups.values()), key=lambda group: (-len(group), group))
-    leading = preview(readable[ranked[0][0]])
-
-    def compared(job: Job, evidence_item: EvidenceItem) -> Compared:
-        if job.id not in groups:
-            return Compared(job, evidence_item)
-        rank = ranked.index(groups[job.id])
-        differing = differing_lines(preview(readable[job.id]), leading) if rank else ()
-        return Compared(job, evidence_item, chr(ord("A") + rank), len(groups[job.id]), frozenset(differing))
-
-    return [compared(job, evidence_item) for job, evidence_item in results]
-
-
-async def download(request: PageRequest) -> web.Response:
-    """The exact bytes, in a form that no browser opens as a page."""
-    noun, role = request.params["noun"], request.params["role"]
-    if noun not in ("jobs", "tasks"):
-        raise Refused("not_found", "only jobs and tasks have attachments.")
-    declared: type[ListJobs | ListTasks] = ListTasks if noun == "tasks" else ListJobs
-    query: ListJobs | ListTasks = checked(declared, {"ids": [request.params["id"]], "include": [role]})
-    found: dict[int, bytes] = getattr(await request.read(query), role)
-    if not found:
-        raise Refused("not_found", "there is no such attachment that your key may read.")
-    (attachment,) = found.values()
-    what = role.removeprefix("task_").removesuffix("s")
-    name = f"{noun.removesuffix('s')}-{query.ids[0]}-{what}.{_EXTENSIONS[attachment[SALT_BYTES]]}"
-    headers = {**security_headers(), "content-disposition": f'attachment; filename="{name}"'}
-    return web.Response(body=attachment[HEADER_BYTES:], content_type="application/octet-stream", headers=headers)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from piecework.dashboard.evidence.formats import BINARY, Format
@@ -48,6 +48,8 @@ class EvidenceItem:
     hash: bytes
     excerpts: tuple[Excerpt, ...] = ()
     pieces: int = 0
+    # Who wrote an error, since the job may have gone on to another worker.
+    by: str | None = None
 
     @property
     def title(self) -> str:
@@ -108,6 +110,9 @@ async def evidence_of(request: PageRequest, jobs: list[Job]) -> list[tuple[Job, 
     for role in TITLES:
         async for holder, attachment in attachments_of(request, role, jobs):
             items[holder] = await item_of(request, holder, hashes[holder], attachment)
+    for job in jobs:
+        if (holder := Holder("errors", job.id)) in items:
+            items[holder] = replace(items[holder], by=job.error_by)
     return [(job, [items[holder] for holder in _hashes(job)]) for job in jobs]
 
 
