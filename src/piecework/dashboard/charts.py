@@ -1,13 +1,15 @@
-"""The overview's charts, as shapes in a box of 100 by 100. Floats place the shapes; labels come from the integers."""
+"""Charts, as shapes in a box of 100 by 100. Floats place the shapes; labels come from the integers."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Final, NamedTuple
 
 from piecework.dashboard.wording import money
 from piecework.engine.samples import Interval
 from piecework.protocol.limits import DAY, HOUR, MINUTE, SECOND
+from piecework.protocol.tally import Tally
 from piecework.protocol.units import Token, show_duration
 
 _ROUND_DURATIONS_MS: Final = (
@@ -64,7 +66,7 @@ def _wait(ms: int) -> str:
 
 
 def _plot(
-    series: list[Interval],
+    starts: list[int],
     values: list[int],
     show: Callable[[int], str],
     *,
@@ -75,24 +77,33 @@ def _plot(
     extras = extras or [0] * len(values)
     most = max(map(sum, zip(values, extras, strict=True)))
     top = round_up(most)
-    rows = zip(series, labels or map(show, values), values, extras, strict=True)
+    rows = zip(starts, labels or map(show, values), values, extras, strict=True)
     points = [
-        Point(interval.start_ms, label, 100 * at / len(series), 100 * value / top, 100 * extra / top)
-        for at, (interval, label, value, extra) in enumerate(rows)
+        Point(start_ms, label, 100 * at / len(starts), 100 * value / top, 100 * extra / top)
+        for at, (start_ms, label, value, extra) in enumerate(rows)
     ]
     return points, [show(top), show(top // 2), "0"] if most else ["", "", "0"]
+
+
+def _tokens(token: Token, units: int) -> str:
+    return f"{money(token, units)} {token.symbol}"
+
+
+def earnings_chart(days: dict[int, Tally], token: Token) -> Chart:
+    """`days` are by their start."""
+    tokens = partial(_tokens, token)
+    earned, slashed = [day.earned for day in days.values()], [day.slashed for day in days.values()]
+    labels = [f"{tokens(day.earned)} earned, {tokens(day.slashed)} slashed" for day in days.values()]
+    plot = _plot(list(days), earned, partial(money, token), labels=labels, extras=slashed)
+    return Chart("paid", "Earned by day", tokens(sum(earned)), f"and {tokens(sum(slashed))} slashed", *plot)
 
 
 def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
     def growth(total: str) -> list[int]:
         return [interval.growth(total) for interval in series]
 
-    def tokens(units: int) -> str:
-        return f"{money(token, units)} {token.symbol}"
-
-    def bare(units: int) -> str:
-        return money(token, units)
-
+    tokens, bare = partial(_tokens, token), partial(money, token)
+    starts = [interval.start_ms for interval in series]
     payments, claims, waited, paid, slashed = map(growth, ("payments", "claims", "waited_ms", "paid", "slashed"))
     waits = [total // (jobs or 1) for total, jobs in zip(waited, claims, strict=True)]
     held = [interval.closing.vault for interval in series]
@@ -104,28 +115,28 @@ def charts(series: list[Interval], span: str, token: Token) -> list[Chart]:
             "Throughput",
             f"{sum(payments):,} job{'s' * (sum(payments) != 1)}",
             f"paid in the last {span}",
-            *_plot(series, payments, "{:,}".format, labels=[f"{jobs:,} paid" for jobs in payments]),
+            *_plot(starts, payments, "{:,}".format, labels=[f"{jobs:,} paid" for jobs in payments]),
         ),
         Chart(
             "waiting",
             "Waiting time",
             _wait(sum(waited) // sum(claims)) if any(claims) else "No claims",
             "on average, until a claim",
-            *_plot(series, waits, show_duration, labels=wait_labels, round_up=_round_up_ms),
+            *_plot(starts, waits, show_duration, labels=wait_labels, round_up=_round_up_ms),
         ),
         Chart(
             "paid",
             "Paid for work",
             tokens(sum(paid)),
             f"and {tokens(sum(slashed))} slashed",
-            *_plot(series, paid, bare, labels=money_labels, extras=slashed),
+            *_plot(starts, paid, bare, labels=money_labels, extras=slashed),
         ),
         Chart(
             "held",
             "Held in vaults",
             tokens(held[-1]),
             "now",
-            *_plot(series, held, bare, labels=list(map(tokens, held))),
+            *_plot(starts, held, bare, labels=list(map(tokens, held))),
             is_level=True,
         ),
     ]

@@ -1,15 +1,24 @@
 """The lists of jobs, tasks and schedules."""
 
-from typing import Any, Final, get_args
+from typing import Final, Literal, get_args
 
 from piecework.dashboard.names import address_of
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.errors import Refused
 from piecework.protocol.queries import ListJobs, ListQueues, ListSchedules, ListTasks
-from piecework.protocol.records import JobState, TaskState
+from piecework.protocol.records import JobState, Queue, TaskState
 from piecework.protocol.replies import Records
 
+Noun = Literal["jobs", "tasks"]
+
 _PAGE: Final = 50
+_STATES: Final = {"jobs": get_args(JobState), "tasks": get_args(TaskState)}
+
+
+def count_by_state(queues: list[Queue], noun: Noun) -> dict[str, int]:
+    """Closed ones count in the state that they were closed in."""
+    counts = [getattr(queue, field) for queue in queues for field in (noun, f"closed_{noun}")]
+    return {state: sum(each.get(state, 0) for each in counts) for state in _STATES[noun]}
 
 
 async def _understood(request: PageRequest, filters: dict[str, str]) -> tuple[dict[str, str], str | None]:
@@ -32,20 +41,17 @@ async def _understood(request: PageRequest, filters: dict[str, str]) -> tuple[di
     return fields, None
 
 
-async def _listing(request: PageRequest, declared: type[ListJobs | ListTasks], states: Any, *facets: str) -> Context:
+async def _listing(request: PageRequest, noun: Noun, *facets: str) -> Context:
     filters, state = request.given(*facets), request.params.get("state")
-    if state not in (None, *get_args(states)):
-        raise Refused("invalid", f"a state is one of {', '.join(get_args(states))}.")
+    if state not in (None, *_STATES[noun]):
+        raise Refused("invalid", f"a state is one of {', '.join(_STATES[noun])}.")
     fields, hint = await _understood(request, filters)
-    query: ListJobs | ListTasks = checked(
-        declared, {**fields, **request.given("before"), "states": [state] if state else [], "limit": _PAGE}
-    )
+    given = {**fields, **request.given("before"), "states": [state] if state else [], "limit": _PAGE, "closed": True}
+    query: ListJobs | ListTasks = checked(ListJobs if noun == "jobs" else ListTasks, given)
     page = Records() if hint else await request.read(query)
     queues = (await request.read(ListQueues())).queues
-    noun = "jobs" if declared is ListJobs else "tasks"
     # A queue keeps counts only by state, so under any other filter the tabs show no counts.
-    counted = [getattr(queue, noun) for queue in queues if filters.get("queue") in (None, queue.name)]
-    counts = {state: sum(each[state] for each in counted) for state in get_args(states)}
+    counts = count_by_state([queue for queue in queues if filters.get("queue") in (None, queue.name)], noun)
     return {
         "page": page,
         "hint": hint,
@@ -53,16 +59,15 @@ async def _listing(request: PageRequest, declared: type[ListJobs | ListTasks], s
         "facets": facets,
         "state": state,
         "counts": counts if filters.keys() <= {"queue"} else dict.fromkeys(counts),
-        "queue_names": [queue.name for queue in queues],
     }
 
 
 async def jobs(request: PageRequest) -> Context:
-    return await _listing(request, ListJobs, JobState, "queue", "kind", "creator", "worker")
+    return await _listing(request, "jobs", "queue", "kind", "creator", "worker")
 
 
 async def tasks(request: PageRequest) -> Context:
-    return await _listing(request, ListTasks, TaskState, "queue", "kind", "creator")
+    return await _listing(request, "tasks", "queue", "kind", "creator")
 
 
 async def schedules(request: PageRequest) -> Context:

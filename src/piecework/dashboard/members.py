@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Annotated, Any, Final, TypeVar
 
 from msgspec import Meta, Struct
 
 from piecework.dashboard.page_request import Context, PageRequest, checked
-from piecework.protocol.queries import GetLedger, ListPresence, ListRuns
+from piecework.protocol.limits import MAX_REPORT_ROWS
+from piecework.protocol.queries import GetLedger, GetReport, ListPresence
 from piecework.protocol.records import Account, Worker
 from piecework.protocol.replies import Seen
-from piecework.protocol.wording import has_disputes
 
 T = TypeVar("T")
 
@@ -48,7 +49,12 @@ class WorkerRow:
         """How the jobs that it took for others have ended. A dispute that is still open counts as one."""
         worker = self.worker
         disputed = worker.disputes_lost + worker.disputes_lapsed + worker.disputes_open
-        return {"completed": worker.completed, "failed": worker.given_back, "late": worker.expired, "disputed": disputed}
+        return {
+            "completed": worker.completed,
+            "failed": worker.given_back,
+            "late": worker.expired,
+            "disputed": disputed,
+        }
 
     @property
     def taken(self) -> int:
@@ -67,6 +73,36 @@ def worker_rows(workers: Iterable[Worker], processes: Iterable[Seen]) -> list[Wo
     return [row for row in rows if row.worker.registered or row.taken or row.worker.earned or row.worker.slashed]
 
 
+@dataclass
+class CreatorRow:
+    """`paid` counts the results of others that it has paid for, among them those of the disputes that it lost."""
+
+    account: Account
+    spent: int = 0
+    paid: int = 0
+
+    @property
+    def disputes(self) -> int:
+        account = self.account
+        return account.disputes_won + account.disputes_lost + account.disputes_open + account.disputes_lapsed
+
+    @property
+    def results(self) -> int:
+        """Those that it has accepted or disputed."""
+        return max(0, self.paid - self.account.disputes_lost) + self.disputes
+
+
+async def creator_rows(request: PageRequest, accounts: list[Account], only: str | None = None) -> list[CreatorRow]:
+    rows = {account.address: CreatorRow(account) for account in accounts}
+    report = await request.read(GetReport(by=("creator", "worker"), creator=only, limit=MAX_REPORT_ROWS))
+    for group in report.rows:
+        if row := rows.get(group.creator or ""):
+            row.spent += group.tally.spent
+            # Or a creator could water its record down with jobs that it does itself.
+            row.paid += group.tally.completed * (group.worker != group.creator)
+    return list(rows.values())
+
+
 _WORKER_ORDERS: Final[Mapping[str, Callable[[WorkerRow], Any]]] = {
     "online": lambda row: (bool(row.online), row.worker.earned),
     "active": lambda row: row.worker.active,
@@ -78,9 +114,12 @@ _WORKER_ORDERS: Final[Mapping[str, Callable[[WorkerRow], Any]]] = {
     "slashed": lambda row: row.worker.slashed,
     "free_stake": lambda row: row.worker.free_stake,
 }
-_CREATOR_ORDERS: Final[Mapping[str, Callable[[Account], Any]]] = {
-    column: lambda account, column=column: getattr(account, column)  # type: ignore[misc]
-    for column in ("escrowed", "unreviewed", "disputes_won", "disputes_lost", "disputes_open", "disputes_lapsed")
+_CREATOR_ORDERS: Final[Mapping[str, Callable[[CreatorRow], Any]]] = {
+    "spent": lambda row: row.spent,
+    "results": lambda row: row.results,
+    "disputes": lambda row: row.disputes / (row.results or 1),
+    **{end: attrgetter(f"account.disputes_{end}") for end in ("won", "lost", "open", "lapsed")},
+    "escrowed": lambda row: row.account.escrowed,
 }
 
 
@@ -105,9 +144,8 @@ async def workers(request: PageRequest) -> Context:
 
 
 async def creators(request: PageRequest) -> Context:
-    accounts = (await request.read(GetLedger())).accounts
-    with_runs = {run.creator for run in (await request.read(ListRuns(limit=1000))).runs}
-    rows = [one for one in accounts if one.escrowed or has_disputes(one) or one.address in with_runs]
+    everyone = await creator_rows(request, (await request.read(GetLedger())).accounts)
+    rows = [row for row in everyone if row.spent or row.disputes or row.account.escrowed]
     return _ranked(request, rows, _CREATOR_ORDERS)
 
 

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from itertools import islice
-from typing import Any, Final, NamedTuple, get_args
+from typing import Any, Final, NamedTuple
 
 from piecework.dashboard.charts import charts
+from piecework.dashboard.lists import count_by_state
 from piecework.dashboard.members import WorkerRow, worker_rows
 from piecework.dashboard.page_request import Context, PageRequest
 from piecework.dashboard.runs import stuck
@@ -22,7 +23,7 @@ from piecework.protocol.queries import (
     ListSchedules,
     ListTasks,
 )
-from piecework.protocol.records import Account, Job, JobState, Task
+from piecework.protocol.records import Account, Job, Task
 from piecework.protocol.replies import Ledger, Run
 from piecework.protocol.wording import VAULT_PARTS, vault_parts
 from piecework.rules.workers import has_access
@@ -74,8 +75,7 @@ async def overview(request: PageRequest) -> Context:
         "online": sum(online[queue.name] for queue in queues),
         "changes_unlogged": True,
         "balance": balance,
-        "states": {state: sum(queue.jobs[state] for queue in queues) for state in get_args(JobState)},
-        "queue_names": sorted(queue.name for queue in ledger.queues),
+        "states": count_by_state(queues, "jobs"),
         "vaults": [(queue, vault_parts(queue), online[queue.name], staked[queue.name]) for queue in queues],
         "vault_labels": VAULT_PARTS,
         "supply": ledger.totals.supply,

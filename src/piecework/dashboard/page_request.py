@@ -1,5 +1,6 @@
 """One request for a page."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
@@ -73,4 +74,7 @@ def checked(declared: type[T], fields: object) -> T:
     try:
         return msgspec.convert(fields, declared, strict=False)
     except msgspec.ValidationError as error:
-        raise Refused("invalid", f"that is not something to look for: {error}") from None
+        # The library's message is about types and patterns, and only its name for the field helps a reader.
+        field = re.search(r"`\$\.(\w+)", str(error))
+        what = f"the “{field[1]}”" if field else "something"
+        raise Refused("invalid", f"{what} in this request is missing or not valid. Check the link.") from None

@@ -1,6 +1,7 @@
 """Templates, assets and the headers that go with every page."""
 
 import mimetypes
+import re
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
@@ -17,13 +18,15 @@ from piecework.dashboard.page_request import ROOT
 from piecework.protocol.keys import short
 from piecework.protocol.text import visible
 from piecework.protocol.units import show_duration
-from piecework.protocol.wording import describe_disputes
+from piecework.protocol.wording import describe_disputes, ending
+from piecework.rules.workers import has_access
 
 _STATIC: Final = Path(__file__).with_name("static")
 _ASSETS: Final = {str(path.relative_to(_STATIC)): path.read_bytes() for path in sorted(_STATIC.rglob("*.*"))}
 # Part of every asset's URL, so that browsers can cache assets for good and still get new ones after an upgrade.
 _ASSETS_VERSION: Final = sha256(b"".join(_ASSETS.values())).hexdigest()[:12]
 _LAST_DATE_MS: Final = 253_402_300_799_000
+_TYPED: Final = re.compile(r"(`[^`]*`|(?<=: )piecework .*?(?=\. |\.?$))")
 
 
 def assets_route() -> web.RouteDef:
@@ -40,8 +43,8 @@ def assets_route() -> web.RouteDef:
 def security_headers() -> dict[str, str]:
     """Only the package's own scripts and styles run, nothing frames the page, and forms go only here."""
     policy = (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'; form-action 'self'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; frame-ancestors 'none'; form-action 'self'"
     )
     return {
         "content-security-policy": policy,
@@ -78,7 +81,10 @@ def _amount(context: Context, units: int) -> Markup:
 def _who(context: Context, address: str, *, link: bool = True) -> Markup:
     genesis = context["genesis"]
     role = {genesis.node: "node", genesis.operator: "operator", context["me"]: "you"}.get(address)
-    name = Markup('<span class="address" title="{}">{}</span>').format(address, short(address))
+    named = context["name_of"](address)
+    role = None if role == named else role
+    style, text = ("member", named) if named else ("address", short(address))
+    name = Markup('<span class="{}" title="{}">{}</span>').format(style, address, text)
     if link:
         name = Markup('<a href="{}/keys/{}">{}</a>').format(ROOT, address, name)
     return Markup('<span class="who">{} <span class="tag">{}</span></span>').format(name, role) if role else name
@@ -97,6 +103,14 @@ def _time(ms: int) -> Markup:
 def _relative(context: Context, ms: int) -> str:
     ahead_ms = ms - context["now_ms"]
     return ("in {}" if ahead_ms > 0 else "{} ago").format(wording.rough_duration(ahead_ms))
+
+
+def _advice(message: str) -> Markup:
+    """A message of the market's, with what is to be typed set apart."""
+    pieces = _TYPED.split(visible(message))
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece.strip("`")) if at % 2 else piece for at, piece in enumerate(pieces)
+    )
 
 
 def _url(path: str = "", **params: object) -> str:
@@ -122,11 +136,19 @@ _templates.filters |= {
     "duration": show_duration,
     "disputes": describe_disputes,
     "visible": visible,
+    "advice": _advice,
+    "deed": wording.deed,
+    "rough": wording.rough_duration,
+    "short": short,
+    "size": wording.size,
     "count": "{:,}".format,
     "words": lambda name: name.replace("_", " "),
 }
 _templates.globals |= {
     "url": _url,
     "asset": lambda name: f"{ROOT}/static/{_ASSETS_VERSION}/{name}",
-    "EVENTS": wording.EVENTS,
+    "ending": ending,
+    "has_access": has_access,
+    "percent": wording.percent,
+    "state_label": wording.state_label,
 }

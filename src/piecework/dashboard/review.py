@@ -64,6 +64,6 @@ async def review(request: PageRequest) -> Context:
         "all_results": await _all_results(request, me) if is_paged and request.grant and not ruling else [],
         "balance": balance,
         "queues": queues,
-        "cases": await gather(request.read, ids),
+        "cases": await gather(request, ids),
         "next": ids[-1] if len(jobs) > _PAGE else None,
     }

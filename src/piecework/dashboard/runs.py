@@ -1,10 +1,11 @@
 """Runs, which are calls of `map` as their creators' clients report them."""
 
-from typing import Final
+from typing import Any, Final
 
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.errors import Refused
 from piecework.protocol.queries import ExplainWait, ListJobs, ListRuns, ListTasks
+from piecework.protocol.records import Job
 from piecework.protocol.replies import Records, Run, Waiting
 
 _LATEST: Final = 10
@@ -30,13 +31,25 @@ async def run(request: PageRequest) -> Context:
     }
 
 
-async def _work_of(run: Run, request: PageRequest, *states: str) -> Records:
+async def run_that_failed(request: PageRequest, job: Job) -> Run | None:
+    """The run that still has the reason for a failure, after closing the job has deleted its error."""
+    runs = (await request.read(ListRuns(job.creator, job.queue))).runs if job.creator == request.me else []
+    alike = (run for run in runs if run.failures and run.kind == job.kind and not run.tasks)
+    return next((run for run in alike if run.first_id <= job.id <= run.last_id), None)
+
+
+async def _work_of(run: Run, request: PageRequest, *states: Any) -> Records:
     """A job does not say which run posted it, so this is the creator's work of that kind between the run's ids."""
     if not run.last_id:
         return Records()
-    fields = {"creator": run.creator, "queue": run.queue, "kind": run.kind, "states": states, "limit": _LATEST}
-    query: ListJobs | ListTasks = checked(
-        ListTasks if run.tasks else ListJobs, fields | {"before": min(run.last_id + 1, 2**63 - 1)}
+    query = (ListTasks if run.tasks else ListJobs)(
+        creator=run.creator,
+        queue=run.queue,
+        kind=run.kind,
+        states=states,
+        before=min(run.last_id + 1, 2**63 - 1),
+        limit=_LATEST,
+        closed=True,
     )
     page = await request.read(query)
     page.jobs = [job for job in page.jobs if job.id >= run.first_id]

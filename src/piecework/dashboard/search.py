@@ -16,7 +16,10 @@ _NEWEST: Final = 10
 async def search(request: PageRequest) -> Context:
     text = request.params.get("q", "")
     queues = (await request.read(ListQueues())).queues
-    readings: list[dict[str, Any]] = [{"ids": [text.removeprefix("#")]}, {"kind": text, "limit": _NEWEST}]
+    readings: list[dict[str, Any]] = [
+        {"ids": [text.removeprefix("#")], "closed": True},
+        {"kind": text, "limit": _NEWEST, "closed": True},
+    ]
     if request.me is not None:
         readings += [{"keys": [text], "queue": queue.name, "creator": request.me} for queue in queues]
     jobs: dict[int, Job] = {}

@@ -49,6 +49,11 @@ def deed(event: Event, *, by_reader: bool) -> str:
     return words.format(was="were", its="your") if by_reader else words.format(was="was", its="its")
 
 
+def state_label(state: str) -> str:
+    """A job is `expired` whenever it ended with no accepted result, which is rarely because time ran out."""
+    return "Failed" if state == "expired" else state.replace("_", " ").capitalize()
+
+
 def money(token: Token, units: int) -> str:
     """Every digit, with commas between the thousands."""
     return f"{token.to_decimal(units):,f}"

@@ -9,6 +9,7 @@ from piecework.dashboard.evidence.comparison import compare
 from piecework.dashboard.evidence.items import evidence_of, item_of
 from piecework.dashboard.evidence.pieces import Holder
 from piecework.dashboard.page_request import Context, PageRequest, checked
+from piecework.dashboard.runs import run_that_failed
 from piecework.protocol.errors import Refused
 from piecework.protocol.events import Event
 from piecework.protocol.paging import pages
@@ -76,16 +77,19 @@ async def _news(request: PageRequest, id: int) -> News | None:
 
 
 async def _jobs(request: PageRequest, ids: tuple[int, ...]) -> list[Job]:
-    return (await request.read(ListJobs(ids=ids))).jobs if ids else []
+    return (await request.read(ListJobs(ids=ids, closed=True))).jobs if ids else []
 
 
 async def job(request: PageRequest) -> Context:
     id, timeline = await _timeline(request, "job")
-    for job, evidence_items in await evidence_of(request, await _jobs(request, (id,))):
+    found = await request.read(ListJobs(ids=(id,), closed=True))
+    for job, evidence_items in await evidence_of(request, found.jobs):
         # The index only says which jobs to ask for. Each of them names this one in its record.
         later = nsmallest(_MOST_LINKED, request.service.engine.market.book.dependents.get(id, ()))
         return {
             "job": job,
+            "is_closed": bool(found.closed_jobs),
+            "run": await run_that_failed(request, job) if found.closed_jobs and job.state == "expired" else None,
             "evidence_items": evidence_items,
             "wait": await _wait(request, ExplainWait(job=id)) if job.state == "open" else None,
             "news": await _news(request, id),
@@ -99,7 +103,7 @@ async def job(request: PageRequest) -> Context:
 
 async def task(request: PageRequest) -> Context:
     id, timeline = await _timeline(request, "task")
-    found = await request.read(ListTasks(ids=(id,), include=("task_payloads",)))
+    found = await request.read(ListTasks(ids=(id,), closed=True, include=("task_payloads",)))
     if not found.tasks:
         return {"task": None, **timeline}
     task = found.tasks[0]
@@ -111,9 +115,11 @@ async def task(request: PageRequest) -> Context:
     answered, is_bidding = [job for job in seats if job.result_hash], task.state == "accepting_bids"
     return {
         "task": task,
+        "is_closed": bool(found.closed_tasks),
         "wait": await _wait(request, ExplainWait(task=id)) if is_bidding else None,
         "seats": sorted(seats, key=lambda job: (job.reward, job.id)),
-        "payload": task.payload_hash and await item_of(request, Holder("task_payloads", id), task.payload_hash, payload),
+        "payload": task.payload_hash
+        and await item_of(request, Holder("task_payloads", id), task.payload_hash, payload),
         "uncompared": max(0, len(answered) - _MOST_COMPARED),
         "own_job": own_job,
         "results": await compare(request, answered[-_MOST_COMPARED:]),

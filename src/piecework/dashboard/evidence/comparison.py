@@ -86,7 +86,9 @@ async def compare(request: PageRequest, jobs: list[Job]) -> list[Compared]:
             answers[holder.id] = _Answer(placed, marks)
     if len(answers) < 2:
         return [Compared(job, items[job.id]) for job in jobs]
-    groups = {id: tuple(sorted(other for other in answers if answers[other].marks == answers[id].marks)) for id in answers}
+    groups = {
+        id: tuple(sorted(other for other in answers if answers[other].marks == answers[id].marks)) for id in answers
+    }
     ranked = sorted(set(groups.values()), key=lambda group: (-len(group), group))
     differences = {group: await _differences(answers[ranked[0][0]], answers[group[0]]) for group in ranked[1:]}
     return [
