@@ -47,7 +47,7 @@ async def _listing(request: PageRequest, noun: Noun, *facets: str) -> Context:
         raise Refused("invalid", f"a state is one of {', '.join(_STATES[noun])}.")
     fields, hint = await _understood(request, filters)
     given = {**fields, **request.given("before"), "states": [state] if state else [], "limit": _PAGE, "closed": True}
-    query: ListJobs | ListTasks = checked(ListJobs if noun == "jobs" else ListTasks, given)
+    query = checked(ListJobs, given) if noun == "jobs" else checked(ListTasks, given)
     page = Records() if hint else await request.read(query)
     queues = (await request.read(ListQueues())).queues
     # A queue keeps counts only by state, so under any other filter the tabs show no counts.

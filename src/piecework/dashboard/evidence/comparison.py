@@ -1,12 +1,12 @@
 """Which of a task's results agree, and where the others differ."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
 from hashlib import sha256
-from os.path import commonprefix
 from typing import Final, NamedTuple
 
 import msgspec
@@ -80,7 +80,7 @@ async def compare(request: PageRequest, jobs: list[Job]) -> list[Compared]:
         placed: dict[object, Piece] = {piece.part and piece.part.path: piece for piece in pieces}
         # A result whose stored value is out of reach is left uncompared.
         with suppress(PieceworkError):
-            marks = {place: await _mark(piece) for place, piece in placed.items()}
+            marks: dict[object, object] = {place: await _mark(piece) for place, piece in placed.items()}
             if len(placed) < count:
                 marks["the rest"] = sha256(attachment[SALT_BYTES:]).digest()
             answers[holder.id] = _Answer(placed, marks)
@@ -195,11 +195,8 @@ def diff(old: str, new: str) -> tuple[list[Line], bool]:
 
 
 def _common_length(one: str, other: str) -> int:
-    """Compares in blocks, since `commonprefix` alone takes a second for a few megabytes."""
-    at, block = 0, 4096
-    while at < len(one) and one[at : at + block] == other[at : at + block]:
-        at += block
-    return min(len(one), at + len(commonprefix([one[at : at + block], other[at : at + block]])))
+    """Halves the range each time, since a loop over a few million characters would take a second."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda at: not other.startswith(one[: at + 1]))
 
 
 def _first_lines(text: str) -> tuple[list[str], str]:
