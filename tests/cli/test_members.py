@@ -87,7 +87,8 @@ def test_a_removed_member_finishes_and_leaves_with_its_money(cli, ann):
 
 def test_a_granted_key_acts_as_its_account_up_to_its_cap(cli):
     agent = create_key("agent").address
-    assert "2.5 CR per 1d" in cli(*"grant agent --can post,review --cap 2.5 --per 1d --expires 7d".split()).out
+    limits = ("--cap", "2.5", "--per", "1d", "--expires", "7d")
+    assert "2.5 CR per 1d" in cli("grant", "agent", "--can", "post,review", *limits).out
     post = ("post", "echo", "--reward", 1)
     ids = [int(cli.in_queue(*post, key="agent").out) for _ in range(2)]
     assert "cap" in cli.in_queue(*post, key="agent", expect=1).err
