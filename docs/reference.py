@@ -80,6 +80,8 @@ def page() -> str:
         "Totals",
         "Rotation",
         "Event",
+        "JobNews",
+        "RunFailure",
         *(record.__name__ for record in RECORDS),
     ):
         parts += _section(record, declared[record], defaults=False)

@@ -98,7 +98,7 @@ def use_the_rest(box, folder):
 
     box.advance(ms=1)
     box.client("node").send("fire_schedule", creator=alice.address, name="nightly", tick_ms=box.now)
-    box.send_once("operator", [RotateKey(role, box.key(f"second-{role}").address) for role in ("node", "operator")])
+    box.send_once("operator", [RotateKey(box.key(f"second-{role}").address, role) for role in ("node", "operator")])
 
 
 def save_key(name):

@@ -32,8 +32,8 @@ async def test_the_node_goes_on_with_its_new_key_and_passes_the_audit(tmp_path, 
     async with Rig(database) as rig:
         genesis, first = rig.engine.market.genesis, rig.engine
         heads = [(await rig.read(GetHead(10))).head]
-        await rig.send("operator", i.RotateKey("operator", key("successor").address))
-        heads.append((await rig.submit(rig.signed("successor", i.RotateKey("node", new.address)))).head)
+        await rig.send("operator", i.RotateKey(key("successor").address, "operator"))
+        heads.append((await rig.submit(rig.signed("successor", i.RotateKey(new.address, "node")))).head)
         await until(lambda: rig.node.is_writer and rig.engine is not first)
         rig.wait(120_000)
         assert (await rig.read(ListJobs(states=("disputed",)))).jobs == [], "the crank runs with the new key"
@@ -55,7 +55,7 @@ async def test_the_node_goes_on_with_its_new_key_and_passes_the_audit(tmp_path, 
 
 async def test_a_node_without_the_new_key_says_so_and_waits_for_it(database):
     async with Rig(database) as rig:
-        await rig.send("operator", i.RotateKey("node", key("second").address))
+        await rig.send("operator", i.RotateKey(key("second").address, "node"))
         await until(lambda: rig.node.fault)
         assert isinstance(rig.node.fault, KeyFileError) and key("second").address in str(rig.node.fault)
         save_key("second")

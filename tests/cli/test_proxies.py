@@ -56,7 +56,7 @@ def test_a_worker_and_commands_reach_a_market_with_tls_through_a_tunnel(site, pr
     site.url = f"https://market.test:{port}"
     site.start("worker", "--kind", "wc", "--", "wc", "-w")
     assert site.run("post", "wc", "a b c", "--reward", "1", "--wait").stdout.strip() == "3"
-    site.start("dashboard", "--no-open").wait_for("logs a browser in")
+    site.start("dashboard", "--no-open").wait_for("Waiting for a browser")
     assert all(head.startswith(f"CONNECT market.test:{port}") for head in proxy.requests)
     assert not proxy.saw("Bearer")
 

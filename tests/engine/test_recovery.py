@@ -1,4 +1,5 @@
 import random
+from contextlib import contextmanager
 
 import pytest
 
@@ -146,14 +147,16 @@ async def test_never_stays_never_under_a_writer_whose_clock_is_behind(database):
 @pytest.mark.parametrize("committed", [False, True])
 async def test_a_commit_that_reports_failure_is_settled_by_sending_again(rig, monkeypatch, committed):
     envelope, database = rig.signed("carol", i.CreateJob("q", "kind", 100)), rig.engine.store.database
-    write, before = database.write, rig.engine.writer.position
+    writing, before = database.writing, rig.engine.writer.position
 
+    @contextmanager
     def fail(changes):
         if committed:
-            write(changes)
+            with writing(changes) as is_under_way:
+                yield is_under_way
         raise StoreError("the connection was lost")
 
-    monkeypatch.setattr(database, "write", fail)
+    monkeypatch.setattr(database, "writing", fail)
     with pytest.raises(Unavailable):
         await rig.submit(envelope)
     with pytest.raises(Unavailable):

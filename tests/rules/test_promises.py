@@ -113,6 +113,7 @@ class Play(RuleBasedStateMachine):
     def teardown(self):
         with self.box:
             if self.random is not None:
+                self.leave_a_rejected_job()
                 self.box.advance(ms=DAY)
                 for name in self.random.sample(EVERYONE, len(EVERYONE)):
                     self.leave_alone(name)
@@ -122,6 +123,15 @@ class Play(RuleBasedStateMachine):
                 self.check_closed()
                 self.check_replay()
                 self.replace_the_operator()
+
+    def leave_a_rejected_job(self):
+        """In random play somebody nearly always claims a rejected job before it is due to be ended."""
+        creator, rejecter, other = self.random.sample(TRADERS, 3)
+        self.send(other, "claim_job", {"queue": QUEUES[0], "kinds": ["last"]})
+        self.send(creator, "create_job", {"queue": QUEUES[0], "kind": "last", "reward": 3})
+        for id in [id for id, job in self.state["jobs"].items() if job["kind"] == "last"]:
+            self.send(rejecter, "claim_job", {"job": id})
+            self.send(rejecter, "fail_job", {"job": id, "final": True})
 
     def replace_the_operator(self):
         """This comes last, because the snapshots are read with the operator's first key."""

@@ -84,6 +84,7 @@ def test_full_records_match_the_document(market, document):
         "run": {"id": "a", "at_ms": 1, "queue": market.queue, "kind": "k", "spent": "5"},
         "news": {"job": job},
         "why": {"task": task},
+        "events": {"address": worker.address, "about": "losses"},
     }
     for query in QUERIES:
         fields = reads.get(query.path.removeprefix("/v1/"), {})

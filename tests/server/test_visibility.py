@@ -163,8 +163,9 @@ def test_records_and_the_log_are_for_members_unless_the_market_is_public(either_
         "history": {"job": job},
         "log": {"limit": 1},
         "why": {"job": job},
+        "events": {"address": worker.address, "about": "losses"},
     } | {what: {} for what in ("queues", "workers", "ledger", "jobs", "tasks", "presence", "members", "grants")}
-    reads |= {what: {} for what in ("kinds", "schedules", "runs")}
+    reads |= {what: {} for what in ("kinds", "schedules", "runs", "report")}
     # These have tests of their own, since being a member is not enough for them, or not needed.
     others = ["market", "head", "transactions", "heartbeat", "run", "news", "files/{sha256}"]
     assert {f"/v1/{what}" for what in [*reads, *others]} == set(

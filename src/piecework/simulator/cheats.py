@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from piecework.client.errors import NoAgreement, RunStopped, WrongResults
 from piecework.protocol.errors import Refused
@@ -111,8 +111,9 @@ async def _sends_bad_payloads(scene: Scene, cheats: bool) -> Played:
     victim, failures = await scene.member("victim"), asyncio.Semaphore(0)
     worker = Worker(queue=QUEUE, url=scene.box.url, key=scene.box.key("shared"))
 
+    # With `int` as its type, a bad payload would be rejected, and the handler would never fail.
     @worker.handler(KIND)
-    async def work(number: int) -> int:
+    async def work(number: Any) -> int:
         failures.release()
         return truth(number)
 
