@@ -6,7 +6,11 @@ PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobil
 
 
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+    button = page.get_by_role("button", name=name, exact=True)
+    button.wait_for()
+    # A button is there a moment before the script that listens to it.
+    page.wait_for_function("document.readyState === 'complete'")
+    button.click()
 
 
 def sign(page, outcome):

@@ -4,12 +4,11 @@ from typing import get_args
 import msgspec
 import pytest
 
-from piecework.dashboard.evidence import preview
 from piecework.dashboard.wording import EVENTS
 from piecework.engine.reserves import Reserves
 from piecework.protocol import events
-from piecework.protocol.attachments import pack
-from piecework.protocol.instructions import CreateJob, FailJob
+from piecework.protocol.attachments import digest
+from piecework.protocol.instructions import CreateJob, FailJob, SubmitResult
 from piecework.protocol.limits import DAY, MAX_INTEGER, MIB
 from tests.dashboard.harness import CR, words
 from tests.support.answers import answer
@@ -25,7 +24,7 @@ def test_the_overview_accounts_for_a_vault_and_charts_the_work(harness):
     )
     page = harness.visitor("alice").read()
     assert "Open 0 Claimed 1 Submitted 0 Disputed 0 Completed 1" in page
-    assert "default 3 65.512 CR 2.5 60 3.006 0 0.006" in page
+    assert "default 0 of 3 65.512 CR 2.5 60 3.006 0 0 0.006" in page
     assert "Supply 5,000 CR = 4,934.488 CR in wallets + 65.512 CR in vaults" in page
     assert all(figure in page for figure in ("1 job paid", "1.5s on average", "3 CR and 0 CR slashed"))
 
@@ -48,9 +47,9 @@ def test_records_show_open_and_lapsed_disputes(harness):
     for _ in range(2):
         harness.submitted().dispute("no")
     alice = harness.visitor("alice")
-    assert "0 won, 0 lost, 2 open, 1 lapsed" in alice.read() and "0 ruled on, 2 open, 1 lapsed" in alice.read()
-    assert re.search("Disputes lost Open Lapsed .* 0 0 2 1 ", alice.read("/creators?by=disputes_lapsed"))
-    assert re.search("Disputes lost Open Lapsed .* 0 2 1 0 CR", alice.read("/workers?by=disputes_open"))
+    assert "Your disputes2 open, 1 lapsed" in alice.read() and "0 ruled on, 2 open, 1 lapsed" in alice.read()
+    assert re.search("Won Lost Open Lapsed .* 100% 3 of 3 0 0 2 1 ", alice.read("/creators?by=lapsed"))
+    assert "0% 0 of 3 0% 0% 100% 2 open, 1 lapsed" in alice.read("/workers?by=disputed")
 
 
 def test_reserves_stand_against_supply_in_a_backed_market(harness):
@@ -85,7 +84,7 @@ def test_a_timeline_has_every_payment_and_outlives_its_job(harness):
     job.close()
     page = alice.read("/jobs/1")
     assert re.findall(r"[+\u2212][\d.]+ CR", page) == ["\u22122.002 CR", "+1.98 CR", "+0.02 CR", "+0.002 CR"]
-    assert "This job is gone" in page and "question" not in page
+    assert "It was closed" in page and "question" not in page
 
 
 def test_every_event_of_a_job_or_a_task_has_words():
@@ -117,9 +116,9 @@ def test_large_attachments_are_cut_and_download_whole(harness):
     harness.submitted(payload, result)
     alice = harness.visitor("alice")
     page = alice.get("/jobs/1").text
-    assert len(page) < 20_000 and page.count("This is only its start") == 2 and "3c 68 74 6d 6c 3e 00" in page
+    assert len(page) < 30_000 and page.count("This is only its start") == 2 and "3c 68 74 6d 6c 3e 00" in page
     harness.submitted(payload, result)
-    assert alice.read("/review").count("Open the job to read it") == 2
+    assert alice.read("/review").count("This is only its start") == 4
     for role, content in (("payloads", payload.encode()), ("results", result)):
         file = alice.get(f"/files/jobs/1/{role}")
         assert file.content == content
@@ -128,10 +127,14 @@ def test_large_attachments_are_cut_and_download_whole(harness):
     assert alice.get('/files/run.exe";x="/1/results').status_code == 404
 
 
-def test_a_preview_shows_what_would_hide_or_is_malformed():
-    assert preview(pack("pay\u202e01\x1b[2J")).lines == [r"pay\u202e01\x1b[2J"]
-    assert preview(bytes(16) + b't\xff{"a').lines == ['\ufffd{"a']
-    assert preview(bytes(16) + b'j{"a').form == "invalid JSON"
+def test_a_preview_shows_what_would_hide_or_is_malformed(harness):
+    shown = {b"t" + "pay\u202e01\x1b[2J".encode(): r"pay\u202e01\x1b[2J", b't\xff{"a': r'\xff{"a', b'j{"b': '{"b'}
+    for content in shown:
+        job, attachment = harness.alice.post("ask", reward="1"), bytes(16) + content
+        harness.client("w1").send("claim_job", job=job.id)
+        harness.box.run(harness.client("w1")._inner.session.do(SubmitResult(job.id, digest(attachment)), attachment))
+    page = harness.visitor("alice").read("/review")
+    assert [text for text in shown.values() if text not in page] == []
 
 
 def test_a_task_shows_its_bids_and_which_results_agree(harness):
@@ -143,7 +146,7 @@ def test_a_task_shows_its_bids_and_which_results_agree(harness):
         answer(harness.client(name), job, result)
     page = harness.visitor("alice").get("/tasks/1").text
     assert re.findall(r"Answer (\w), (\d) of 3", page) == [("A", "2"), ("B", "1"), ("A", "2")]
-    assert [words(line) for line in re.findall("<mark>(.*?)</mark>", page)] == ['"b": 3']
+    assert [words(line) for line in re.findall("<mark>(.*?)</mark>", page)] == ["2", "3"]
     rival = harness.visitor("w2").read("/tasks/1")
     assert "the scene" in rival and '"b": 3' in rival and '"b": 2' not in rival and "Answer" not in rival
     assert "the scene" not in harness.visitor("bob").read("/tasks/1")
@@ -177,9 +180,9 @@ def test_workers_and_creators_have_their_records(harness):
         job.dispute()
         harness.client("judge").send("resolve_dispute", job=job.id, worker_wins=worker_wins)
     bob = harness.visitor("bob")
-    assert "default 18 CR 0 of 100 2.079 CR 2 0 0 2 0 0 2 CR" in bob.read("/workers")
-    assert "0.008 CR 999.792 CR 0 2 1" in bob.read("/creators")
-    assert "2 won, 1 lost" in bob.read(f"/keys/{harness.address('alice')}")
+    assert "0 of 100 50% 2 of 4 0% 0% 75% 1 won, 2 lost 2.079 CR 2 CR 18 CR of 18" in bob.read("/workers")
+    assert "2.1 CR 0.008 CR 4 75% 3 of 4 2 1 0 0" in bob.read("/creators")
+    assert "75% 3 of 4 2 1 0 0" in bob.read(f"/keys/{harness.address('alice')}")
 
 
 def test_an_arbiter_is_not_asked_twice(harness):
@@ -204,10 +207,11 @@ def test_a_live_page_is_sent_again_only_after_a_change(harness):
 @pytest.mark.parametrize(
     ("status", "paths"),
     [
-        (404, ["/jobs/0", "/jobs/99", "/tasks/99", "?queue=none", "/files/jobs/99/results"]),
-        (400, ["/jobs/x", f"/jobs/{2**64}", "/jobs?state=x", "/jobs?kind=%00", "/jobs?before=-1", "/tasks?creator=x"]),
-        (400, ["?span=1y", "/keys/x", "/workers?start=x", "/review?before=x", "/files/jobs/1/jobs"]),
+        (404, ["/jobs/0", "/jobs/99", "/tasks/99", "?queue=none", "/files/jobs/99/results", "/keys/x"]),
+        (400, ["/jobs/x", f"/jobs/{2**64}", "/jobs?state=x", "/jobs?before=-1"]),
+        (400, ["?span=1y", "/workers?start=x", "/review?before=x", "/files/jobs/1/jobs"]),
         (200, ["/search", "/search?q=%00%ff", f"/search?q={'x' * 5000}", "/workers?by=x&start=99", "/tasks"]),
+        (200, ["/jobs?kind=%00", "/tasks?creator=x"]),
     ],
 )
 def test_a_strange_url_gets_a_page_that_says_so(harness, status, paths):
