@@ -189,9 +189,13 @@ class Handle(Tracked, Generic[RecordT]):
 
     async def _until(self, condition: Callable[[], bool], deadline: Deadline | None) -> None:
         if not condition() and (deadline is None or deadline.length_ms > 0):
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline.at if deadline else None):
+            try:
+                async with asyncio.timeout_at(deadline.at if deadline else None) as limit:
                     await self._session.wait_for_work(self._watch(condition), self._awaited)
+            except TimeoutError:
+                # A sandbox raises `ResultTimeout` at once for work that can never start.
+                if not limit.expired():
+                    raise
         if condition() or deadline is None:
             return
         # The time may have been too short to hear of what had happened before the wait began.

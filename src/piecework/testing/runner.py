@@ -86,7 +86,7 @@ class Runner:
                     continue
                 now_ms = self._sandbox.now
                 # A review of 0 has passed only a millisecond later.
-                is_imminent = self._ask(lambda engine: timeline.stop_before(engine, now_ms + 2)) == now_ms + 1
+                is_imminent = self._next_stop(now_ms + 2) == now_ms + 1
                 if now_ms >= until_ms and not is_imminent:
                     return
                 self._move_towards(max(until_ms, now_ms + 1))
@@ -142,8 +142,11 @@ class Runner:
         outcomes = self._sandbox.client("node").send_all(self._ask(timeline.due_now))
         return any(outcome.code is None for outcome in outcomes)
 
+    def _next_stop(self, until_ms: int) -> int:
+        return self._ask(lambda engine: timeline.stop_before(engine, until_ms))
+
     def _move_towards(self, until_ms: int) -> None:
-        self._sandbox._clock.catch_up(self._ask(lambda engine: timeline.stop_before(engine, until_ms)))
+        self._sandbox._clock.catch_up(self._next_stop(until_ms))
 
     def _pass_time(self, awaited: Awaited) -> bool:
         """Nothing can run now. Go to when something may, or raise if that is never."""
