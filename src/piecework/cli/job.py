@@ -22,10 +22,10 @@ from piecework.cli.views import (
     time_left,
 )
 from piecework.client.names import Names
-from piecework.client.news import Progress, progress_in
+from piecework.client.news import Progress
 from piecework.protocol.attachments import pack, pack_reason
 from piecework.protocol.errors import UsageError
-from piecework.protocol.queries import ExplainWait, GetNews, ListJobs, ListQueues
+from piecework.protocol.queries import ExplainWait, ListJobs, ListQueues
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Reply
 from piecework.protocol.units import Token, show_duration, to_ms
@@ -89,7 +89,7 @@ def show(ids: Ids, /, *, json: Json = False, client: Client = DEFAULT_CLIENT) ->
 def _latest(market: "Market", job: Job | None) -> tuple[Progress | None, str | None]:
     """A running job's progress, and why an open one has not started."""
     if job is not None and job.state == "claimed":
-        return progress_in(market.read(GetNews(job.id))), None
+        return market.job(job.id).progress, None
     return None, market.read(ExplainWait(job=job.id)).message if job is not None and job.state == "open" else None
 
 

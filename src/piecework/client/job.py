@@ -10,7 +10,7 @@ from typing import Any, Final, Self, overload
 from piecework.client.copies import Copies, all_or_none
 from piecework.client.errors import CheckFailed, EarlierJobFailed, JobFailed, JobRejected, ResultTimeout
 from piecework.client.handle import UNREAD, Handle, T, as_type, deadline_in
-from piecework.client.news import Progress, log_lines, progress_in
+from piecework.client.news import Progress, log_lines, read_progress
 from piecework.client.sandboxing import Awaited
 from piecework.client.session import Session
 from piecework.protocol.attachments import (
@@ -33,7 +33,7 @@ from piecework.protocol.instructions import (
     Instruction,
 )
 from piecework.protocol.limits import MAX_INSTRUCTIONS
-from piecework.protocol.queries import ExplainWait, GetNews
+from piecework.protocol.queries import ExplainWait
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.replies import Records
 from piecework.protocol.units import Seconds, to_ms
@@ -89,7 +89,7 @@ class AsyncJob(Handle[Job]):
         """Read the current state and progress."""
         await super().refresh()
         is_running = self.state == "claimed" and not self.closed
-        self.progress = progress_in(await self._session.connection.read(GetNews(self.id))) if is_running else None
+        self.progress = await read_progress(self._session.connection, self.id) if is_running else None
         return self
 
     async def logs(self, *, follow: bool = False) -> AsyncGenerator[str, None]:

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from piecework.client.connection import Connection
+from piecework.protocol.errors import Refused
 from piecework.protocol.queries import GetNews
-from piecework.protocol.replies import News
 
 
 class Progress(NamedTuple):
@@ -15,7 +15,14 @@ class Progress(NamedTuple):
     note: str
 
 
-def progress_in(news: News) -> Progress | None:
+async def read_progress(connection: Connection, job: int) -> Progress | None:
+    """None also for a key that may see the job's record and not its progress."""
+    try:
+        news = await connection.read(GetNews(job))
+    except Refused as refusal:
+        if refusal.code != "not_allowed":
+            raise
+        return None
     return Progress(news.fraction, news.note) if news.fraction is not None or news.note else None
 
 

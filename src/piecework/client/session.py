@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import Any, Final, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +17,6 @@ from piecework.client.secrets import AccountSecret
 from piecework.client.tracker import Tracker
 from piecework.local import waits
 from piecework.local.forks import abandon, notify_after_fork
-from piecework.local.loop_thread import LoopThread
 from piecework.protocol.attachments import digest, has_parts, needs_for_parts
 from piecework.protocol.errors import Closed, PieceworkError, Refused
 from piecework.protocol.instructions import CreateJob, CreateSchedule, CreateTask, Instruction
@@ -25,6 +24,9 @@ from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import Terms
 from piecework.protocol.replies import Receipt
 from piecework.protocol.transactions import Outcome
+
+if TYPE_CHECKING:
+    from piecework.local.loop_thread import LoopThread
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from piecework.client.map.items import Keyed
 from piecework.client.map.order import Order, TaskOrder, new_order
 from piecework.client.map.recovery import Leftover
 from piecework.client.market import AsyncMarket
-from piecework.client.news import Progress, progress_in
+from piecework.client.news import Progress, read_progress
 from piecework.files.folder import Folder
 from piecework.files.lines import Line, fingerprint, line_for, packed_row
 from piecework.files.output import Output, Printed
@@ -26,7 +26,7 @@ from piecework.local.home import private_folder
 from piecework.protocol.costs import cost_of
 from piecework.protocol.errors import Refused
 from piecework.protocol.files import File
-from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
+from piecework.protocol.queries import ExplainWait, ListJobs
 from piecework.protocol.records import Task, Terms
 from piecework.protocol.replies import Waiting
 from piecework.protocol.units import show_duration
@@ -105,9 +105,9 @@ class FileRun:
 
     async def running(self, most: int) -> dict[int, Progress | None]:
         """The progress of some of the jobs that workers hold, by id."""
-        read, note = self._market.read, self._note
+        connection, note = self._market.session.connection, self._note
         held = ListJobs(queue=note.queue, kind=note.kind, creator=note.creator, states=("claimed",), limit=most)
-        return {job.id: progress_in(await read(GetNews(job.id))) for job in (await read(held)).jobs}
+        return {job.id: await read_progress(connection, job.id) for job in (await connection.read(held)).jobs}
 
     async def why_waiting(self) -> Waiting | None:
         """Why the newest row that no worker has taken is waiting."""

@@ -7,13 +7,13 @@ from typing import Annotated, Final, Literal
 from msgspec import Meta
 
 from piecework.client.job import UNANSWERED
-from piecework.client.news import progress_in
+from piecework.client.news import read_progress
 from piecework.mcp.call import Call, failure, for_each_job
 from piecework.mcp.contents import no_such_job, preview
 from piecework.mcp.tool import MOST_JOBS, Answer, Arguments, JobId, JobIds, Tool
 from piecework.mcp.untrusted import BRIEF_CHARS, REPLY_CHARS, untrusted
 from piecework.protocol.errors import Refused
-from piecework.protocol.queries import ExplainWait, GetNews, ListJobs
+from piecework.protocol.queries import ExplainWait, ListJobs
 from piecework.protocol.records import Job, JobState
 from piecework.protocol.wording import ending
 
@@ -75,7 +75,7 @@ async def _details(call: Call, job: Job, room: int) -> Answer:
         if job.state == "open":
             why = await call.market.read(ExplainWait(job.id))
             details |= {"waits_for": why.reason, "why": untrusted(why.message, brief)}
-        elif job.state == "claimed" and (progress := progress_in(await call.market.read(GetNews(job.id)))):
+        elif job.state == "claimed" and (progress := await read_progress(call.market.session.connection, job.id)):
             details |= {"progress": progress.fraction, "progress_note": untrusted(progress.note, brief)}
     if job.state in ("expired", "cancelled"):
         details["ending"] = ending(job, await call.market.session.terms(job.queue))
