@@ -30,8 +30,8 @@ same text as this page, which `python docs/cli_reference.py` writes.
 | The server's database | `--db` | `PIECEWORK_DB` | `market.db` in `PIECEWORK_HOME` |
 
 Every command that talks to a market takes `--url` and `--key`. When no key is named, what only the operator may do
-(`invite`, `mint`, and creating, pausing and giving access to queues) uses the key `operator`, if this home has it. So
-does `arbiter`.
+(`invite`, `mint`, `rotate`, and changing members and queues) uses the key `operator`, if this home has it. So does
+`arbiter`.
 
 Every client, in the SDK, a worker, a command, a witness or a vault's server, uses the proxy in `https_proxy` or
 `http_proxy`, and failing that `all_proxy`, in lower or upper case. It is an HTTP proxy, written
@@ -41,7 +41,7 @@ domains, with or without a port, networks such as `10.0.0.0/8`, or `*`. `~/.netr
 | Value | Is written |
 |---|---|
 | Amount | In tokens: `0.25`. Too many decimals is an error, never a rounding. |
-| Address | In base58, or as the name of one of your keys |
+| Address | In base58, or as the name of a member or of one of your keys |
 | Duration | With a unit: `500ms`, `90s`, `5m`, `1h30m`, `7d` |
 | Time | `2030-01-31` or `2030-01-31T09:00` in your time zone, `2030-01-31T09:00Z`, or a duration from now |
 | Text that begins with `-` | After `--`, at the end of the line |

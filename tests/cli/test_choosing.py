@@ -95,4 +95,5 @@ def test_records_show_open_and_lapsed_disputes(cli):
     assert "0 won, 0 lost, 2 open, 1 lapsed" in cli("balance").out
     assert "0 open, 1 lapsed" in cli.in_queue("stake", "show", "alice").out
     header, row = (line.split() for line in cli.in_queue("stake", "list").out.splitlines())
-    assert (header[-3:-1], row[-3:-1]) == (["DISPUTED", "LAPSED"], ["0", "1"])
+    # A worker that only claims by id is never seen, so its last two cells are empty.
+    assert (header[-5:-3], row[-3:-1]) == (["DISPUTED", "LAPSED"], ["0", "1"])

@@ -51,9 +51,16 @@ def test_wait_says_that_nobody_is_there_and_a_signal_cancels(cli, site, stop):
     assert [job["state"] for job in cli.in_queue("job", "list", "--json").json] == ["cancelled"]
 
 
+def test_needs_are_read_also_where_pydantic_is_loaded(cli):
+    pytest.importorskip("pydantic")
+    assert cli.job(cli.post("--needs", "gpu=a100", "--needs", "vram_gb=40"))["needs"] == {"gpu": "a100", "vram_gb": 40}
+
+
 def test_ctrl_c_leaves_a_job_that_a_worker_holds(cli, site):
     cli.register("alice")
-    cli("job", "claim", cli.post(), key="alice")
+    # Only a claim on the whole queue shows that a worker is there.
+    cli.post()
+    cli.in_queue("job", "claim", key="alice")
     posting = site.start("post", "echo", "--reward", "1", "--queue", cli.queue, "--wait")
     posting.wait_for("is busy")
     id = int(cli.in_queue("job", "claim", key="alice").out)

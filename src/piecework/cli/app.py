@@ -29,6 +29,7 @@ COMMANDS: Final = {
         ("auction", "auction:auction", "Auction one task to up to three workers."),
         ("job", "job:app", "List, show, review and settle jobs."),
         ("task", "task:app", "List, show and steer bidding tasks."),
+        ("schedule", "schedule:app", "Post a job at set times, within a budget."),
         ("mcp", "mcp:mcp", "Let an AI agent hire and work, under a granted key."),
         ("block", "block:block", "Keep a worker from your jobs, or list those you block."),
         ("unblock", "block:unblock", "Let a worker back."),
@@ -44,6 +45,7 @@ COMMANDS: Final = {
     "Money": [
         ("balance", "money:balance", "Show an account's money, and what waits for it."),
         ("statement", "statement:statement", "List every movement of an account's money."),
+        ("report", "report:report", "Total spending, earnings, slashes and jobs."),
         ("transfer", "money:transfer", "Pay another member."),
         ("burn", "money:burn", "Destroy your own credit, to cash out."),
         ("vault", "vault:app", "Move real tokens in and out of a market on Solana."),
@@ -62,6 +64,8 @@ COMMANDS: Final = {
         ("queue", "queue:app", "List, show, create and pause queues."),
         ("backup", "backup:backup", "Copy a market to a file, while it serves."),
         ("restore", "backup:restore", "Load a backup into a new database."),
+        ("compact", "backup:compact", "Give back the disk space of closed jobs."),
+        ("rotate", "rotate:rotate", "Replace the node's or the operator's key."),
         ("metrics-token", "dashboard:metrics_token", "Print the token that Prometheus needs for /metrics."),
     ],
     "Checking a market": [

@@ -1,4 +1,4 @@
-"""`piecework backup` and `piecework restore`."""
+"""`piecework backup`, `restore` and `compact`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from piecework.cli.database import database_location
 from piecework.cli.output import say
 from piecework.protocol.errors import PieceworkError
-from piecework.store import transfer
+from piecework.store import compaction, transfer
 
 Database = Annotated[str | None, Parameter(metavar="PATH|URL")]
 
@@ -51,6 +52,20 @@ def restore(file: Path, /, *, db: Database = None, files: Database = None) -> No
         position, lost_files = transfer.restore(file, database_location(db), on_progress, files)
     say(f"Restored {position:,} entries. Serve it with the market's node key, and never beside the original.")
     _require_none(lost_files)
+
+
+def compact(*, db: Database = None) -> None:
+    """Give back the disk space that closed jobs took. Stop the server and its standbys first.
+
+    It needs room for a second copy of what remains. Stopping it half way loses nothing.
+
+    Parameters
+    ----------
+    db
+        The market's database. Default: PIECEWORK_DB, then market.db in PIECEWORK_HOME.
+    """
+    before, after = compaction.compact(database_location(db))
+    say(f"The database took {decimal(before)}, and now takes {decimal(after)}.")
 
 
 def _require_none(lost_files: int) -> None:

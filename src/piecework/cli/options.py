@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from cyclopts import Parameter, Token, validators
@@ -76,7 +76,7 @@ Past = Annotated[datetime, Parameter(converter=_past, metavar="TIME")]
 Future = Annotated[datetime, Parameter(converter=_future, metavar="TIME")]
 
 
-def _pairs(_: object, tokens: Sequence[Token]) -> dict[str, str | float]:
+def _pairs(_: object, tokens: Sequence[Token]) -> tuple[tuple[str, str | float], ...]:
     pairs: dict[str, str | float] = {}
     for name, _, value in (token.value.partition("=") for token in tokens):
         if not (name and value) or name in pairs:
@@ -85,11 +85,12 @@ def _pairs(_: object, tokens: Sequence[Token]) -> dict[str, str | float]:
             pairs[name] = msgspec.json.decode(value, type=str | int | float)
         except msgspec.DecodeError:
             pairs[name] = value
-    return pairs
+    return tuple(pairs.items())
 
 
-# Needs or offers. The command gets a dict, in which a value is a number if it looks like one and has no double quotes.
-Pairs = Annotated[tuple[str, ...], Parameter(converter=_pairs, metavar="NAME=VALUE")]
+# Needs or offers, as pairs for `dict`. A value is a number if it looks like one and has no double quotes.
+# The type has to be true of what the converter returns, since cyclopts checks it wherever pydantic is loaded.
+Pairs = Annotated[tuple[Any, ...], Parameter(converter=_pairs, metavar="NAME=VALUE")]
 
 
 def as_operator(client: Client) -> Client:

@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.news import commentary
-from piecework.cli.options import Amount, Name, Text
+from piecework.cli.options import Amount, Id, Name, Text
 from piecework.cli.output import json_text, print_json, say
 from piecework.cli.values import TEXT_PAYLOAD, PayloadSource, SaveTo, value_json, write_value
 from piecework.cli.views import record_json
@@ -33,6 +35,7 @@ def post(
     source: PayloadSource = TEXT_PAYLOAD,
     shared: SharedFlags = NO_SHARED_FLAGS,
     job_flags: JobFlags = NO_JOB_FLAGS,
+    after: Annotated[tuple[Id, ...], Parameter(consume_multiple=True)] = (),
     idempotency_key: Text | None = None,
     json: Json = False,
     client: Client = DEFAULT_CLIENT,
@@ -50,6 +53,8 @@ def post(
     wait
         Show the job's progress and log, then print its result and approve it. Ctrl-C or SIGTERM cancels the job unless
         a worker holds it.
+    after
+        Start when these jobs are approved, with their results. If one fails, this job is cancelled and refunded.
     idempotency_key
         Posting again with the same key finds the first job, and pays nothing more.
     """
@@ -59,7 +64,7 @@ def post(
 
     async def run() -> None:
         async with client.connect_async() as market:
-            options = given(shared, job_flags, idempotency_key=idempotency_key)
+            options = given(shared, job_flags, after=after, idempotency_key=idempotency_key)
             posting = market.post(kind, value, reward=reward, **options)
             async with undone_on_interrupt(posting, _cancel) as job:
                 if wait:

@@ -1,6 +1,6 @@
 """`piecework worker`."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -70,7 +70,7 @@ def worker(
         min_reward, bid, rate, cache_gb=cache_gb, url=client.url, key=client.key, grace_s=grace_s, **settings
     )
     chosen.plan.add_avoided(avoid)
-    chosen.plan.add_offers(cast(dict[str, str | float], offers or {}))
+    chosen.plan.add_offers(dict(offers))
     return chosen.run()
 
 

@@ -29,15 +29,20 @@ class Movement(NamedTuple):
     detail: str | None
 
 
+def period_ms(since: datetime | None, until: datetime | None) -> tuple[int, int | None]:
+    since_ms, until_ms = (max(0, to_ms(time.timestamp())) if time else None for time in (since, until))
+    return since_ms or 0, until_ms
+
+
 class Statement:
     """The movements are read a page at a time. `closing` is the balance after those that have been read."""
 
     def __init__(self, market: "Market", address: str, since: datetime | None, until: datetime | None) -> None:
-        since_ms, until_ms = (max(0, to_ms(time.timestamp())) if time else None for time in (since, until))
+        since_ms, until_ms = period_ms(since, until)
         self._token = market.token
         # The wallet is read first: if nothing has moved since the period began, it is the balance back then.
         wallet = market.read(GetBalance(address)).account.wallet
-        timeline = moments(market, GetHistory(address=address, since_ms=since_ms or 0, until_ms=until_ms))
+        timeline = moments(market, GetHistory(address=address, since_ms=since_ms, until_ms=until_ms))
         first = list(islice(timeline, 1))
         self._moments = chain(first, timeline)
         if not first and until_ms is not None:
