@@ -12,12 +12,13 @@ from piecework.client.session import Session
 from piecework.protocol.attachments import digest, files_of, pack_reason
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import ReleaseJob
-from piecework.protocol.limits import MAX_PAGE, MIB, SECOND
+from piecework.protocol.limits import MAX_PAGE, SECOND
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job
 from piecework.protocol.replies import Records
 from piecework.worker.answers import Answers
 from piecework.worker.avoided import Avoided
+from piecework.worker.backlog import BACKLOG_S, Backlog
 from piecework.worker.batches import Batches
 from piecework.worker.context import give_up_ms
 from piecework.worker.disputers import Disputers
@@ -36,9 +37,6 @@ T = TypeVar("T")
 # A job and its payload's attachment.
 Work = tuple[Job, bytes | None]
 
-_MOST_UNSENT_BYTES: Final = 32 * MIB
-# How long results may wait for the link before no more jobs are started, unless a job takes longer than this.
-_BACKLOG_S: Final = 2.0
 _MOST_UPLOADS: Final = 32
 _LONGEST_NEWS_WAIT_S: Final = 3.0
 _SLOW_REPLY_MS: Final = 500
@@ -88,7 +86,8 @@ class HeldJobs:
         self.files = JobFiles(self.connection, plan.cache_gb, self.link.moved)
         self._delayed: dict[int, _Delayed] = {}
         # While the link is behind with the results, no job is started or claimed.
-        self._most_unsent_bytes = self.link.up.carries(_BACKLOG_S)
+        self.backlog = Backlog(self.link, self.answers, self.prefetch)
+        self._most_unsent_bytes = self.link.up.carries(BACKLOG_S)
         self._pauses, self._disputers = Pauses(), disputers
         self._avoid, self.avoided = avoid, Avoided(avoid)
         self.ready: deque[Work] = deque()
@@ -127,11 +126,6 @@ class HeldJobs:
     def delayed(self) -> list[Job]:
         return [each.job for each in self._delayed.values()]
 
-    def backlog_s(self) -> float:
-        """How long the link needs for the results that it has yet to carry."""
-        size = self.answers.unsent_bytes + self.answers.bytes_in_flight + self.link.file_bytes_left
-        return size / self.link.up.bytes_per_s
-
     def running_ms(self) -> int:
         """The time on the clock of `due_ms`."""
         return self.connection.now_ms() - self.connection.outage_ms
@@ -148,13 +142,16 @@ class HeldJobs:
         self._limit_backlog()
         self._fetch_if_short()
         self._on_change()
+        # What has just been sent is still ahead of the next result.
+        if self.ready:
+            self._limit_backlog()
         self._wake_slots()
 
     def _limit_backlog(self) -> None:
-        room = self.link.up.carries(max(_BACKLOG_S, self.prefetch.shortest_job_s())) - self.link.file_bytes_left
+        most = self.backlog.most_unsent_bytes(self.ready[0][0] if self.ready else None, self.running_ms())
         uploads = sum(each.file_bytes > 0 for each in self._delayed.values())
         is_full = uploads >= self.plan.concurrency + _MOST_UPLOADS or len(self._delayed) >= MAX_PAGE
-        self._most_unsent_bytes = 0 if is_full else min(room, _MOST_UNSENT_BYTES)
+        self._most_unsent_bytes = 0 if is_full else most
 
     def more_work(self) -> asyncio.Future[None]:
         self._idle_slots.append(woken := self._loop.create_future())
@@ -179,6 +176,7 @@ class HeldJobs:
         self._line_up(jobs, page)
         if jobs:
             self.prefetch.timeout_s = jobs[-1].timeout_ms / SECOND
+            self._limit_backlog()
         self._offer()
         self.changed()
 
@@ -405,7 +403,7 @@ class HeldJobs:
         self._is_closed = True
         self._offer()
         uploads = [job for job in self.delayed() if self._delayed[job.id].file_bytes and self._break_off(job)]
-        owed = {job.id for job in self.answers.results_owed()} if self.backlog_s() > _BACKLOG_S else set()
+        owed = {job.id for job in self.answers.results_owed()} if self.backlog.seconds() > BACKLOG_S else set()
         unsent = [job for job, _ in self.answers.hurry(owed)]
         self._count += len(unsent)
         self.give_back(uploads + unsent, "the worker was shut down before its link had sent the result.")

@@ -160,13 +160,16 @@ class Pool:
         late = [
             job for slot in self._slots for job in slot.started if is_late(job, (now - slot.started_at) * SECOND, 0)
         ]
-        sending_s = held.backlog_s() + held.prefetch.result_bytes / link.up.bytes_per_s
-        horizon_ms = running_ms + LONGEST_MARGIN_MS + (max(call_s.values()) + sending_s) * SECOND
+        sending_s = held.backlog.seconds() + held.prefetch.result_bytes / link.up.bytes_per_s
+        horizon_ms = running_ms + LONGEST_MARGIN_MS + (max(call_s.values()) + 2 * sending_s) * SECOND
         late += [
             job
             for job in held.waiting()
             if job.due_ms <= horizon_ms
-            and is_late(job, 0, min((call_s[job.kind] + sending_s) * SECOND, job.timeout_ms / 4))
+            and (
+                is_late(job, 0, min((call_s[job.kind] + sending_s) * SECOND, job.timeout_ms / 4))
+                or held.backlog.is_too_late_for(job, int(running_ms))
+            )
         ]
         owed = (*held.answers.results_owed(), *held.delayed())
         return late + [job for job in owed if job.due_ms <= horizon_ms and is_late(job, 0, margin_ms(job) / 4)]
