@@ -167,6 +167,8 @@ class FileService:
             await self._require_disk(size - file.size)
             try:
                 async for data in body:
+                    # The node's next engine takes this upload over, and has to find it as it is now.
+                    self._engine.require_serving()
                     if offset + len(data) > size:
                         raise Refused("invalid", f"the body runs past the file's {size:,} bytes.")
                     # Another sender of the same file may be ahead.
@@ -178,6 +180,7 @@ class FileService:
         if file.size < size:
             return Upload(file.size)
         if not (arrival.record.is_stored or arrival.is_working):
+            self._engine.require_serving()
             self._start(arrival, self._store(arrival, file))
         checking = await self._is_still_working(arrival)
         return Upload(size, stored=not checking, checking=checking)
@@ -276,6 +279,8 @@ class FileService:
                 raise Unavailable("the upload was swept while it was being stored. Send it again.")
             self._ledger.save([current[0]._replace(is_stored=1)])
         arrival.record = record._replace(is_stored=1)
+        # Only now, so that a failure while it was copied to a bucket does not cost the sender its upload.
+        await self._blocking(partial(file.path.unlink, missing_ok=True))
         self._forget(arrival)
 
     # Sweeping

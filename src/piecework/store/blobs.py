@@ -50,10 +50,9 @@ class Blobs(ABC):
         """It may be gone already."""
 
     def take(self, blob: str, synced: Path) -> None:
-        """Store a finished upload, and remove it from where it was."""
+        """Store a finished upload, by copying it or by moving it."""
         with synced.open("rb") as file:
             self.write(blob, iter(partial(file.read, MIB), b""), synced.stat().st_size)
-        synced.unlink()
 
     def pieces(self, blob: str, size: int) -> Iterator[bytes]:
         start = 0
