@@ -50,7 +50,8 @@ def main(
     print(f"If this fails, every process's output stays in {site.folder}", file=sys.stderr)
     report = trial.run(site, database, jobs, plan, seed, partial(print, file=sys.stderr))
     print(f"{database}, seed {seed}, {time.monotonic() - started:.0f} s\n{report}")
-    shutil.rmtree(site.folder)
+    # The launchers of the killed workers may still be removing their own folders.
+    shutil.rmtree(site.folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,12 @@ import base64
 import json
 from pathlib import Path
 
+import numpy
+
 from docs import reference
 from piecework.protocol.attachments import digest, pack, unpack
 from piecework.protocol.credentials import issue_token
+from piecework.protocol.files import File
 from piecework.protocol.instructions import CreateJob
 from piecework.protocol.keys import Key
 from piecework.protocol.log import sign_head
@@ -27,6 +30,17 @@ def test_the_reference_page_is_current():
 def test_the_protocol_page_has_every_status():
     page = (DOCS / "protocol.md").read_text()
     assert [code for code, status in STATUS.items() if f"| {status} | `{code}` |" not in page] == []
+
+
+def test_the_example_of_parts_is_what_the_sdk_sends(tmp_path):
+    vector = VECTORS["attachment_with_parts"]
+    (tmp_path / "a.txt").write_text("abc")
+    value = {"n": 1, "text": File(tmp_path / "a.txt"), "more": [b"hi", numpy.array([[1, 2]], "<i2")]}
+    attachment = pack(value, bytes.fromhex(vector["salt_hex"]))
+    assert (attachment, digest(attachment).hex()) == (base64.b64decode(vector["attachment"]), vector["hash"])
+    shown = (DOCS / "protocol.md").read_text().partition("### Parts")[2].split("```")[1].removeprefix("json")
+    header, _, inline = attachment[17:].partition(b"\n")
+    assert (json.loads(header), inline.hex()) == (json.loads(shown), "686901000200")
 
 
 def test_the_vectors_hold_in_python():
