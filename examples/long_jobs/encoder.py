@@ -3,7 +3,7 @@
 import numpy
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 WIDTH = 384
@@ -15,9 +15,9 @@ class Encoder:
 
     def __init__(self) -> None:
         self._session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self._tokenizer.enable_truncation(MOST_TOKENS)
-        self._tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        tokenizer.truncation, tokenizer.padding = Truncation(MOST_TOKENS), Padding()
+        self._tokenizer = tokenizer.compile()
 
     def encode(self, texts: list[str]) -> numpy.ndarray:
         """A row of length 1 for each text: the mean of its tokens' vectors."""

@@ -83,20 +83,21 @@ def test_long_jobs_and_a_scheduled_pipeline_that_outlives_its_server(site):
     paths = json.dumps({"texts": str(texts), "vectors": "vectors.npy"})
     # The budget is that of one tick.
     terms = ("--reward", "0.01", "--budget", "0.01", "--review", "0", "--workers", "default")
-    site.run("schedule", "add", "often", "split", paths, "--cron", "* * * * * *", *terms)
+    site.run("schedule", "add", "often", "split", paths, "--payload-json", "--cron", "* * * * * *", *terms)
 
     def stages():
         with site.connect() as market:
             return [(job.kind, job.state) for job in reversed(market.read(ListJobs()).jobs)]
 
-    eventually(lambda: ("split", "completed") in stages(), timeout=90)
+    eventually(lambda: ("split", "completed") in stages())
     assert stages() == [("split", "completed"), *[("embed", "open")] * 4, ("merge", "open")]
     server.destroy()
     server = site.serve(port=server.port)
     planner.send_signal(signal.SIGINT)
     assert planner.wait(60) == 0
-    start_worker(site, "long_jobs", PIECEWORK_KEY="embedder")
-    eventually(lambda: stages().count(("embed", "completed")) == 4, timeout=300)
+    embedding = start_worker(site, "long_jobs", PIECEWORK_KEY="embedder")
+    eventually(lambda: embedding.poll() is not None or stages().count(("embed", "completed")) == 4, timeout=150)
+    assert embedding.poll() is None, embedding.output
     server.destroy()
     site.serve(port=server.port)
     site.spawn(sys.executable, "-B", EXAMPLES / "pipeline" / "planner.py")
