@@ -20,7 +20,7 @@ import httpx
 from benchmarks.harness import REWARD, Stage
 from benchmarks.measures import timed
 from piecework.local.home import load_key
-from piecework.protocol.queries import ListJobs
+from piecework.protocol.queries import ListJobs, ListRuns
 
 STATEMENT_JOBS = 20
 
@@ -61,22 +61,34 @@ def page_requests(site, http, job, task):
     login, _, code = site.run("dashboard", "--read-only").stdout.strip().partition("#")
     root, kind, worker = login.removesuffix("/login"), job.kind, job.worker
     http.post(login, data={"code": code})
+    with site.connect() as market:
+        run = market.read(ListRuns()).runs[0]
+        (waiting,) = market.read(ListJobs(states=("open",), before=run.last_id + 50, limit=1)).jobs
 
     def get(url, **headers):
         http.get(url, headers=headers).raise_for_status()
 
     pages = {
         "Overview": "",
+        "Runs": "/runs",
+        "A run": f"/run?creator={run.creator}&id={run.id}",
         "Jobs": "/jobs",
         "Jobs, half way down": f"/jobs?before={job.id}",
         "Jobs by kind and worker": f"/jobs?kind={kind}&worker={worker}",
         "Jobs by filters that match none": f"/jobs?kind={kind}&queue=default&creator={worker}",
         "A job": f"/jobs/{job.id}",
+        "A job that waits": f"/jobs/{waiting.id}",
+        "A result, to read": f"/read/jobs/{job.id}/results",
         "Tasks": "/tasks",
         "A task": f"/tasks/{task}",
+        "Schedules": "/schedules",
+        "Kinds": "/kinds",
+        "A kind": f"/kinds/{waiting.kind}",
         "Workers": "/workers",
         "Creators": "/creators",
-        "A key": f"/keys/{worker}",
+        "Members": "/members",
+        "A worker's account": f"/keys/{worker}",
+        "A creator's account": f"/keys/{job.creator}",
         "Search": f"/search?q={kind}",
         "Review": "/review",
     }

@@ -1,5 +1,5 @@
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlparse
@@ -8,8 +8,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from piecework.testing import Sandbox
-from tests.dashboard.firefox import firefox_tab
+from tests.dashboard.firefox import running_firefox
 from tests.dashboard.harness import Harness
+from tests.dashboard.tabs import ChromiumTab
 
 FLAGS = [
     "--disable-gpu",
@@ -47,9 +48,15 @@ def _chromium():
     return _running.enter_context(_playwright().chromium.launch(executable_path=path, **options))
 
 
+@cache
+def _firefox():
+    _running.callback(_firefox.cache_clear)
+    return _running.enter_context(running_firefox(_program("firefox-esr", "firefox")))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(nextitem):
-    """One browser serves all of this folder. Playwright has to stop after that, as it keeps an event loop running."""
+    """Each browser serves all of this folder. Playwright has to stop after that, as it keeps an event loop running."""
     try:
         return (yield)
     finally:
@@ -58,14 +65,15 @@ def pytest_runtest_teardown(nextitem):
 
 
 @pytest.fixture
-def browser():
-    return _chromium()
+def firefox():
+    """Opens a tab. All of them share one profile."""
+    with ExitStack() as tabs:
+        yield lambda: tabs.enter_context(closing(_firefox()()))
 
 
-@pytest.fixture
-def firefox(site, harness):
-    with firefox_tab(_program("firefox-esr", "firefox"), site, harness) as tab:
-        yield tab
+@pytest.fixture(params=["chromium", "firefox"])
+def tab(request, new_page, firefox):
+    return firefox() if request.param == "firefox" else ChromiumTab(new_page())
 
 
 @pytest.fixture

@@ -2,11 +2,16 @@
 
 import itertools
 import json
-from contextlib import AsyncExitStack, contextmanager, suppress
+import socket
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 
-from tests.support.processes import eventually
+from piecework.local.loop_thread import LoopThread
+from tests.dashboard.tabs import Tab
+from tests.support.processes import Site
 
 # So that it asks nothing of any other host.
 _PREFERENCES = {
@@ -23,59 +28,63 @@ class BrowserError(Exception):
     pass
 
 
-class Tab:
-    def __init__(self, socket, run):
-        self._socket, self._run, self._ids = socket, run, itertools.count()
-        self._command("session.new", capabilities={})
-        self._context = self._command("browsingContext.create", type="tab")["context"]
+class FirefoxTab(Tab):
+    def __init__(self, command):
+        self._command = command
+        self._context = command("browsingContext.create", type="tab")["context"]
 
-    def _command(self, method, **params):
-        async def exchange():
-            await self._socket.send_json({"id": next(self._ids), "method": method, "params": params})
-            return await self._socket.receive_json(timeout=60)
-
-        if (reply := self._run(exchange()))["type"] == "error":
-            raise BrowserError(reply["message"])
-        return reply["result"]
+    def close(self):
+        with suppress(BrowserError):
+            self._command("browsingContext.close", context=self._context)
 
     def goto(self, url):
         self._command("browsingContext.navigate", context=self._context, url=url, wait="complete")
 
+    def resize(self, width, height):
+        self._command("browsingContext.setViewport", context=self._context, viewport={"width": width, "height": height})
+
     def evaluate(self, expression):
-        """The value of `expression`, or None if it throws or its page goes away meanwhile."""
         script, target = f"JSON.stringify(({expression}) ?? null)", {"context": self._context}
         with suppress(BrowserError):
             done = self._command("script.evaluate", expression=script, target=target, awaitPromise=False)
             return json.loads(done["result"]["value"]) if done["type"] == "success" else None
 
-    def wait_for(self, expression):
-        eventually(lambda: self.evaluate(f"document.readyState === 'complete' && ({expression})"))
 
-    def click(self, selector):
-        found = f"document.querySelector({json.dumps(selector + ':not(:disabled)')})"
-        self.wait_for(found + " !== null")
-        self.evaluate(f"{found}.click()")
+def _start(program, site, proxy_port):
+    """Returns the URL at which it takes commands."""
+    ports = dict.fromkeys(("network.proxy.http_port", "network.proxy.ssl_port"), proxy_port)
+    lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in (_PREFERENCES | ports).items())
+    (site.folder / "user.js").write_text("".join(lines))
+    arguments = ("--headless", "--no-remote", "--profile", site.folder, "--remote-debugging-port=0")
+    process = site.spawn(program, *arguments, env=site.env | {"HOME": str(site.folder)})
+    process.wait_for("WebDriver BiDi listening on ")
+    return process.output.partition("WebDriver BiDi listening on ")[2].split()[0]
 
 
 @contextmanager
-def firefox_tab(program, site, harness):
-    """`program` is started by `site`, which also ends it."""
-    profile = site.folder / "firefox"
-    profile.mkdir()
-    ports = dict.fromkeys(("network.proxy.http_port", "network.proxy.ssl_port"), harness.port)
-    lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in (_PREFERENCES | ports).items())
-    (profile / "user.js").write_text("".join(lines))
-    arguments = ("--headless", "--no-remote", "--profile", profile, "--remote-debugging-port=0")
-    process = site.spawn(program, *arguments, env=site.env | {"HOME": str(profile)})
-    process.wait_for("WebDriver BiDi listening on ")
-    url = process.output.partition("WebDriver BiDi listening on ")[2].split()[0]
-    opened = AsyncExitStack()
+def running_firefox(program):
+    """Yields a function that opens a tab."""
+    with ExitStack() as cleanup:
+        site = Site(Path(cleanup.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))))
+        cleanup.callback(site.close)
+        # A port that is taken and never answers is the proxy for every other host.
+        dead_end = cleanup.enter_context(socket.socket())
+        dead_end.bind(("127.0.0.1", 0))
+        url = _start(program, site, dead_end.getsockname()[1])
+        thread = cleanup.enter_context(closing(LoopThread("firefox")))
+        opened, ids = AsyncExitStack(), itertools.count()
+        cleanup.callback(lambda: thread.run(opened.aclose()))
 
-    async def connect():
-        session = await opened.enter_async_context(aiohttp.ClientSession())
-        return await opened.enter_async_context(session.ws_connect(f"{url}/session"))
+        async def connect():
+            session = await opened.enter_async_context(aiohttp.ClientSession())
+            return await opened.enter_async_context(session.ws_connect(f"{url}/session"))
 
-    try:
-        yield Tab(harness.box.run(connect()), harness.box.run)
-    finally:
-        harness.box.run(opened.aclose())
+        def command(method, **params):
+            thread.run(link.send_json({"id": next(ids), "method": method, "params": params}))
+            if (reply := thread.run(link.receive_json(timeout=60)))["type"] == "error":
+                raise BrowserError(reply["message"])
+            return reply["result"]
+
+        link = thread.run(connect())
+        command("session.new", capabilities={})
+        yield lambda: FirefoxTab(command)

@@ -1,5 +1,6 @@
 """The web application over a sandbox, whose clock moves only when it is told to."""
 
+import json
 import re
 import ssl
 from contextlib import AsyncExitStack
@@ -87,6 +88,13 @@ class Harness:
     def address(self, name):
         return self.box.key(name).address
 
+    def write_key(self, name, folder):
+        """A file for a command's `--key`."""
+        key, path = self.box.key(name), folder / f"{name}.json"
+        path.touch(0o600)
+        path.write_text(json.dumps(list(key.seed + key.public)))
+        return path
+
     def guest(self):
         return Visitor(self, self.listener.url)
 
@@ -138,6 +146,6 @@ class Harness:
 
     def submitted(self, payload="question", result="answer", reward="1", **options):
         job = self.alice.post("ask", payload, reward=reward, **options)
-        self.client("w1").send("claim_job", job=job.id)
+        self.client("w1").send("claim_job", job=job.id, offers={"piecework": 2})
         answer(self.client("w1"), job.id, result)
         return job

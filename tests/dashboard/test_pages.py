@@ -10,6 +10,7 @@ from piecework.protocol import events
 from piecework.protocol.attachments import digest
 from piecework.protocol.instructions import CreateJob, FailJob, SubmitResult
 from piecework.protocol.limits import DAY, MAX_INTEGER, MIB
+from piecework.protocol.queries import ReportRun
 from tests.dashboard.harness import CR, words
 from tests.support.answers import answer
 
@@ -194,6 +195,30 @@ def test_an_arbiter_is_not_asked_twice(harness):
     harness.client("judge").send("resolve_dispute", job=2, worker_wins=True)
     asked = {name: re.findall(r'id="case-(\d)', harness.visitor(name).get("/review").text) for name in ("judge", "j2")}
     assert asked == {"judge": ["1"], "j2": ["2", "1"]}
+
+
+def test_approving_all_leaves_out_the_results_that_a_run_is_checking(harness):
+    for _ in range(27):
+        harness.submitted()
+    run = {"id": "run", "queue": "default", "kind": "ask", "first_id": 26, "last_id": 27}
+    harness.alice.read(ReportRun(at_ms=harness.box.now, **run))
+    alice = harness.visitor("alice", signs=True)
+    assert "Approve 25 of 27" in (page := alice.read("/review")) and page.count("Your run of this kind") == 2
+    harness.alice.read(ReportRun(at_ms=harness.box.now + 1, state="stopped", **run))
+    assert "Approve all 27" in alice.read("/review")
+
+
+def test_an_empty_market_shows_the_first_commands(harness):
+    alice = harness.visitor("alice")
+    assert "piecework worker --kind wc" in alice.read()
+    harness.submitted()
+    assert "piecework worker" not in alice.read()
+
+
+def test_a_decision_on_a_paid_job_says_that_it_was_paid(harness):
+    harness.submitted().approve()
+    dialog = harness.visitor("alice", signs=True).post("/confirm", data={"action": "approve", "jobs": "1"}).text
+    assert "Nothing to sign Left out Job #1 has been paid." in words(dialog)
 
 
 def test_a_live_page_is_sent_again_only_after_a_change(harness):

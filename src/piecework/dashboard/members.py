@@ -60,6 +60,11 @@ class WorkerRow:
     def taken(self) -> int:
         return sum(self.outcomes.values())
 
+    @property
+    def disputes(self) -> int:
+        """With those that it won, which are also among the jobs that it completed."""
+        return self.outcomes["disputed"] + self.worker.disputes_won
+
     def rate(self, outcome: str) -> float:
         return self.outcomes[outcome] / (self.taken or 1)
 
@@ -109,7 +114,7 @@ _WORKER_ORDERS: Final[Mapping[str, Callable[[WorkerRow], Any]]] = {
     "completed": lambda row: (row.rate("completed"), row.taken),
     "failed": lambda row: row.rate("failed"),
     "late": lambda row: row.rate("late"),
-    "disputed": lambda row: row.rate("disputed"),
+    "disputed": lambda row: row.disputes / (row.taken or 1),
     "earned": lambda row: row.worker.earned,
     "slashed": lambda row: row.worker.slashed,
     "free_stake": lambda row: row.worker.free_stake,

@@ -4,6 +4,7 @@ from typing import Final
 
 from piecework.dashboard.evidence import gather
 from piecework.dashboard.page_request import Context, PageRequest, checked
+from piecework.dashboard.runs import runs_reviewing
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_INSTRUCTIONS, MAX_PAGE
 from piecework.protocol.queries import GetBalance, ListJobs, ListQueues
@@ -38,9 +39,10 @@ async def waiting_for(request: PageRequest, me: str) -> dict[str, int]:
 
 
 async def _all_results(request: PageRequest, me: str) -> list[int]:
-    """As many as one transaction can approve, without those of tasks, whose results have to be compared first."""
+    """As many as one transaction can approve, without those that a task has yet to compare or a run to check."""
     page = await request.read(ListJobs(creator=me, states=("submitted",), limit=MAX_INSTRUCTIONS))
-    return [job.id for job in page.jobs if not job.task]
+    in_runs = await runs_reviewing(request, page.jobs)
+    return [job.id for job in page.jobs if not job.task and job.id not in in_runs]
 
 
 async def review(request: PageRequest) -> Context:
@@ -62,6 +64,7 @@ async def review(request: PageRequest) -> Context:
         "ruling": ruling,
         "is_arbiter": is_arbiter,
         "all_results": await _all_results(request, me) if is_paged and request.grant and not ruling else [],
+        "in_runs": {} if ruling else await runs_reviewing(request, jobs),
         "balance": balance,
         "queues": queues,
         "cases": await gather(request, ids),

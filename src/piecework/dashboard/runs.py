@@ -38,6 +38,18 @@ async def run_that_failed(request: PageRequest, job: Job) -> Run | None:
     return next((run for run in alike if run.first_id <= job.id <= run.last_id), None)
 
 
+async def runs_reviewing(request: PageRequest, jobs: list[Job]) -> dict[int, Run]:
+    """The run under way to which each of the visitor's `jobs` seems to belong. A run reviews its own results."""
+    live = [run for run in (await request.read(ListRuns(request.me))).runs if run.state == "running" and not run.silent]
+    return {
+        job.id: run
+        for run in live
+        for job in jobs
+        if (job.queue, job.kind, bool(job.task)) == (run.queue, run.kind, run.tasks)
+        and 0 < run.first_id <= (job.task or job.id)
+    }
+
+
 async def _work_of(run: Run, request: PageRequest, *states: Any) -> Records:
     """A job does not say which run posted it, so this is the creator's work of that kind between the run's ids."""
     if not run.last_id:

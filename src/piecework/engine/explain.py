@@ -1,6 +1,7 @@
 """Saying why a job or a task has not started."""
 
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from typing import Final, NamedTuple
 
 from piecework.engine.presence import Presence, Process
@@ -158,7 +159,9 @@ def _no_worker(work: Job | Task, known: list[_Candidate], online: list[_Candidat
     if heard := [one.process.heard_ms for one in known if _does(one, work.kind)]:
         message += f" The last was seen {_rough(now_ms - max(heard))} ago."
     elif kinds := {kind for one in online for kind in one.takes.kinds or ()}:
-        message += f" Those online take {_some(sorted(kinds))}."
+        # The kind may have been mistyped, so the most similar come first.
+        similar = get_close_matches(work.kind, kinds)
+        message += f" Those online take {_some(similar + sorted(kinds.difference(similar)))}."
     in_queue = f" --queue {work.queue}" * (work.queue != "default")
     return f"{message} Start one with: piecework worker --kind {work.kind}{in_queue} -- PROGRAM"
 

@@ -79,7 +79,9 @@ class FileRun:
                 newest = max([record.id for record in page.tasks or page.jobs], default=0)
                 note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.account)
             output.load()
-            yield cls(market, order, terms, output, note, limit)
+            run = cls(market, order, terms, output, note, limit)
+            run.engine.describe(source.name, run.rows, run.done)
+            yield run
 
     async def go(self, most: int, window: int | None) -> None:
         output = self.output

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from piecework.protocol.keys import Key, short
 from piecework.protocol.limits import HOUR, MINUTE
-from tests.dashboard.deciding import PHONE, go_back, paid, press, sign, states, submit_many, tick, ticked
+from tests.dashboard.steps import PHONE, go_back, paid, press, sign, states, submit_many, tick, ticked
 from tests.support.processes import eventually
 
 MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -37,27 +37,6 @@ def test_a_creator_reviews_and_an_arbiter_rules(harness):
     sign(judge, "Voted for the creator on jobs #4, #3.")
     expect(judge.get_by_text("No dispute is waiting")).to_be_visible()
     assert states(harness) == ["completed", "completed", "expired", "expired", "submitted"]
-
-
-def test_firefox_logs_in_keeps_ticks_on_their_jobs_and_signs(harness, firefox):
-    submit_many(harness, 5)
-    code = harness.ask_for_link("alice", signs=True).json()["code"]
-    firefox.goto(f"{harness.url}/login#{code}")
-    harness.grant_offered("alice", code)
-    firefox.click("#sections a[href$=review]")
-    for selector in ("#tick-5", "#tick-4", "#tick-2", "#case-4 h2 a"):
-        firefox.click(selector)
-    firefox.wait_for("location.pathname.endsWith('/jobs/4')")
-    submit_many(harness, 2)
-    firefox.evaluate("history.back()")
-    firefox.wait_for("document.querySelectorAll('.case').length === 7")
-    assert firefox.evaluate("[...document.querySelectorAll(':checked')].map(box => box.id)") == [
-        f"tick-{id}" for id in (5, 4, 2)
-    ]
-    firefox.click("#toolbar [data-action=approve]")
-    firefox.click("[data-part=sign]")
-    firefox.wait_for("document.querySelector('#notice').textContent.includes('Approved jobs #5, #4, #2.')")
-    assert paid(harness) == [2, 4, 5]
 
 
 def test_ticks_stay_on_their_jobs_when_results_arrive_and_the_reader_comes_back(harness):
