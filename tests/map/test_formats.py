@@ -116,6 +116,18 @@ def test_parquet_keeps_types_and_leaves_out_the_row_numbers_of_pandas(parquet):
     assert read(path) == [row | {"day": "2030-01-02", "at": "2030-01-02T03:00:00Z", "price": "1.10"}]
 
 
+def test_nanoseconds_in_parquet_are_exact_or_refused(parquet):
+    at = pyarrow.timestamp("ns")
+    columns = {
+        "at": pyarrow.array([1000], at),
+        "in": pyarrow.array([{"a": [0]}], pyarrow.struct({"a": pyarrow.list_(at)})),
+    }
+    assert read(parquet(columns)) == [{"at": "1970-01-01T00:00:00.000001", "in": {"a": ["1970-01-01T00:00:00"]}}]
+    for fine in (at, pyarrow.time64("ns"), pyarrow.duration("ns")):
+        with pytest.raises(PieceworkError, match=r"'at' .* finer than a microsecond"):
+            read(parquet({"at": pyarrow.array([[1]], pyarrow.list_(fine))}))
+
+
 def test_a_bad_value_in_parquet_is_named_by_its_row(parquet):
     with pytest.raises(PieceworkError, match=r"row 701: .*JSON has no nan at \['x'\]"):
         read(parquet({"x": [1.0] * 700 + [float("nan")]}))
