@@ -86,8 +86,10 @@ def _reversed(own, shared):
 
 
 def wait_for_ever(_):
-    piecework.current_job().log("started")
-    time.sleep(3600)
+    """The canceller waits for a line, and a new writer has none of the earlier ones."""
+    while True:
+        piecework.current_job().log("running")
+        time.sleep(0.5)
 
 
 def far_worker(name):
