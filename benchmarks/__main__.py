@@ -18,6 +18,8 @@ _POSTGRES_SETTINGS = ("shared_buffers = 1GB", "max_wal_size = 8GB")
 
 # Ours, theirs, and the figure. A name that ends in a comma stands for the best of the runs that start with it.
 _RATIOS = [
+    ("jobs: Piecework, untuned, reward 0.01", "jobs: PGQueuer,", "rate"),
+    ("jobs: Piecework, untuned, reward 0.25", "jobs: PGQueuer,", "rate"),
     ("jobs: Piecework, PostgreSQL", "jobs: PGQueuer,", "rate"),
     ("jobs: Piecework, PostgreSQL, named run", "jobs: PGQueuer,", "rate"),
     ("jobs: Piecework, SQLite", "jobs: huey,", "rate"),
@@ -29,6 +31,9 @@ _RATIOS = [
     ("fronts: plain functions", "jobs: Piecework, PostgreSQL", "rate"),
     ("fronts: piecework map", "jobs: Piecework, PostgreSQL", "rate"),
     ("loop: Piecework", "loop: PGQueuer", "rate"),
+    ("program: Piecework", "program: xargs", "rate"),
+    ("slow sync: Piecework", "slow sync: PGQueuer", "rate"),
+    ("slow sync, loop: Piecework", "slow sync, loop: PGQueuer", "rate"),
     ("auctions: three seats", "jobs: Piecework, PostgreSQL", "cpu_us"),
     ("mib: PostgreSQL", "mib: a file", "rate"),
     ("mib: SQLite", "mib: a file", "rate"),
@@ -41,6 +46,9 @@ def _runs(pg, scale):
     def n(count):
         return max(20, int(count * scale))
 
+    def slowly(measure, *arguments):
+        return partial(m.with_slow_sync, pg, partial(measure, pg, *arguments))
+
     jobs = n(100_000)
     repeated = {
         "jobs: Piecework, PostgreSQL": partial(m.ours, pg, jobs),
@@ -49,7 +57,8 @@ def _runs(pg, scale):
         "jobs: PGQueuer, 2 consumers, batches of 1,000": partial(m.pgqueuer, pg, jobs, 2, 1000),
         "jobs: Piecework, SQLite": partial(m.ours, None, jobs),
         "jobs: huey, 2 processes": partial(m.huey, n(10_000), 2),
-        "jobs: Piecework, PostgreSQL, reward 0.01": partial(m.ours, pg, n(30_000), reward="0.01"),
+        "jobs: Piecework, untuned, reward 0.01": partial(m.ours_untuned, pg, jobs, "0.01"),
+        "jobs: Piecework, untuned, reward 0.25": partial(m.ours_untuned, pg, n(10_000), "0.25"),
         "jobs: Procrastinate, 2 consumers": partial(m.procrastinate, pg, n(2000), 2, 4),
         "jobs: Dramatiq, 8 threads": partial(m.dramatiq, n(5000), 1, 8),
         "start: Piecework": partial(m.ours_starting, pg, n(2000)),
@@ -61,12 +70,20 @@ def _runs(pg, scale):
         "fronts: piecework map": partial(m.ours_command, pg, jobs),
         "loop: Piecework": partial(m.ours_posting, pg, n(2000)),
         "loop: PGQueuer": partial(m.pgqueuer_singly, pg, n(4000), 1, 0),
+        "program: Piecework": partial(m.ours_program, pg, n(4000)),
+        "program: xargs": partial(m.xargs, n(4000)),
         "auctions: three seats": partial(m.ours_auctions, pg, n(15_000)),
         "mib: PostgreSQL": partial(m.ours_large, pg, n(300)),
         "mib: SQLite": partial(m.ours_large, None, n(300)),
         "mib: a file": partial(m.file_writes, n(300)),
     }
     once = {
+        "far: a worker 100 ms away": partial(m.ours_untuned, pg, n(5000), "0.01", round_trip_s=0.1),
+        "crowd: 50 workers": partial(m.ours_untuned, pg, n(50_000), "0.01", workers=50),
+        "slow sync: Piecework": slowly(m.ours_untuned, n(50_000), "0.01"),
+        "slow sync: PGQueuer": slowly(m.pgqueuer, jobs, 2, 1000),
+        "slow sync, loop: Piecework": slowly(m.ours_posting, n(1000)),
+        "slow sync, loop: PGQueuer": slowly(m.pgqueuer_singly, n(1000), 1, 0),
         "mib: SQLite, ten times as many": partial(m.ours_large, None, n(3000)),
         "audit: PostgreSQL": partial(m.ours_audited, pg, n(300_000)),
         "audit: SQLite": partial(m.ours_audited, None, n(300_000)),

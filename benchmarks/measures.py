@@ -2,14 +2,20 @@
 
 import json
 import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psycopg
 
 from benchmarks import payloads
 from benchmarks.harness import REWARD, cpu_s, fresh_database, market, memory_bytes, stage, stored_bytes
 from tests.support.processes import eventually, free_port
+from tests.support.relay import Relay
 
 _GAP_S = 0.005
+_PROGRAM = ("wc", "-w")
 
 
 def create(site, role, jobs, reward=REWARD, **arguments):
@@ -25,6 +31,37 @@ def ours(cluster, jobs, role="map_jobs", handler="noop_async", **arguments):
     with market(cluster) as site:
         site.hire(handler)
         return create(site, role, jobs, **arguments) | {"max_active": site.most_claims_allowed()}
+
+
+def ours_untuned(cluster, jobs, reward, workers=1, round_trip_s=0):
+    """The blocking SDK, plain functions and the default stake."""
+    with market(cluster) as site, ExitStack() as stack:
+        relay = stack.enter_context(Relay(site.server.port, round_trip_s=round_trip_s)) if round_trip_s else None
+        site.hire("noop_plain", workers, url=relay and relay.url)
+        return create(site, "map_blocking", jobs, reward)
+
+
+def ours_program(cluster, jobs):
+    with market(cluster) as site:
+        site.workers = [site.start("worker", "--kind", "wc", "--concurrency", 2, "--", *_PROGRAM)]
+        site.workers[0].wait_for("Working on")
+        return create(site, "map_blocking", jobs, "0.01", kind="wc")
+
+
+def xargs(jobs):
+    # The program is given an empty file in place of a job's payload.
+    command, names = ["xargs", "-P2", "-n1", *_PROGRAM], b"/dev/null\n" * jobs
+    return {"rate": jobs / timed(lambda: subprocess.run(command, input=names, stdout=subprocess.PIPE, check=True))}
+
+
+def with_slow_sync(cluster, measure):
+    """PostgreSQL waits 2 ms before each sync of its log, and whatever commits meanwhile shares that sync."""
+    with psycopg.connect(cluster.url, autocommit=True) as admin:
+        admin.execute("ALTER ROLE ALL SET commit_siblings = 0; ALTER ROLE ALL SET commit_delay = 2000")
+        try:
+            return measure()
+        finally:
+            admin.execute("ALTER ROLE ALL RESET ALL")
 
 
 def ours_starting(cluster, jobs):

@@ -42,6 +42,19 @@ async def map_jobs(jobs, reward, name=None, payload_bytes=None):
     report(rate=jobs / clock.seconds, creator_us=clock.cpu_s / jobs * 1e6)
 
 
+def map_blocking(jobs, reward, kind="noop"):
+    """As the README shows it."""
+    with piecework.connect() as market:
+        started, started_cpu = time.perf_counter(), time.process_time()
+        for job in market.map(kind, payloads(jobs), reward=reward):
+            job.result()
+        market.read(ListJobs(limit=1))
+        seconds, cpu_s = time.perf_counter() - started, time.process_time() - started_cpu
+        payments = market.read(ListQueues("default")).queues[0].payments
+    assert payments >= jobs
+    report(rate=jobs / seconds, creator_us=cpu_s / jobs * 1e6, checks_percent=100 * (payments - jobs) / jobs)
+
+
 def _large(jobs, size):
     block = os.urandom(size)
     return (number.to_bytes(8) + block[8:] for number in range(jobs))

@@ -20,7 +20,7 @@ async def clock(payload):
 
 if __name__ == "__main__":
     role, arguments = role_and_arguments()
-    worker = piecework.Worker(key=arguments["key"])
+    worker = piecework.Worker(key=arguments["key"], url=arguments.get("url"))
     if role == "clock":
         worker.handler("clock")(clock)
     else:
