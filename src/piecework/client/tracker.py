@@ -1,6 +1,7 @@
 """Keeps job and task handles current: by one stream of the creator's changes, and by reads gathered into batches."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -17,6 +18,10 @@ IDS_PER_READ: Final = 500
 ANSWERS: Final[tuple[Role, ...]] = ("results", "errors")
 # How far back the stream is asked to start. Beyond that it is cheaper to read the records.
 _REPLAY_ENTRIES: Final = 1000
+# With this many answers still to come, they are read only once in this time. Each read leads to a review and to more
+# posts, and a few large transactions cost the market far less than many small ones.
+_MANY_UNANSWERED: Final = 1000
+_GATHER_S: Final = 0.02
 
 
 class Tracked(ABC):
@@ -38,6 +43,9 @@ class Tracked(ABC):
 
 class Audience(Protocol):
     """Follows many jobs, with no handle on each."""
+
+    def count_unanswered(self) -> int:
+        """How many of its jobs it is waiting for."""
 
     def hear(self, page: Records, gone: Iterable[int]) -> None:
         """Take the current records of some jobs, not all of them its own, and the ids of closed ones."""
@@ -83,6 +91,7 @@ class _Stream:
     async def _follow(self) -> None:
         try:
             while self._cursor is not None and (self.audiences or self.watched[False] or self.watched[True]):
+                asked_at = time.monotonic()
                 changes = await self._connection.read(
                     GetChanges(
                         after=self._cursor,
@@ -94,10 +103,15 @@ class _Stream:
                 )
                 self._cursor = changes.through
                 self._deliver(changes)
-                # Those who were waiting for this get the chance to stop watching.
-                await asyncio.sleep(0)
+                # Even with no pause, those who were waiting for this get the chance to stop watching.
+                await asyncio.sleep(asked_at + _GATHER_S - time.monotonic() if self._may_gather(changes) else 0)
         finally:
             self._cursor = None
+
+    def _may_gather(self, latest: Changes) -> bool:
+        """Whether the workers have so much left to do that a pause here cannot leave them idle."""
+        unanswered = sum([*map(len, self.watched.values()), *(each.count_unanswered() for each in self.audiences)])
+        return unanswered >= max(_MANY_UNANSWERED, 2 * len(latest.jobs)) and self._connection.is_remote
 
     def _deliver(self, changes: Changes) -> None:
         jobs, tasks = self.watched[False], self.watched[True]

@@ -5,7 +5,8 @@ import socket
 import sys
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -60,25 +61,45 @@ class LoopThread:
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         with self._lock:
-            # Once Python is finalizing, the thread no longer runs, and a caller would wait for ever.
-            if self.is_closed or sys.is_finalizing():
-                coroutine.close()
-                raise Closed
-            return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop_for(coroutine))
+
+    def _loop_for(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.AbstractEventLoop:
+        # Once Python is finalizing, the thread no longer runs, and a caller would wait for ever.
+        if self.is_closed or sys.is_finalizing():
+            coroutine.close()
+            raise Closed
+        return self.loop
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Block until `coroutine` is done. Ctrl-C cancels it."""
         if self.is_current():
             coroutine.close()
             raise RuntimeError("the blocking client cannot be used in `same=` or in an async `check=`.")
-        future = self.submit(coroutine)
+        # Every blocking call comes this way, and a bare lock takes half the time of a `concurrent.futures.Future`.
+        tasks, ended = list[asyncio.Task[T]](), threading.Lock()
+
+        def start() -> None:
+            tasks.append(loop.create_task(coroutine))
+            tasks[0].add_done_callback(end)
+
+        def end(task: asyncio.Task[T]) -> None:
+            ended.release()
+            if not task.cancelled():
+                # After Ctrl-C nobody else takes its failure, and asyncio would log that.
+                task.exception()
+
+        ended.acquire()
+        with self._lock:
+            (loop := self._loop_for(coroutine)).call_soon_threadsafe(start)
         try:
-            return future.result()
-        except CancelledError:
-            raise Closed from None
+            ended.acquire()
         except BaseException:
-            future.cancel()
+            with suppress(RuntimeError):  # Another thread has closed the loop, which cancelled the task.
+                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             raise
+        if tasks[0].cancelled():
+            raise Closed
+        return tasks[0].result()
 
     async def visit(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Await `coroutine` from another loop."""

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import Final
 
 from piecework.client.outbox import ONE_ATTACHMENT_AT_FAULT
 from piecework.protocol.errors import Refused
@@ -21,6 +22,8 @@ from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.link import SMALL_BYTES
 from piecework.worker.logs import log
 from piecework.worker.stake import Stake
+
+_GATHER_S: Final = 0.02
 
 
 @dataclass
@@ -68,6 +71,7 @@ class Claims:
         )
         # The quick transactions under way, with or without answers.
         self._in_flight = 0
+        self._answered_at = 0.0
         self._left_out: set[str] = set()
 
     @property
@@ -85,7 +89,8 @@ class Claims:
         if held.kinds_that_wait:
             measured = [kind for kind in measured if kind not in held.kinds_that_wait]
             self._left_out = self._capacity.kinds_left_out()
-        while batch := held.answers.next_batch(running_ms, may_be_quick=self._in_flight < MOST_IN_FLIGHT):
+        while batch := held.answers.next_batch(running_ms, may_be_quick=self._may_send_results()):
+            self._answered_at = time.monotonic()
             if batch.speed != "urgent":
                 held.prefetch.result_bytes = batch.size // len(batch.jobs)
             group = next((each for each in self._groups if not (each.is_empty or each.waiting_for)), None)
@@ -103,6 +108,12 @@ class Claims:
                 or self._capacity.is_too_large(group.waiting_for, self._room(group, kinds), kinds, group.kinds[0])
             ):
                 group.stop_waiting.set()
+
+    def _may_send_results(self) -> bool:
+        """While the slots have plenty to do, results wait a moment for others, since a transaction outweighs many."""
+        held = self._held
+        is_gathering = len(held.ready) > 2 * held.answers.unsent and time.monotonic() < self._answered_at + _GATHER_S
+        return self._in_flight < MOST_IN_FLIGHT and not is_gathering
 
     def _room(self, group: _Group, measured: list[str]) -> int:
         may_borrow = all(job.kind in self._left_out for job in self._held.waiters)

@@ -179,6 +179,9 @@ class JobRun(Run[AsyncJob]):
 
     # Hearing of answers
 
+    def count_unanswered(self) -> int:
+        return len(self._open)
+
     def hear(self, page: Records, gone: Iterable[int]) -> None:
         open, answered = self._open, list[JobItem]()
         for record in page.jobs:
