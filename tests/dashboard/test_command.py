@@ -1,9 +1,11 @@
 """`piecework dashboard`, and the rights that it gives a browser."""
 
 import msgspec
+import pytest
 from playwright.sync_api import expect
 
 from piecework.dashboard.links import browser_rights
+from piecework.protocol.errors import Refused
 from piecework.protocol.limits import HOUR
 from tests.dashboard.harness import CR
 from tests.dashboard.steps import PHONE, paid, press, sign, submit_many
@@ -44,3 +46,6 @@ def test_a_browser_gets_no_right_to_rule_in_a_market_backed_by_a_chain(harness):
     assert "needs the right to rule" in visitor.post("/confirm", data={"action": "for_worker", "jobs": "1"}).text
     market.genesis = backed
     assert "a browser gets no right to rule" in visitor.read("/review") and rights == ["read", "review"]
+    # The command has not been told of the vault.
+    with pytest.raises(Refused, match="no key gets both review and rule"):
+        harness.grant("judge", harness.address("another browser"))

@@ -175,6 +175,18 @@ def test_a_used_link_names_who_came_first_and_a_fresh_one_works_in_the_same_tab(
     expect(page.locator("#rights")).to_have_text("This session only reads.")
 
 
+def test_an_open_overview_follows_the_first_job_and_names_the_span_that_its_charts_have(harness):
+    page = harness.new_page()
+    page.goto(f"{harness.url}/login#{harness.ask_for_link('alice').json()['code']}")
+    expect(page.locator("#first-steps")).to_contain_text("piecework worker --kind wc")
+    harness.submitted()
+    for span in ("10m", "1h"):
+        expect(page.locator(".spans [aria-current]")).to_have_text(span)
+        expect(page.locator(".axis > :first-child")).to_have_text([f"{span} ago"] * 4)
+        harness.box.advance(ms=11 * MINUTE)
+    expect(page.locator("#first-steps")).to_have_count(0)
+
+
 def test_a_busy_list_keeps_the_place_and_the_ticks_and_approves_as_many_as_it_says(harness):
     submit_many(harness, 40)
     page = harness.page("alice", "/review?before=16")

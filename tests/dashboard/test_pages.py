@@ -208,13 +208,6 @@ def test_approving_all_leaves_out_the_results_that_a_run_is_checking(harness):
     assert "Approve all 27" in alice.read("/review")
 
 
-def test_an_empty_market_shows_the_first_commands(harness):
-    alice = harness.visitor("alice")
-    assert "piecework worker --kind wc" in alice.read()
-    harness.submitted()
-    assert "piecework worker" not in alice.read()
-
-
 def test_a_decision_on_a_paid_job_says_that_it_was_paid(harness):
     harness.submitted().approve()
     dialog = harness.visitor("alice", signs=True).post("/confirm", data={"action": "approve", "jobs": "1"}).text

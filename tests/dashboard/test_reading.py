@@ -94,10 +94,6 @@ def test_pages_say_why_work_waits_and_how_it_ended(market, tab, visit):
     assert "Its deadline is in 1h 59m. 40%" in visit(f"/jobs/{jobs['running']}", "#status")
     assert "first line" in tab.text("#log") and f"#{jobs['later']} waits for others" in tab.text()
 
-    for span in ("10m", "1h"):
-        visit(f"?span={span}")
-        assert (tab.text(".spans [aria-current]"), set(tab.texts(".axis > :first-child"))) == (span, {f"{span} ago"})
-
 
 def test_records_show_who_is_online_each_loss_and_every_dispute(market, tab, visit):
     harness, jobs = market.harness, market.jobs

@@ -17,6 +17,9 @@ def grant(market: Market, signer: str, order: Grant) -> None:
         _require_unused(market, order.key)
     if order.expires_ms is not None and order.expires_ms < now_ms:
         raise Refused("too_late", f"expires_ms is a time on the market's clock, which is at {now_ms} already.")
+    # A dashboard's browser always gets `review`. Its command learns of the vault from the server, which could deny it.
+    if market.genesis.vault is not None and {"review", "rule"} <= set(order.can):
+        raise Refused("not_allowed", "in a market backed by a chain, no key gets both review and rule. Grant two keys.")
     forgotten = None
     if known is None and market.grants.count(signer) >= MAX_GRANTS:
         forgotten = next((one for one in market.grants.of(signer) if not one.is_live(now_ms)), None)
