@@ -1,4 +1,4 @@
-"""The quickstart works as it is written, and the reference lacks nothing."""
+"""The quickstart and the how-to pages for the shell work as they are written, and the reference lacks nothing."""
 
 import re
 import signal
@@ -47,11 +47,8 @@ def _plain(text):
     return [" ".join(re.sub(r"\d{4}-\d\d-\d\d [\d:]{8}", "", line).split()) for line in text.splitlines()]
 
 
-def test_a_second_person_goes_from_keygen_to_cashing_out_by_the_quickstart(site):
-    port = free_port()
-    site.url = f"http://127.0.0.1:{port}"
-    page = QUICKSTART.read_text().replace(":7420", f":{port}")
-    page = page.replace("piecework serve\n", f"piecework serve --port {port}\n")
+def play(site, page):
+    """Type each block in the terminal that it names, and find each `text` block in the output. Returns ADDRESS."""
     terminals, guest, output = {}, None, ""
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         if language == "text":
@@ -60,8 +57,22 @@ def test_a_second_person_goes_from_keygen_to_cashing_out_by_the_quickstart(site)
             continue
         name, *lines = block.replace("ADDRESS", guest or "ADDRESS").splitlines()
         output = terminals.setdefault(name, Terminal(site)).type(lines)
-        if "keygen" in block:
+        if "keygen default" in block:
             guest = output.strip()
+    return guest
+
+
+@pytest.mark.parametrize("name", ["earn.md", "share-gpus.md"])
+def test_a_how_to_page_works_in_a_running_market(site, name):
+    port = site.serve().port
+    assert play(site, (QUICKSTART.parent / "how-to" / name).read_text().replace(":7420", f":{port}"))
+
+
+def test_a_second_person_goes_from_keygen_to_cashing_out_by_the_quickstart(site):
+    port = free_port()
+    site.url = f"http://127.0.0.1:{port}"
+    page = QUICKSTART.read_text().replace(":7420", f":{port}")
+    guest = play(site, page.replace("piecework serve\n", f"piecework serve --port {port}\n"))
 
     assert [key.name for key in (site.folder / "piecework-guest" / "keys").iterdir()] == ["default.json"]
     with site.connect() as market:
