@@ -76,6 +76,7 @@ def page_requests(site, http, job, task):
         "Jobs, half way down": f"/jobs?before={job.id}",
         "Jobs by kind and worker": f"/jobs?kind={kind}&worker={worker}",
         "Jobs by filters that match none": f"/jobs?kind={kind}&queue=default&creator={worker}",
+        "Jobs by two common filters that share none": f"/jobs?kind={kind}&state=open",
         "A job": f"/jobs/{job.id}",
         "A job that waits": f"/jobs/{waiting.id}",
         "A result, to read": f"/read/jobs/{job.id}/results",
@@ -94,8 +95,8 @@ def page_requests(site, http, job, task):
     }
     for name, path in pages.items():
         yield name, partial(get, root + path)
-    position = re.search(r'data-position="(\d+)"', http.get(root).text)[1]
-    yield "A poll that finds no change", partial(get, root, **{"piecework-shown": position})
+    position = re.search(r'data-position="(\d+)"', http.get(f"{root}/jobs").text)[1]
+    yield "A poll that finds no change", partial(get, f"{root}/jobs", **{"piecework-shown": position})
     scraper = f"Bearer {site.run('metrics-token').stdout.strip()}"
     yield "`/metrics`", partial(get, f"{site.url}/metrics", authorization=scraper)
 
