@@ -104,6 +104,14 @@ async def test_an_extended_deadline_is_the_one_that_counts(rig):
     await assert_moves_after(rig, "job", id, TIMEOUT_MS + 6000, "claimed", "open")
 
 
+async def test_a_stage_with_no_review_is_approved_as_soon_as_that_has_passed(rig):
+    first = await rig.claimed_job(review_ms=0)
+    later = (await rig.send("carol", i.CreateJob("q", "kind", 100, after=(first,)))).job
+    await rig.deliver(first)
+    rig.wait(1)
+    assert (await rig.job(later)).waiting_for == 0
+
+
 async def test_an_auction_ends_and_pays_with_its_creator_away(rig):
     id = await with_a_bid(rig)
     rig.wait(BIDDING_MS + 1)

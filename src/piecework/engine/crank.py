@@ -38,6 +38,11 @@ class Crank:
     def note(self, commit: Commit) -> None:
         if timed := [job for job in commit.delta.jobs.values() if job is not None and job.due_ms]:
             self._unscheduled.append((commit.time_ms + _SCHEDULE_DELAY_MS, timed))
+        if dependents := self._market.book.dependents:
+            # Otherwise each stage of a pipeline with no review would wait for that delay.
+            for job in timed:
+                if job.state == "submitted" and job.review_ms < _SCHEDULE_DELAY_MS and dependents.get(job.id, ()):
+                    heappush(self._jobs, (job.due_ms, job.id))
         self._changed_tasks.update(dict.fromkeys(commit.delta.tasks))
 
     def next_ms(self) -> float:
