@@ -6,7 +6,7 @@ from piecework.engine import presence
 from piecework.protocol import instructions as i
 from piecework.protocol.errors import Refused
 from piecework.protocol.http import OFFLINE_MS
-from piecework.protocol.queries import CountTakers, ExplainWait, ListPresence, SendHeartbeat
+from piecework.protocol.queries import CountTakers, ExplainWait, ListKinds, ListPresence, SendHeartbeat
 from tests.engine.rig import key
 
 CAROL, WANDA, WALT = (key(name).address for name in ("carol", "wanda", "walt"))
@@ -88,6 +88,22 @@ async def test_a_job_says_why_it_waits(rig, worker, job, reason, words):
     await beat(rig, **worker)
     why = await rig.read(ExplainWait(await post(rig, **job)))
     assert why.reason == reason and words in why.message, why.message
+
+
+async def test_each_kind_has_its_own_price(rig):
+    for kind, price in (("kind", 250_000), ("cheap", 1)):
+        await rig.send("wanda", i.ClaimJob(queue="q", kinds=(kind,), min_reward=price, holder="one"))
+    await beat(rig, kinds=("kind", "cheap"), min_reward=1)
+    assert "asks 0.25 CR" in (await rig.read(ExplainWait(await post(rig)))).message
+    assert {row.kind: row.lowest_ask for row in (await rig.read(ListKinds())).kinds} == {"kind": 250_000, "cheap": 1}
+
+
+async def test_a_worker_is_not_busy_with_a_job_that_it_has_answered_since_its_heartbeat(rig):
+    first, second = await post(rig), await post(rig)
+    await rig.send("wanda", i.ClaimJob(first, holder="one"))
+    await beat(rig, started=(first,))
+    await rig.send("wanda", i.FailJob(first))
+    assert ((await rig.read(ExplainWait(second))).reason, (await seen(rig))["one"].running) == ("starting", 0)
 
 
 async def test_a_job_waits_for_a_busy_worker_or_a_pause(rig):

@@ -69,15 +69,15 @@ class Catalogue:
         for worker in self._market.workers.values():
             if not may_work(self._market.queues[worker.queue], worker):
                 continue
-            for takes in (one.as_claim() for one in self._presence.processes_of(worker) if one.is_online(now_ms)):
+            for process in (one for one in self._presence.processes_of(worker) if one.is_online(now_ms)):
+                takes = process.as_claim()
                 for_any_kind[worker.queue] += takes.kinds is None
                 for kind in set(takes.kinds or ()):
                     if _is_asked_for(query, worker.queue, kind):
                         row = _row(rows, worker.queue, kind)
                         row.online += 1
-                        row.lowest_ask = min(
-                            takes.min_reward, takes.min_reward if row.lowest_ask is None else row.lowest_ask
-                        )
+                        ask = process.min_reward_for(kind)
+                        row.lowest_ask = ask if row.lowest_ask is None else min(ask, row.lowest_ask)
         for row in rows.values():
             row.online += for_any_kind[row.queue]
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Final, NamedTuple
 
+from msgspec.structs import replace
+
 from piecework.engine.presence import Presence, Process
 from piecework.protocol.fields import meets
 from piecework.protocol.instructions import ClaimJob
@@ -93,7 +95,7 @@ def _not_taken(market: Market, presence: Presence, work: Job | Task, now_ms: int
     queue = market.queues[work.queue]
     reward = work.reward if isinstance(work, Job) else work.ceiling
     known = [
-        _Candidate(worker, process, process.as_claim())
+        _Candidate(worker, process, replace(process.as_claim(), min_reward=process.min_reward_for(work.kind)))
         for worker in market.workers.values()
         if worker.queue == queue.name and may_work(queue, worker)
         for process in presence.processes_of(worker)
@@ -151,7 +153,7 @@ def _is_full(market: Market, one: _Candidate) -> bool:
     worker, beat = one.worker, one.process.heartbeat
     if worker.active >= worker.max_active or worker.free_stake < market.queues[worker.queue].terms.min_stake:
         return True
-    return worker.active > 0 if beat is None else one.process.running >= beat.slots
+    return worker.active > 0 if beat is None else one.process.running_for(worker) >= beat.slots
 
 
 def _no_worker(work: Job | Task, known: list[_Candidate], online: list[_Candidate], now_ms: int) -> str:

@@ -54,6 +54,15 @@ class Process:
         kinds = None if None in lists else tuple(dict.fromkeys(kind for kinds in lists for kind in kinds or ()))
         return replace(latest, kinds=kinds)
 
+    def min_reward_for(self, kind: str) -> int:
+        """Each of its handlers may ask its own price, and a heartbeat has only the lowest."""
+        claims = (past.claim for past in self.claims if past.claim.kinds is None or kind in past.claim.kinds)
+        return (next(claims, None) or self.as_claim()).min_reward
+
+    def running_for(self, worker: Worker) -> int:
+        """The last heartbeat still counts the jobs that were delivered since."""
+        return min(self.running, worker.active)
+
     def count_names(self) -> int:
         names = _NAMES_FOR_A_PROCESS
         if beat := self.heartbeat:
@@ -141,7 +150,7 @@ class Presence:
                     offers=takes.offers,
                     min_reward=takes.min_reward,
                     slots=beat.slots if beat else None,
-                    running=process.running,
+                    running=process.running_for(worker),
                     last_seen_ms=process.heard_ms,
                     online=process.is_online(now_ms),
                 )
