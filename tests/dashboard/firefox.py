@@ -13,14 +13,16 @@ from piecework.local.loop_thread import LoopThread
 from tests.dashboard.tabs import Tab
 from tests.support.processes import Site
 
-# So that it asks nothing of any other host.
 _PREFERENCES = {
+    # So that it asks nothing of any other host.
     "network.proxy.type": 1,
     "network.proxy.http": "127.0.0.1",
     "network.proxy.ssl": "127.0.0.1",
     "network.proxy.failover_direct": False,
     "network.proxy.allow_bypass": False,
     "network.dns.disabled": True,
+    # The same codecs whether or not the system has FFmpeg.
+    "media.ffmpeg.enabled": False,
 }
 
 

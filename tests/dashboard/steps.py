@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.support.processes import eventually
+
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
 
 
@@ -9,7 +11,7 @@ def press(page, name):
     button = page.get_by_role("button", name=name, exact=True)
     button.wait_for()
     # A button is there a moment before the script that listens to it.
-    page.wait_for_function("document.readyState === 'complete'")
+    eventually(lambda: page.evaluate("document.readyState") == "complete")
     button.click()
 
 

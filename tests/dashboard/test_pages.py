@@ -204,6 +204,7 @@ def test_approving_all_leaves_out_the_results_that_a_run_is_checking(harness):
     harness.alice.read(ReportRun(at_ms=harness.box.now, **run))
     alice = harness.visitor("alice", signs=True)
     assert "Approve 25 of 27" in (page := alice.read("/review")) and page.count("Your run of this kind") == 2
+    assert "still be checking 1 of these" in alice.post("/confirm", data={"action": "approve", "jobs": "25 26"}).text
     harness.alice.read(ReportRun(at_ms=harness.box.now + 1, state="stopped", **run))
     assert "Approve all 27" in alice.read("/review")
 

@@ -5,6 +5,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from piecework.dashboard.page_request import Context, PageRequest, checked, read_form
+from piecework.dashboard.runs import runs_reviewing
 from piecework.protocol.costs import cancel_pay, dispute_bond
 from piecework.protocol.errors import Refused
 from piecework.protocol.limits import MAX_REASON_CHARS
@@ -61,6 +62,7 @@ async def confirm(request: PageRequest) -> Context:
     return {
         "action": asked.action,
         "jobs": jobs,
+        "in_runs": await runs_reviewing(request, jobs) if asked.action == "approve" else {},
         "left_out": left_out,
         "over_cap": over_cap,
         "cost": cost,
