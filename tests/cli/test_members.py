@@ -85,6 +85,13 @@ def test_a_removed_member_finishes_and_leaves_with_its_money(cli, ann):
     cli.in_queue("post", "echo", "--reward", "0.5", key=cli.ann_key)
 
 
+def test_a_revoked_key_is_told_so_and_not_that_a_name_is_unknown(cli, ann):
+    create_key("script")
+    cli("grant", "script", "--can", "post")
+    cli("revoke", "script")
+    assert "revoked" in cli("block", ann, key="script", expect=1).err
+
+
 def test_a_granted_key_acts_as_its_account_up_to_its_cap(cli):
     agent = create_key("agent").address
     limits = ("--cap", "2.5", "--per", "1d", "--expires", "7d")

@@ -32,7 +32,7 @@ class Names:
         with suppress(Refused):
             public_key(who)
             return who
-        member = await self._member_named(who)
+        member = await self._member_named(who, is_optional=who in key_names())
         local = (await self._connection.identity_of(load_key(who))).account if who in key_names() else None
         if member and local and member != local:
             raise Refused(
@@ -56,14 +56,18 @@ class Names:
         genesis = self._connection.genesis
         return {"node": genesis.node, "operator": genesis.operator}
 
-    async def _member_named(self, name: str) -> str | None:
+    async def _member_named(self, name: str, *, is_optional: bool) -> str | None:
+        """Unless `is_optional`, a key that may not list members is told so, and not that the name is unknown."""
         if role := self._roles().get(name):
             return role
-        # A name can be malformed, the server too old to know names, or this key not allowed to list members.
-        with suppress(Refused):
-            for member in (await self._connection.read(ListMembers(name=name))).members:
-                return member.address
-        return None
+        try:
+            members = (await self._connection.read(ListMembers(name=name))).members
+        except Refused as refusal:
+            if refusal.code == "not_allowed" and not is_optional:
+                raise
+            # A name can also be malformed, or the server too old to know names.
+            return None
+        return members[0].address if members else None
 
     async def load(self) -> None:
         """Read the names for `brief` and `full`, unless that was done in the last minute. A refusal is not raised."""
