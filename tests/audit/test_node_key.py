@@ -7,6 +7,7 @@ import pytest
 from piecework.audit import AuditFailure, Auditor, sources
 from piecework.local.home import KeyFileError, create_key
 from piecework.protocol import instructions as i
+from piecework.protocol.errors import Unavailable
 from piecework.protocol.keys import Key
 from piecework.protocol.log import sign_head
 from piecework.protocol.queries import GetHead, GetReport, ListEvents, ListJobs
@@ -34,6 +35,8 @@ async def test_the_node_goes_on_with_its_new_key_and_passes_the_audit(tmp_path, 
         heads = [(await rig.read(GetHead(10))).head]
         await rig.send("operator", i.RotateKey(key("successor").address, "operator"))
         heads.append((await rig.submit(rig.signed("successor", i.RotateKey(new.address, "node")))).head)
+        with pytest.raises(Unavailable):
+            await rig.read(GetHead())
         await until(lambda: rig.node.is_writer and rig.engine is not first)
         rig.wait(120_000)
         assert (await rig.read(ListJobs(states=("disputed",)))).jobs == [], "the crank runs with the new key"

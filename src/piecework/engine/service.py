@@ -21,7 +21,7 @@ from piecework.protocol import replies as r
 from piecework.protocol.attachments import Role
 from piecework.protocol.credentials import proven_key, token_holder
 from piecework.protocol.delta import job_key, task_key, worker_key
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import Refused, Unavailable
 from piecework.protocol.keys import public_key
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Account, Job, Task
@@ -99,6 +99,9 @@ class Service:
         return Viewer(self._market, self._loader, reader)
 
     async def _answer(self, query: q.Query[Any], reader: str | None) -> Any:
+        if self._market.node != self._writer.node.address and isinstance(query, q.GetHead | q.GetLog | q.GetLedger):
+            # In the moment before this engine stops, a head that the replaced key signed would fail an audit.
+            raise Unavailable("the node's key was replaced, and it is starting again with the new one.")
         match query:
             case q.GetChanges():
                 return await self._changes(query, reader)
