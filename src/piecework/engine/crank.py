@@ -41,7 +41,7 @@ class Crank:
         if dependents := self._market.book.dependents:
             # Otherwise each stage of a pipeline with no review would wait for that delay.
             for job in timed:
-                if job.state == "submitted" and job.review_ms < _SCHEDULE_DELAY_MS and dependents.get(job.id, ()):
+                if job.state == "submitted" and job.review_ms < _SCHEDULE_DELAY_MS and job.id in dependents:
                     heappush(self._jobs, (job.due_ms, job.id))
         self._changed_tasks.update(dict.fromkeys(commit.delta.tasks))
 
