@@ -19,6 +19,7 @@ from piecework.protocol.queries import GetHead
 _REQUESTS_BEFORE_OPENING: Final = 8
 _MOST_OPEN: Final = 8
 _OPENING_S: Final = 10.0
+_LAST_OPENING_S: Final = 0.5
 # After a failure to open one, as behind a proxy that passes no WebSocket.
 _PAUSE_S: Final = 60.0
 # The client gives one up before the server does, so that no request crosses the server's hanging up.
@@ -109,7 +110,8 @@ class Channels:
 
     async def close(self) -> None:
         self._idle, self._paused_until = [], float("inf")
-        await self._opening.cancel()
+        # uvloop leaves a socket open if it is cancelled just as that has connected.
+        await self._opening.finish_within(_LAST_OPENING_S)
         for socket in list(self._open):
             self._discard(socket)
         await self._closing.finish()

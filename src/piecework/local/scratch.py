@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
-from piecework.local.home import private_folder
+from piecework.local.home import home, private_folder
 
 # What a process leaves behind stays this long, so that a download can go on when the program is started again.
 _KEPT_S: Final = 24 * 3600
@@ -24,8 +24,8 @@ class Scratch:
     """With `resume`, this takes over a folder with the same `label` that was left behind, if there is one."""
 
     def __init__(self, label: str, *, resume: bool = False) -> None:
-        own = _folder_of(os.getpid())
-        own.mkdir(exist_ok=True)
+        own = _folder_of(os.getpid(), home())
+        own.mkdir(parents=True, exist_ok=True)
         self.path = Path(tempfile.mkdtemp(prefix=f"{label}-", dir=own))
         self._remove = weakref.finalize(self, _remove, self.path, os.getpid())
         for left in (left for folder in _unowned(own.parent) for left in folder.glob(f"{label}-*")) if resume else ():
@@ -52,8 +52,11 @@ def _remove(folder: Path, owner: int) -> None:
 
 
 @cache
-def _folder_of(pid: int) -> Path:
-    """It is in the home, since the system's temporary folder is often in memory. A lock shows that it is in use."""
+def _folder_of(pid: int, _home: Path) -> Path:
+    """It is in the home, since the system's temporary folder is often in memory. A lock shows that it is in use.
+
+    A process can have several homes in turn, as a sandbox has one that is deleted with it.
+    """
     try:
         own = Path(tempfile.mkdtemp(dir=private_folder("scratch")))
     except OSError:

@@ -241,8 +241,9 @@ class HeldJobs:
         sent_at = time.monotonic()
         page = await self.connection.read(ListJobs(ids=ids, include=("payloads", "task_payloads")))
         self.note_download(page, time.monotonic() - sent_at)
-        asked = {id for id in ids if self._unfetched.pop(id, None)}
-        jobs = [job for job in self.ours(page.jobs) if job.id in asked]
+        asked = {id: job.released_by for id in ids if (job := self._unfetched.pop(id, None))}
+        # One that has been released since, and claimed again, comes with that claim's reply.
+        jobs = [job for job in self.ours(page.jobs) if asked.get(job.id) == job.released_by]
         self._count -= len(asked) - len(jobs)
         self._fetched = len(page.payloads) + len(page.task_payloads)
         if self._fetched or any(job.payload_hash is None for job in jobs):

@@ -147,6 +147,8 @@ class Slot(JobContext):
         if not self.until:
             await self._settle([], [])
         if self._held.ready:
+            # If a handler blocked the loop, the watchdog may have released these, which the worker has to see first.
+            self._held.changed()
             await asyncio.sleep(0)
 
     async def _run_while_clean(self, clean: Context) -> bool:
