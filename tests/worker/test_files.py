@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import wave
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from piecework import File, JobFailed, PieceworkError
 from piecework.protocol.files import FileRef
 from piecework.protocol.limits import MIB
+from piecework.worker.failures import Failure
 from piecework.worker.file_cache import FileCache
 from piecework.worker.scratch import Scratch, remove_abandoned
 from tests.support.processes import eventually
@@ -176,3 +178,10 @@ def test_only_the_folders_of_dead_workers_are_removed(workers):
     abandoned.mkdir(parents=True)
     remove_abandoned()
     assert used.exists() and not abandoned.parent.exists()
+
+
+def test_an_error_about_a_jobs_file_does_not_tell_the_creator_where_the_home_is(tmp_path):
+    with closing(Scratch()) as scratch, pytest.raises(FileNotFoundError) as missing:
+        (scratch.shared / "input.mp4").read_bytes()
+    reason = Failure.of(missing.value).reason
+    assert "scratch/input.mp4" in reason and str(tmp_path) not in reason
