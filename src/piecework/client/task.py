@@ -1,7 +1,6 @@
 """A handle on a bidding task."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, overload
@@ -213,7 +212,8 @@ class AsyncTask(Handle[Task]):
                     return
 
     def _knows_its_jobs(self) -> bool:
-        return Counter(job.state for job in self.jobs) == Counter(self.record.counts)
+        counted = [state for state, count in self.record.counts.items() for _ in range(count)]
+        return sorted([job.record.state for job in self.jobs]) == sorted(counted)
 
     def _deserves_another_round(self) -> bool:
         task = self.record

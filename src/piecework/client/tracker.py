@@ -21,7 +21,7 @@ _REPLAY_ENTRIES: Final = 1000
 # With this many answers still to come, they are read only once in this time. Each read leads to a review and to more
 # posts, and a few large transactions cost the market far less than many small ones.
 _MANY_UNANSWERED: Final = 1000
-_GATHER_S: Final = 0.02
+_GATHER_S: Final = 0.04
 
 
 class Tracked(ABC):

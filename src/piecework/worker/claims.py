@@ -23,7 +23,7 @@ from piecework.worker.link import SMALL_BYTES
 from piecework.worker.logs import log
 from piecework.worker.stake import Stake
 
-_GATHER_S: Final = 0.02
+_GATHER_S: Final = 0.04
 
 
 @dataclass

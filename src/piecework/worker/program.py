@@ -101,6 +101,7 @@ class Program:
                 subprocess.Popen(
                     command,
                     executable=self._path,
+                    bufsize=0,
                     stdin=stdin,
                     stdout=stdout,
                     stderr=subprocess.PIPE,

@@ -1,6 +1,5 @@
 """How many of a run's items there is money for."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from math import inf
@@ -13,7 +12,7 @@ from piecework.client.map.recovery import Leftover
 from piecework.protocol.costs import Cost
 from piecework.protocol.units import Token
 
-_key, _cost = attrgetter("key"), attrgetter("cost")
+_key = attrgetter("key")
 
 
 class _Earlier(NamedTuple):
@@ -136,5 +135,4 @@ def _times(money: float, price: int) -> float:
 
 
 def _total(items: Sequence[Item[Any]]) -> Cost:
-    costs = Counter(map(_cost, items)).items()
-    return Cost(sum(cost.work * count for cost, count in costs), sum(cost.rent * count for cost, count in costs))
+    return Cost(sum([item.cost.work for item in items]), sum([item.cost.rent for item in items]))
