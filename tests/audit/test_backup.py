@@ -1,5 +1,6 @@
 """Backups, restores, and the signed heads that tell clients of a roll-back."""
 
+import json
 import shutil
 import stat
 import threading
@@ -58,6 +59,14 @@ def test_nothing_is_overwritten(played, tmp_path, capsys, audit):
     assert run(["backup", str(copy), "--db", played]) == run(["restore", str(copy), "--db", played]) == 1
     assert capsys.readouterr().err.count("overwrites no") == 2
     assert audit(played) == before
+
+
+def test_a_backup_is_not_held_to_what_was_signed_after_it(site):
+    site.serve("--db", "market.db")
+    site.run("backup", "monday.backup", "--db", "market.db")
+    site.run("burn", 1)
+    backup, market = (json.loads(site.run("audit", name, "--json").stdout) for name in ("monday.backup", "market.db"))
+    assert backup["position"] < market["position"] and market["heads"] > 0
 
 
 def test_half_a_restore_is_not_served_and_can_be_run_again(played, tmp_path, monkeypatch, audit):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from piecework.audit.auditor import AuditFailure, Auditor
@@ -28,6 +29,8 @@ class Source:
     page: Callable[[int, int], list[StoredEntry]]
     compare: Callable[[Auditor], None]
     head: Head | None = None
+    # Whether it is a copy that has never been served, and so may well end before what was signed since.
+    is_backup: bool = False
 
 
 def served_source(genesis: Genesis, read: Callable[[Query[Any]], Any]) -> Source:
@@ -53,7 +56,8 @@ def stored_source(location: str) -> Iterator[Source]:
         with blobs.kept(genesis.id), store.database.read_transaction():
             last = store.log.last()
             assert last is not None
-            yield Source(genesis, last[0], store.log.page, lambda auditor: compare_stored(auditor, store, blobs))
+            compare = partial(compare_stored, store=store, blobs=blobs)
+            yield Source(genesis, last[0], store.log.page, compare, is_backup=not store.has_been_served())
 
 
 @contextmanager
@@ -68,12 +72,14 @@ def audit(source: Source, auditor: Auditor, kept: Iterable[Head], on_progress: C
     """Take `auditor` to the end of `source`. `kept` are heads that the node signed earlier."""
     if source.head is not None and not source.head.is_signed_for(source.genesis):
         raise AuditFailure(source.end, "the head that is served does not bear the node's signature.")
+    kept = [head for head in kept if head.position <= source.end or not source.is_backup]
     heads = KeptHeads(source.genesis, source.end, [*kept, *filter(None, [source.head])])
     if auditor.position:
         for position in heads.positions(before=auditor.position):
             heads.check(position, _hash_at(source, position), source.genesis.node)
         if _hash_at(source, auditor.position) != auditor.hash:
-            raise AuditFailure(auditor.position, "it is not the entry that the last audit ended at.")
+            way_out = "If the market was restored from a backup, delete its file in PIECEWORK_HOME/audits."
+            raise AuditFailure(auditor.position, f"it is not the entry that the last audit ended at. {way_out}")
         heads.check(auditor.position, auditor.hash, source.genesis.node)
     while auditor.position < source.end:
         for stored in _next_page(source, auditor):

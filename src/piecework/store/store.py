@@ -231,6 +231,10 @@ class Store:
             return Beat(0, "")
         return Beat(*self.database.query("SELECT clock_ms, writer FROM market")[0])
 
+    def has_been_served(self) -> bool:
+        """A backup does not copy the count of the writer's beats."""
+        return bool(self.database.query("SELECT beat FROM market")[0][0])
+
     def records(self) -> Delta | None:
         """What the checkpoint has, but for jobs, tasks and idempotency keys."""
         types: dict[str, type] = {"totals": Totals} | {kind: type for kind, (_, type) in RECORD_KINDS.items()}
