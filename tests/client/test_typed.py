@@ -121,3 +121,17 @@ def test_a_model_that_would_arrive_changed_is_refused():
     for login, message in [(Login(password="p"), "get_secret_value"), (Login(roles={"a"}), r"set at \['roles'\]")]:
         with pytest.raises(Refused, match=message):
             pack(login)
+
+
+def test_the_cells_of_a_table_fit_numbers():
+    @dataclass
+    class Reading:
+        name: str
+        count: int
+        level: float
+        is_valid: bool
+
+    cells = {"name": "007", "count": "4", "level": "0.5", "is_valid": "true"}
+    assert decoded(Reading, cells) == Reading("007", 4, 0.5, True)
+    with pytest.raises(WrongType, match=r"\$.count"):
+        decoded(Reading, cells | {"count": "4.5"})

@@ -101,7 +101,7 @@ def test_annotations_decode_payloads_and_what_cannot_succeed_is_tried_once(harne
     for kind in ("unreadable", "injected"):
         assert harness.post(kind, {"a": 1}).result(60) == {"a": 1}
     for kind, payload, reason in (
-        ("order", {"count": "3"}, "$.count"),
+        ("order", {"count": "three"}, "$.count"),
         ("user", {"name": "ann"}, "$.age"),
         ("order", {"count": -1}, "no such order"),
         ("order", {"count": 1}, "the result cannot be sent"),

@@ -21,6 +21,7 @@ Decoder = Callable[[Any], Any]
 
 _LONGEST_MESSAGE: Final = 1000
 _MOST_FIELDS_NAMED: Final = 5
+_BINARY_TYPES: Final = (msgspec.inspect.BytesType, msgspec.inspect.ByteArrayType, msgspec.inspect.MemoryViewType)
 
 
 class WrongType(PieceworkError, ValueError):
@@ -46,18 +47,22 @@ def decoder_for(annotation: Any, folder: Callable[[], Path] | None = None) -> De
         described = msgspec.inspect.type_info(annotation)
     except (TypeError, NameError):
         return None
-    if annotation in (Any, object) or not all(map(_can_make, _custom_types(described, set()))):
+    inside = list(_types_in(described, set()))
+    custom = [each.cls for each in inside if isinstance(each, msgspec.inspect.CustomType)]
+    if annotation in (Any, object) or not all(map(_can_make, custom)):
         return None
+    # The numbers in a table's rows come as text. Where msgspec takes those, it also takes any text for base64.
+    convert = partial(_convert, annotation, strict=any(isinstance(each, _BINARY_TYPES) for each in inside))
     if is_typeddict(annotation):
         # It is a dict either way, so the keys that it does not declare are kept.
-        return lambda value: {**(fitted := _convert(annotation, value)), **value, **fitted}
-    return partial(_convert, annotation)
+        return lambda value: {**(fitted := convert(value)), **value, **fitted}
+    return convert
 
 
-def _convert(annotation: Any, value: Any) -> Any:
+def _convert(annotation: Any, value: Any, *, strict: bool = True) -> Any:
     try:
         # Without `builtin_types`, text where bytes belong would be read as base64.
-        return msgspec.convert(value, annotation, builtin_types=json_values.BINARY, dec_hook=_make)
+        return msgspec.convert(value, annotation, strict=strict, builtin_types=json_values.BINARY, dec_hook=_make)
     except msgspec.ValidationError as error:
         raise WrongType(str(error)) from None
 
@@ -77,15 +82,14 @@ def _as_file(folder: Callable[[], Path], value: Any) -> Any:
     return File(path)
 
 
-def _custom_types(described: Any, seen: set[int]) -> Iterator[Any]:
-    """The classes in a type that msgspec leaves to `_make`. A type may contain itself."""
-    if isinstance(described, msgspec.inspect.CustomType):
-        yield described.cls
-    elif isinstance(described, tuple | msgspec.inspect.Type | msgspec.inspect.Field) and id(described) not in seen:
+def _types_in(described: Any, seen: set[int]) -> Iterator[Any]:
+    """msgspec's description of a type, and all the parts of that. A type may contain itself."""
+    if isinstance(described, tuple | msgspec.inspect.Type | msgspec.inspect.Field) and id(described) not in seen:
         seen.add(id(described))
+        yield described
         names = getattr(described, "__struct_fields__", None)
         for inner in described if names is None else [getattr(described, name) for name in names]:  # type: ignore[union-attr]
-            yield from _custom_types(inner, seen)
+            yield from _types_in(inner, seen)
 
 
 def _can_make(kind: Any) -> bool:
