@@ -1,11 +1,15 @@
 """`-o out.csv`."""
 
 import csv
+import math
+import struct
 from pathlib import Path
 
 import pytest
 
+from piecework.files.saved_values import as_json
 from piecework.files.spreadsheet import as_cell
+from piecework.protocol.arrays import RawArray
 from tests.map.desk import write_rows
 
 
@@ -132,3 +136,8 @@ def test_kills_while_json_lines_become_a_table_lose_nothing(desk, run):
     run()
     assert results() == [("a", "A"), ("b", "B"), ("c", "C")]
     desk.has_paid("0.03")
+
+
+def test_an_array_stays_a_list_with_numbers_that_json_lacks():
+    array = RawArray("<f4", (2, 2), struct.pack("<4f", 1.5, math.nan, math.inf, -math.inf))
+    assert as_json(array, str)[0] == [[1.5, "nan"], ["inf", "-inf"]]

@@ -52,14 +52,15 @@ def as_json(value: Any, place: Callable[[File], str]) -> tuple[Any, list[PartNot
 
 
 def _listed(array: RawArray) -> Any:
-    """Nested lists where JSON holds them exactly, and otherwise the array's bytes in base64."""
+    """Nested lists of real numbers, with text for those that JSON lacks, and otherwise its bytes in base64."""
     format, count = _NUMBER_FORMATS.get(array.dtype[1:]), math.prod(array.shape)
     if format and 0 < count * len(array.shape) <= _MOST_LISTED:
         items: list[Any] = list(struct.unpack(f"{array.dtype[0].replace('|', '=')}{count}{format}", array.data))
-        if all(map(math.isfinite, items)):
-            for length in reversed(array.shape[1:]):
-                items = [items[at : at + length] for at in range(0, len(items), length)]
-            return items
+        if not all(map(math.isfinite, items)):
+            items = [item if math.isfinite(item) else str(item) for item in items]
+        for length in reversed(array.shape[1:]):
+            items = [items[at : at + length] for at in range(0, len(items), length)]
+        return items
     return base64.b64encode(array.data).decode()
 
 

@@ -138,7 +138,8 @@ def _outcome(line: Line | None) -> list[object]:
     if line is None:
         return [None, "unfinished", None, None, None, None]
     result = line.result
-    if line.encoding == "base64":
+    is_array = any(part["type"] == "array" and not part["path"] for part in line.parts or ())
+    if line.encoding == "base64" or (is_array and isinstance(result, str)):
         result = f"data:;base64,{result}"
     elif isinstance(result, str):
         # A program ends its output with a newline, which would make a number text.
