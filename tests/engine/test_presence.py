@@ -74,7 +74,13 @@ async def test_takers_have_the_machine_and_are_alive(rig):
 @pytest.mark.parametrize(
     ("worker", "job", "reason", "words"),
     [
-        ({"kinds": ("kimd",)}, {}, "no_worker", "take kimd. Start one with: piecework worker --kind kind --queue q"),
+        (
+            {"kinds": ("kimd",)},
+            {},
+            "no_worker",
+            "take kimd. If its kind is mistyped, cancel it and post it again. "
+            "Start one with: piecework worker --kind kind --queue q",
+        ),
         ({"leaving": True}, {}, "no_worker", "last was seen 1s ago"),
         ({"offers": {"gpu": "t4", "ram": 9}}, {"needs": {"gpu": "\x1b", "ram": 8}}, "no_machine", "lacks gpu=\\x1b."),
         ({}, {"needs": {"piecework": 2}}, "no_machine", "Upgrade"),

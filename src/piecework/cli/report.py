@@ -41,8 +41,10 @@ def report(
 ) -> None:
     """Total the market's jobs, spending, earnings and slashes for a period, closed jobs included.
 
+    Each row is of a group of jobs, so by creator it shows what that creator's workers earned and lost.
     Creators `spent` what workers `earned` plus the operator's `fees`. Of what was `slashed`, creators got
-    `compensation`. `bonds` went from creators that lost a dispute to their workers. Rents come back, and are left out.
+    `compensation`, and whoever cranked or the operator the rest.
+    `bonds` went from creators that lost a dispute to their workers. Rents come back, and are left out.
 
     Args:
         account: Only the jobs that this member created or worked on.

@@ -1,5 +1,6 @@
 """Saying why a job or a task has not started."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Final, NamedTuple
@@ -7,6 +8,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from piecework.engine.presence import Presence, Process
+from piecework.protocol.attachments import PARTS_NEED
 from piecework.protocol.fields import meets
 from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.limits import SECOND
@@ -121,6 +123,10 @@ def _not_taken(market: Market, presence: Presence, work: Job | Task, now_ms: int
                 "Start more workers, each with a key of its own, or ask for fewer results."
             )
         allowed = [one for one in allowed if one.worker.address not in bidders]
+    if not allowed and isinstance(work, Job) and work.rejected_by:
+        return "kept_from", (
+            f"{market.who(work.rejected_by)} has rejected it. Unless another account takes it soon, it is refunded."
+        )
     if not allowed:
         return "kept_from", (
             "The workers online that could do it are kept from it: by its `workers` or `exclude`, a block, their own "
@@ -164,8 +170,11 @@ def _no_worker(work: Job | Task, known: list[_Candidate], online: list[_Candidat
         # The kind may have been mistyped, so the most similar come first.
         similar = get_close_matches(work.kind, kinds)
         message += f" Those online take {_some(similar + sorted(kinds.difference(similar)))}."
+        message += " If its kind is mistyped, cancel it and post it again." * bool(similar)
     in_queue = f" --queue {work.queue}" * (work.queue != "default")
-    return f"{message} Start one with: piecework worker --kind {work.kind}{in_queue} -- PROGRAM"
+    needs = [f"{name}={need}" for name, need in (work.needs or {}).items() if name not in PARTS_NEED]
+    offers = "".join(f" --offers {shlex.quote(visible(need, lines=False))}" for need in needs)
+    return f"{message} Start one with: piecework worker --kind {work.kind}{in_queue}{offers} -- PROGRAM"
 
 
 def _no_machine(work: Job | Task, of_kind: list[_Candidate]) -> str:

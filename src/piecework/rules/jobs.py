@@ -137,6 +137,12 @@ def cancel_job(market: Market, signer: str, order: CancelJob) -> None:
     require_creator(market, job, signer)
     if job.state == "claimed" and order.running:
         require_in_time(market, job, "deadline")
+    elif job.state == "claimed":
+        raise Refused(
+            "wrong_state",
+            f"job {job.id} is claimed. To stop its worker, who is paid a share: "
+            f"piecework job cancel {job.id} --running",
+        )
     elif job.state != "open":
         raise wrong_state(job, "open", "claimed") if order.running else wrong_state(job, "open")
 
