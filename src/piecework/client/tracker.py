@@ -20,7 +20,7 @@ ANSWERS: Final[tuple[Role, ...]] = ("results", "errors")
 _REPLAY_ENTRIES: Final = 1000
 # With this many answers still to come, they are read only once in this time. Each read leads to a review and to more
 # posts, and a few large transactions cost the market far less than many small ones.
-_MANY_UNANSWERED: Final = 1000
+_MANY_ANSWERS: Final = 1000
 _GATHER_S: Final = 0.04
 
 
@@ -89,6 +89,7 @@ class _Stream:
             audience.hear(page, set(part) - {job.id for job in page.jobs})
 
     async def _follow(self) -> None:
+        heard = 0
         try:
             while self._cursor is not None and (self.audiences or self.watched[False] or self.watched[True]):
                 asked_at = time.monotonic()
@@ -103,15 +104,19 @@ class _Stream:
                 )
                 self._cursor = changes.through
                 self._deliver(changes)
+                heard += len(changes.jobs)
                 # Even with no pause, those who were waiting for this get the chance to stop watching.
-                await asyncio.sleep(asked_at + _GATHER_S - time.monotonic() if self._may_gather(changes) else 0)
+                await asyncio.sleep(asked_at + _GATHER_S - time.monotonic() if self._may_gather(changes, heard) else 0)
         finally:
             self._cursor = None
 
-    def _may_gather(self, latest: Changes) -> bool:
-        """Whether the workers have so much left to do that a pause here cannot leave them idle."""
+    def _may_gather(self, latest: Changes, heard: int) -> bool:
+        """Whether a pause here cannot leave the workers idle.
+
+        They need much left to do. And early in a run, what they may take depends on how much has been approved.
+        """
         unanswered = sum([*map(len, self.watched.values()), *(each.count_unanswered() for each in self.audiences)])
-        return unanswered >= max(_MANY_UNANSWERED, 2 * len(latest.jobs)) and self._connection.is_remote
+        return min(unanswered, heard) >= max(_MANY_ANSWERS, 8 * len(latest.jobs)) and self._connection.is_remote
 
     def _deliver(self, changes: Changes) -> None:
         jobs, tasks = self.watched[False], self.watched[True]

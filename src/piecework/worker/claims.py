@@ -24,6 +24,7 @@ from piecework.worker.logs import log
 from piecework.worker.stake import Stake
 
 _GATHER_S: Final = 0.04
+_ENOUGH_RESULTS: Final = 500
 
 
 @dataclass
@@ -111,8 +112,8 @@ class Claims:
 
     def _may_send_results(self) -> bool:
         """While the slots have plenty to do, results wait a moment for others, since a transaction outweighs many."""
-        held = self._held
-        is_gathering = len(held.ready) > 2 * held.answers.unsent and time.monotonic() < self._answered_at + _GATHER_S
+        is_few = self._held.answers.unsent < min(len(self._held.ready) / 2, _ENOUGH_RESULTS)
+        is_gathering = is_few and time.monotonic() < self._answered_at + _GATHER_S
         return self._in_flight < MOST_IN_FLIGHT and not is_gathering
 
     def _room(self, group: _Group, measured: list[str]) -> int:
