@@ -1,5 +1,6 @@
 """`piecework worker`, with programs and with modules, and `piecework demo`."""
 
+import shutil
 import signal
 from decimal import Decimal
 
@@ -92,7 +93,11 @@ def test_reload_starts_the_changed_code_and_ends_on_a_signal(harness):
     script = harness.write("worker.handler('say')(lambda _: ['old', os.getppid()])")
     worker = harness.command(f"{script}:worker", "--reload")
     assert harness.post("say").result(60)[0] == "old"
-    harness.write("worker.handler('say')(lambda _: ['new', os.getppid()])")
+    # The edit keeps the file's size and time, which is all that Python compares before it runs cached bytecode.
+    source, edited = harness.site.folder / script, harness.site.folder / "edited"
+    edited.write_text(source.read_text().replace("'old'", "'new'"))
+    shutil.copystat(source, edited)
+    edited.replace(source)
     eventually(lambda: worker.output.count("Working on") == 2)
     said, pid = harness.post("say").result(60)
     worker.send_signal(signal.SIGTERM)
