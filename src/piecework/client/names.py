@@ -32,8 +32,9 @@ class Names:
         with suppress(Refused):
             public_key(who)
             return who
-        member = await self._member_named(who, is_optional=who in key_names())
-        local = (await self._connection.identity_of(load_key(who))).account if who in key_names() else None
+        is_local = who in key_names()
+        member = await self._member_named(who, is_optional=is_local)
+        local = (await self._connection.identity_of(load_key(who))).account if is_local else None
         if member and local and member != local:
             raise Refused(
                 "invalid", f"{who!r} is the member {member}, and also the local key {local}. Give an address."
