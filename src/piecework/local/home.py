@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Final
 
 import msgspec
 import platformdirs
@@ -15,6 +15,9 @@ from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.keys import Key, public_key
 
 KeySource = Key | str | os.PathLike[str]
+
+# The folder in the home that holds the temporary files of clients and workers.
+SCRATCH: Final = "scratch"
 
 _KEY_NAME = re.compile(r"\w[\w-]{0,63}")
 _KeyFile = Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=255)]], msgspec.Meta(min_length=64, max_length=64)]

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
-from piecework.local.home import home, private_folder
+from piecework.local.home import SCRATCH, home, private_folder
 
 # What a process leaves behind stays this long, so that a download can go on when the program is started again.
 _KEPT_S: Final = 24 * 3600
@@ -58,7 +58,7 @@ def _folder_of(pid: int, _home: Path) -> Path:
     A process can have several homes in turn, as a sandbox has one that is deleted with it.
     """
     try:
-        own = Path(tempfile.mkdtemp(dir=private_folder("scratch")))
+        own = Path(tempfile.mkdtemp(dir=private_folder(SCRATCH)))
     except OSError:
         # The home is read-only, as in many containers.
         own = Path(tempfile.mkdtemp(dir=tempfile.mkdtemp(prefix="piecework-")))

@@ -3,7 +3,7 @@
 import traceback
 from typing import Final, NamedTuple
 
-from piecework.local.home import home
+from piecework.local.home import SCRATCH, home
 from piecework.protocol.attachments import BadAttachment, WrongHash
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.instructions import FailJob
@@ -41,7 +41,7 @@ def reason_for(error: BaseException) -> str:
     if not isinstance(error, PieceworkError):
         message = f"{type(error).__name__}: {message}" if message else type(error).__name__
     # Errors about a job's files name their paths, and the home's usually has the name of the machine's user in it.
-    message = message.replace(f"{home().absolute()}/scratch/", "scratch/")
+    message = message.replace(f"{home().absolute()}/{SCRATCH}/", f"{SCRATCH}/")
     return message.encode(errors="replace").decode()[:MAX_REASON_CHARS]
 
 

@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
-from piecework.local.home import home, private_folder
+from piecework.local.home import SCRATCH, home, private_folder
 from piecework.protocol.files import FileRef, safe_suffix
 
-_SCRATCH: Final = "scratch"
 _PREFIX: Final = "worker-"
 _LOCK: Final = "lock"
 
@@ -53,7 +52,7 @@ class Scratch:
         self._numbers, self._lock = itertools.count(), None
         try:
             # The folder that the workers of this home share.
-            self.shared = private_folder(_SCRATCH).absolute()
+            self.shared = private_folder(SCRATCH).absolute()
             while self._lock is None:
                 self._path = self.shared / f"{_PREFIX}{os.urandom(6).hex()}"
                 self._lock = try_lock(self._path)
@@ -62,7 +61,7 @@ class Scratch:
                 self.shared = self._path = Path(tempfile.mkdtemp(prefix="piecework-"))
             except OSError:
                 # With no writable disk at all, only the jobs that need one fail.
-                self.shared = self._path = home() / _SCRATCH / os.urandom(6).hex()
+                self.shared = self._path = home() / SCRATCH / os.urandom(6).hex()
 
     def new_folder(self) -> CallFolder:
         """A folder that is not made yet."""
@@ -90,7 +89,7 @@ def try_lock(folder: Path) -> BinaryIO | None:
 
 def remove_abandoned() -> None:
     """Remove the folders of this home's dead workers."""
-    for folder in (home() / _SCRATCH).glob(f"{_PREFIX}*"):
+    for folder in (home() / SCRATCH).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if lock := try_lock(folder):
                 with lock:
