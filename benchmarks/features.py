@@ -125,14 +125,14 @@ def heartbeats(site, jobs):
         def queue():
             return creator.read(ListQueues("default")).queues[0]
 
-        start_s = timed(lambda: eventually(lambda: queue().jobs["claimed"] == jobs))
+        eventually(lambda: queue().jobs["claimed"] == jobs)
         time.sleep(5)
         processes, seconds = {"server_percent": site.server, "worker_percent": worker}, 15
         before = {name: cpu_s(process) for name, process in processes.items()}
         time.sleep(seconds)
         shares = {name: 100 * (cpu_s(process) - before[name]) / seconds for name, process in processes.items()}
         assert (queue().jobs["claimed"], queue().slashes) == (jobs, 0)
-    return {"start_s": start_s, **shares, "worker_mib": memory_bytes(worker) / 2**20}
+    return {**shares, "worker_mib": memory_bytes(worker) / 2**20}
 
 
 def _claim_ms(site, **claim):
