@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from piecework.protocol.keys import Key, short
 from piecework.protocol.limits import HOUR, MINUTE
 from tests.dashboard.steps import PHONE, go_back, paid, press, sign, states, submit_many, tick, ticked
+from tests.dashboard.tabs import ChromiumTab
 from tests.support.processes import eventually
 
 MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -192,7 +193,9 @@ def test_a_busy_list_keeps_the_place_and_the_ticks_and_approves_as_many_as_it_sa
     page = harness.page("alice", "/review?before=16")
 
     def top(id):
-        return round(page.locator(f"#case-{id}").bounding_box()["y"])
+        """None while the job is not on the page."""
+        tops = ChromiumTab(page).each(f"#case-{id}", "Math.round(it.getBoundingClientRect().top)")
+        return tops[0] if tops else None
 
     tick(page, 9, 8)
     press(page, "Approve: job 7")
@@ -201,7 +204,7 @@ def test_a_busy_list_keeps_the_place_and_the_ticks_and_approves_as_many_as_it_sa
     press(page, "Approve: job 7")
     sign(page, "Approved job #7.")
     expect(page.locator("#case-7")).to_have_count(0)
-    assert (ticked(page), top(8), page.url.endswith("before=16")) == (["#9", "#8"], was, True)
+    assert (ticked(page), top(8) - was, page.url.endswith("before=16")) == (["#9", "#8"], 0, True)
 
     page.goto(f"{harness.url}/review")
     tick(page, 20)
@@ -210,7 +213,9 @@ def test_a_busy_list_keeps_the_place_and_the_ticks_and_approves_as_many_as_it_sa
     page.wait_for_url("**/jobs/20")
     submit_many(harness, 26)
     go_back(page)
-    eventually(lambda: abs(top(20) - was) <= 1)
+    # The new results push job 20 off the first page, so the page that starts where the old one did is fetched.
+    ChromiumTab(page).wait_for("location.search === '?before=41'")
+    eventually(lambda: top(20) in range(was - 1, was + 2))
     assert ticked(page) == ["#20"]
 
     harness.submitted()
