@@ -55,6 +55,22 @@ async def test_a_granted_key_waits_beats_and_is_listed_as_its_account(rig):
     assert [grant.key for grant in (await rig.read(q.ListGrants(), "wanda")).grants] == [MACHINE]
 
 
+@pytest.mark.parametrize("how", ["revoke", "expire"])
+async def test_a_machine_is_offline_as_soon_as_its_key_has_ended(rig, how):
+    await rig.send("wanda", i.Grant(MACHINE, ("work",), expires_ms=rig.clock.now_ms() + 3000))
+    await rig.send("machine", i.ClaimJob(queue="q", holder="one"))
+    await rig.read(q.SendHeartbeat("q", ("one",)), "machine")
+
+    async def seen():
+        (process,) = (await rig.read(q.ListPresence())).workers
+        return process.online, (await rig.read(q.CountTakers("q", "kind", 100))).workers
+
+    assert await seen() == (True, [WANDA])
+    await rig.send("wanda", i.Revoke(MACHINE)) if how == "revoke" else rig.wait(3001)
+    await post(rig)
+    assert await seen() == (False, [])
+
+
 async def test_a_key_speaks_for_its_account_only_within_its_rights(rig):
     await rig.send("wanda", i.Grant(MACHINE, ("read",)))
     for query in (q.SendHeartbeat("q", ("one",)), q.ReportRun(id="a", at_ms=0, queue="q", kind="k")):

@@ -40,6 +40,12 @@ def has_right(market: Market, key: str, *rights: Right) -> bool:
     return grant is None or any(right in grant.can for right in rights)
 
 
+def is_cut_off(market: Market, key: str | None) -> bool:
+    """Whether a key that a worker was heard with has since lost the right to work."""
+    grant = market.grants.get(key or "")
+    return grant is not None and not (grant.is_live(market.now_ms) and "work" in grant.can)
+
+
 class Access:
     """What the key whose token came with a request may read. Raises if that key was revoked or replaced, or expired."""
 

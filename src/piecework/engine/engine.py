@@ -362,7 +362,7 @@ class Engine:
             if declared is ClaimJob:
                 for claim in group:
                     if not (has_waited and claim.heartbeats):
-                        self.presence.note_claim(account, claim)
+                        self.presence.note_claim(account, request.message.signer, claim)
                         self.silence.hear(account, claim.holder, request.message.signer)
             elif declared in _CHANGES_KEYS:
                 # Trying the account's waiting claims again refuses those whose keys may no longer work.

@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from piecework.engine.access import is_cut_off
 from piecework.protocol.delta import worker_key
 from piecework.protocol.http import IDLE_HEARTBEAT_MS, OFFLINE_MS
 from piecework.protocol.instructions import ClaimJob
@@ -31,15 +32,19 @@ _ALWAYS_KEPT: Final = 10
 class Process:
     """What one holder last said: its heartbeat, and its latest claim for each list of kinds, newest first."""
 
-    __slots__ = ("claims", "heard_ms", "heartbeat", "holder", "names", "running")
+    __slots__ = ("_market", "claims", "heard_ms", "heartbeat", "holder", "names", "running", "signer")
 
-    def __init__(self, holder: str | None) -> None:
-        self.holder = holder
+    def __init__(self, market: Market, holder: str | None) -> None:
+        self._market, self.holder = market, holder
+        # The key that it was last heard with.
+        self.signer: str | None = None
         self.heartbeat: SendHeartbeat | None = None
         self.claims: list[PastClaim] = []
         self.heard_ms = self.running = self.names = 0
 
     def is_online(self, now_ms: int) -> bool:
+        if is_cut_off(self._market, self.signer):
+            return False
         if self.heartbeat is None:
             return now_ms - self.heard_ms <= _OFFLINE_WITHOUT_HEARTBEATS_MS
         return now_ms - self.heard_ms <= OFFLINE_MS and not self.heartbeat.leaving
@@ -87,28 +92,28 @@ class Presence:
         self.since_ms = now_ms
         self._by_worker: dict[str, _Processes] = {}
 
-    def note_claim(self, account: str, claim: ClaimJob) -> None:
+    def note_claim(self, account: str, signer: str, claim: ClaimJob) -> None:
         if claim.queue is not None and (key := worker_key(claim.queue, account)) in self._market.workers:
             now_ms = self._market.now_ms
-            process = self._hear(key, claim.holder, now_ms)
+            process = self._hear(key, claim.holder, signer, now_ms)
             process.claims = with_claim(process.claims, PastClaim(now_ms, claim), now_ms - _LATEST_MS)
             self._keep_within_bounds(key, process)
 
-    def note_heartbeat(self, address: str, beat: SendHeartbeat, running: int, now_ms: int) -> bool:
+    def note_heartbeat(self, address: str, signer: str, beat: SendHeartbeat, running: int, now_ms: int) -> bool:
         """Returns whether the process had gone silent."""
         if (key := worker_key(beat.queue, address)) not in self._market.workers:
             return False
         was_silent = self._is_silent(key, beat.holders[0], now_ms)
-        process = self._hear(key, beat.holders[0], now_ms)
+        process = self._hear(key, beat.holders[0], signer, now_ms)
         process.heartbeat, process.running = replace(beat, holders=(), started=(), news=[]), running
         self._keep_within_bounds(key, process)
         return was_silent
 
-    def _hear(self, key: str, holder: str | None, now_ms: int) -> Process:
+    def _hear(self, key: str, holder: str | None, signer: str, now_ms: int) -> Process:
         processes = self._by_worker.get(key) or self._by_worker.setdefault(key, _Processes())
-        process = processes.get(holder) or processes.setdefault(holder, Process(holder))
+        process = processes.get(holder) or processes.setdefault(holder, Process(self._market, holder))
         processes.move_to_end(holder)
-        process.heard_ms = now_ms
+        process.heard_ms, process.signer = now_ms, signer
         return process
 
     def _keep_within_bounds(self, key: str, changed: Process) -> None:

@@ -33,7 +33,7 @@ def take_heartbeat(engine: Engine, beat: SendHeartbeat, key: str, address: str, 
     for news in beat.news:
         if job := held(news.job):
             engine.news.add(job, news)
-    if engine.presence.note_heartbeat(address, beat, len(started) - len(stop), now_ms):
+    if engine.presence.note_heartbeat(address, key, beat, len(started) - len(stop), now_ms):
         engine.retry_waiting_claims(address, beat.holders[0])
     return HeartbeatReply(
         stop=stop, cancelled=[job.id for job in engine.writer.loader.jobs(stop) if job.state == "cancelled"]

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Final
 
+from piecework.engine.access import is_cut_off
 from piecework.protocol.http import BUSY_HEARTBEAT_MS, OFFLINE_MS
 from piecework.protocol.instructions import Instruction, ReclaimSilent, ReleaseJob
 from piecework.protocol.limits import MAX_INSTRUCTIONS, SECOND
@@ -71,16 +72,13 @@ class Silence:
         if holder := self._holders.get((address, name)):
             holder.heard_ms, holder.key = self._now_ms, key
 
-    def _is_cut_off(self, holder: _Holder) -> bool:
-        """Whether its key has lost the right to work. It cannot give its jobs back then, so the node does."""
-        grant = self._market.grants.get(holder.key or "")
-        return grant is not None and not (grant.is_live(self._market.now_ms) and "work" in grant.can)
-
     def at_deadline(self, job: Job) -> Instruction | None:
         """The release of a job whose deadline has passed, if its holder never started it or has been cut off."""
         if not (job.heartbeats and job.state == "claimed"):
             return None
-        is_at_fault = self.watch(job).is_started and not self._is_cut_off(self._holders[job.worker, job.holder])
+        is_at_fault = self.watch(job).is_started and not is_cut_off(
+            self._market, self._holders[job.worker, job.holder].key
+        )
         return None if is_at_fault else ReleaseJob(job.id)
 
     def take(self) -> list[Instruction]:
@@ -107,7 +105,8 @@ class Silence:
             if job is None or job.state != "claimed" or claim_number(job) != claim.number:
                 del holder.claims[id]
                 continue
-            if self._is_cut_off(holder):
+            if is_cut_off(market, holder.key):
+                # It cannot give its jobs back, so the node does.
                 due.append(ReleaseJob(id))
                 continue
             if claim.is_started is False:
