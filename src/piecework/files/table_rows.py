@@ -36,16 +36,19 @@ def table_rows(text: Text, layout: Layout, usual_delimiter: str, on_delimiter: C
     on_delimiter(delimiter)
     spaced = _has_header(layout) and "\t" not in (delimiter, usual_delimiter) and table.is_spaced(sample, delimiter)
     records = table.records(chain(sample, lines), delimiter, spaced=spaced)
-    return named_rows(records, layout, table.records(sample, delimiter, strict=False))
+    return named_rows(records, layout, table.records(sample, delimiter, strict=False), delimited=True)
 
 
 def _has_header(layout: Layout) -> bool:
     return layout.columns is None or layout.header_line is not None
 
 
-def named_rows(records: Iterator[Record], layout: Layout, sample: Iterable[Record]) -> Iterator[Row]:
+def named_rows(
+    records: Iterator[Record], layout: Layout, sample: Iterable[Record], *, delimited: bool
+) -> Iterator[Row]:
     """`records` begin at the header, if there is one. `sample` has the first of them again."""
     start = layout.header_line or 1
+    or_quote = ", or put quotes around a cell that holds the delimiter" if delimited else ""
     if layout.header_line is None and layout.columns is None:
         records = _unless_total(records)
     if _has_header(layout):
@@ -56,7 +59,7 @@ def named_rows(records: Iterator[Record], layout: Layout, sample: Iterable[Recor
             return
         if layout.header_line is None:
             _require_plain_header(*front)
-            _require_no_title(list(sample))
+            _require_no_title(list(sample), or_quote)
         (start, header), records = front[0], chain(front[1:], records)
     else:
         header = []
@@ -66,7 +69,7 @@ def named_rows(records: Iterator[Record], layout: Layout, sample: Iterable[Recor
     elif len(header) == 1:
         # A row of one cell can equal its header by chance, and --columns says that it does.
         header = []
-    yield from _objects(records, start, names, header)
+    yield from _objects(records, start, names, header, or_quote)
 
 
 def _given_delimiter(layout: Layout) -> str | None:
@@ -153,7 +156,7 @@ def _require_plain_header(header: Record, first: Record | None = None) -> None:
         raise BadRow(line, f"{names[0][:60]!r} looks like a title, not a column's name. {confirm} {_IF_TITLE}")
 
 
-def _require_no_title(sample: list[Record]) -> None:
+def _require_no_title(sample: list[Record], or_quote: str) -> None:
     """A title fills fewer columns than the table below it."""
     widths = [max(at for at, cell in enumerate(cells, 1) if cell.strip()) for _, cells in sample]
     if sum(width > widths[0] for width in widths) * 2 >= len(widths):
@@ -161,8 +164,8 @@ def _require_no_title(sample: list[Record]) -> None:
         raise BadRow(
             line,
             f"{cells[widths[0] - 1][:60]!r} looks like a title above the header, since most lines below it have more "
-            f"cells. If line {header} is the header, give --header-line {header}. If this line is, name every column, "
-            "or put quotes around cells that hold the delimiter.",
+            f"cells. If line {header} is the header, give --header-line {header}. If this line is, name every column"
+            f"{or_quote}.",
         )
 
 
@@ -213,7 +216,16 @@ def _label(rows: list[list[str]]) -> str | None:
     return None
 
 
-def _objects(records: Iterable[Record], header_line: int, names: list[str], header: list[str]) -> Iterator[Row]:
+def _if_row_numbers(header_line: int) -> str:
+    return (
+        "If these are pandas' row numbers, save the table with index=False. To keep the column, name it in the file, "
+        f"or name every column with --header-line {header_line} --columns A,B."
+    )
+
+
+def _objects(
+    records: Iterable[Record], header_line: int, names: list[str], header: list[str], or_quote: str
+) -> Iterator[Row]:
     # A spreadsheet pads its rows to the last column that was ever used.
     while names and not names[-1]:
         names.pop()
@@ -229,10 +241,11 @@ def _objects(records: Iterable[Record], header_line: int, names: list[str], head
         if len(cells) > width or unnamed:
             for at in chain(unnamed, range(width, len(cells))):
                 if cells[at].strip():
+                    way_out = _if_row_numbers(header_line) if at == 0 else f"Name it{or_quote}."
                     raise BadRow(
                         line,
                         f"cell {at + 1} holds {cells[at][:40]!r}, but line {header_line} has no name for that column. "
-                        f"Name it, or put quotes around a cell that holds the delimiter. {_IF_TITLE}",
+                        f"{way_out} {_IF_TITLE}",
                     )
         if cells == header:
             if_data = f" If it is data, give --header-line {header_line} --columns NAME." * (len(header) == 1)
