@@ -2,14 +2,17 @@
 
 import gzip
 import json
+import zipfile
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import xlsxwriter
 
+from piecework.files import sheet_xml
 from piecework.files.source import checked_rows
 from piecework.files.text import Layout
 from piecework.protocol.errors import PieceworkError
@@ -42,10 +45,36 @@ def workbook(tmp_path):
     return write
 
 
+def edited(path, *changes):
+    """The workbook with its XML as another program writes it."""
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    for old, new in changes:
+        assert any(old in text for text in parts.values())
+        parts = {name: text.replace(old, new) for name, text in parts.items()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in parts.items():
+            archive.writestr(name, text)
+    return path
+
+
+def formatted(value, format):
+    return lambda book, sheet: sheet.write(1, 1, value, book.add_format({"num_format": format}))
+
+
+def range_index(name, start, stop, step=1):
+    index = {"kind": "range", "name": name, "start": start, "stop": stop, "step": step}
+    return {"pandas": json.dumps({"index_columns": [index]})}
+
+
+def extension(name, storage):
+    return pyarrow.field("x", storage, metadata={"ARROW:extension:name": name, "ARROW:extension:metadata": "{}"})
+
+
 @pytest.fixture
 def parquet(tmp_path):
-    def write(columns):
-        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", row_group_size=300)
+    def write(columns, **options):
+        pyarrow.parquet.write_table(pyarrow.table(columns, **options), tmp_path / "a.parquet", row_group_size=300)
         return tmp_path / "a.parquet"
 
     return write
@@ -77,6 +106,85 @@ def test_cells_of_each_type_become_text(workbook):
         sheet.write_formula(21, 0, "=1/0", None, "#DIV/0!")
 
     assert [row["a"] for row in read(workbook([["a"]], then=fill))] == [text for *_, text in cells] + ["2", "#DIV/0!"]
+
+
+@pytest.mark.parametrize(
+    ("serial", "format"),
+    [(-18198, "yyyy-mm-dd"), (-18197.75, "yyyy-mm-dd hh:mm:ss"), (0, 14), (0.25, "d/m/yy h:mm"), (-0.25, "h:mm")],
+)
+def test_a_date_before_the_calendar_is_not_taken_for_a_time(workbook, serial, format):
+    with pytest.raises(PieceworkError, match=r"row 2: cell B2 holds a date before .* as text"):
+        read(workbook([["a"]], at=(0, 1), then=formatted(serial, format)))
+
+
+@pytest.mark.parametrize(
+    ("value", "format", "text"),
+    [
+        (1, "yyyy-mm-dd", "1900-01-01"),
+        (0, "h:mm", "00:00:00"),
+        (0.25, '[Red]h:mm "daily"', "06:00:00"),
+        (-0.25, "[h]:mm", "-6:00:00"),
+        (2**53 - 1, "0", "9007199254740991"),
+        (6.022e23, "General", "6.022e+23"),
+    ],
+)
+def test_values_next_to_those_that_are_refused_arrive(workbook, value, format, text):
+    assert read(workbook([["a"]], at=(0, 1), then=formatted(value, format))) == [{"a": text}]
+
+
+@pytest.mark.parametrize("number", [2**53 + 1, 10**16, -(10**16) - 1, 12345678901234567890, 9400111899223197428490])
+def test_a_number_that_may_have_lost_digits_is_refused(workbook, number):
+    with pytest.raises(PieceworkError, match=r"row 2: cell AB2 holds .* lost its last digits.* as text"):
+        read(workbook([["a", "id"], ["x", number]], at=(0, 26)))
+
+
+@pytest.mark.parametrize("value", ["<v />", "<v></v>", "", "<v>0</v>"])
+@pytest.mark.parametrize("rows", [[["a", "b"], ["x", "=1+1"]], [["a", "b"], [None, "=1+1"]], [["a"], ["x", "=1+1"]]])
+def test_a_formula_that_was_never_worked_out_is_refused(workbook, rows, value):
+    with pytest.raises(PieceworkError, match=r"row 3: cell AA3 has a formula .* save the file in a spreadsheet"):
+        read(edited(workbook(rows, at=(1, 25)), ("<v>0</v></c></row>", value + "</c></row>")))
+
+
+def test_a_formula_is_found_wherever_a_chunk_ends_and_without_its_place(workbook, monkeypatch):
+    unplaced = [(f' r="{place}"', "") for place in ("1", "2", "A1", "B1", "A2", "B2")]
+    path = edited(workbook([["a", "b"], ["x", "=1+1"]]), *unplaced)
+    monkeypatch.setattr(sheet_xml, "_CHUNK_BYTES", 1)
+    with pytest.raises(PieceworkError, match="cell B2 has a formula"):
+        read(path)
+
+
+def test_a_spreadsheet_may_save_zero_or_empty_text_for_a_formula(workbook):
+    empty_text = ('><f>""</f><v>0</v>', ' t="str"><f>""</f><v></v>')
+    path = edited(workbook([["a", "b"], ["=1-1", '=""']]), empty_text, (' fullCalcOnLoad="1"', ""))
+    assert read(path) == [{"a": "0", "b": ""}]
+
+
+def test_cells_outside_the_table_are_not_refused(workbook):
+    path = workbook([["=TODAY()", 10**16], *TABLE], then=lambda book, _: book.add_worksheet("Sums").write(0, 0, "=1"))
+    assert read(path, sheet="Data", header_line=2) == ROWS
+
+
+@pytest.mark.parametrize("text", ["   ", "\t", "\n", " a", "a\r "])
+def test_spaces_in_a_cell_arrive_without_the_mark_that_keeps_them(workbook, text):
+    path = workbook([["a", "b"], ["x", text], [" ", " "]], at=(1, 1))
+    assert read(path) == read(edited(path, (' xml:space="preserve"', ""))) == [{"a": "x", "b": text}]
+
+
+@pytest.mark.parametrize(
+    ("xml", "text"), [("<t>  </t>", "  "), ("<r><t>a</t></r><r><t> </t></r><r><t>b</t></r>", "a b")]
+)
+def test_spaces_arrive_from_text_that_is_stored_in_its_cell(workbook, xml, text):
+    path = edited(workbook([["a", "b"], ["x", 77]]), ("><v>77</v>", f' t="inlineStr"><is>{xml}</is>'))
+    assert read(path) == [{"a": "x", "b": text}]
+
+
+def test_a_column_with_no_name_is_refused_with_advice_that_fits_a_workbook(workbook):
+    path = workbook([[None, "t"], [0, "a"]])
+    with pytest.raises(PieceworkError, match=r"row 2: .*index=False.*--header-line 1 --columns A,B"):
+        read(path)
+    assert read(path, header_line=1, columns="n,t") == [{"n": "0", "t": "a"}]
+    with pytest.raises(PieceworkError, match=r"Name it\. "):
+        read(workbook([["a", None, "b"], ["x", "y", "z"]]))
 
 
 def test_a_cell_that_is_merged_downwards_counts_in_each_row(workbook):
@@ -114,6 +222,62 @@ def test_parquet_keeps_types_and_leaves_out_the_row_numbers_of_pandas(parquet):
     as_text = {"day": date(2030, 1, 2), "at": datetime(2030, 1, 2, 3, tzinfo=UTC), "price": Decimal("1.10")}
     path = parquet({name: [value] for name, value in (row | as_text | {"__index_level_0__": 5}).items()})
     assert read(path) == [row | {"day": "2030-01-02", "at": "2030-01-02T03:00:00Z", "price": "1.10"}]
+
+
+@pytest.mark.parametrize("ids", [range(101, 801), range(3), range(9, 0, -3)])
+def test_a_named_range_index_is_the_same_work_as_a_stored_one(parquet, ids):
+    texts = {"t": [f"text {id}" for id in ids]}
+    stored = keys(parquet(texts | {"id": list(ids)}))
+    path = parquet(texts, metadata=range_index("id", ids.start, ids.stop, ids.step))
+    assert [list(row.items()) for row in read(path)] == [[("t", f"text {id}"), ("id", id)] for id in ids]
+    assert keys(path) == stored
+
+
+def test_a_range_index_may_be_the_only_column_or_have_a_number_as_its_name(parquet):
+    assert read(parquet({}, metadata=range_index("id", 5, 7))) == [{"id": 5}, {"id": 6}]
+    assert read(parquet({"t": ["a"]}, metadata=range_index(0, 5, 6))) == [{"t": "a", "0": 5}]
+
+
+@pytest.mark.parametrize("name", [None, "t", "__index_level_0__"])
+@pytest.mark.parametrize("stop", [7, 99])
+def test_a_range_index_without_a_name_of_its_own_is_left_out(parquet, name, stop):
+    assert read(parquet({"t": ["a", "b"]}, metadata=range_index(name, 5, stop))) == [{"t": "a"}, {"t": "b"}]
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_range_index_of_another_length_than_the_table_is_refused(parquet, stop):
+    with pytest.raises(PieceworkError, match=rf"has 2 rows.* 'id' is for {stop}.*reset_index"):
+        read(parquet({"t": ["a", "b"]}, metadata=range_index("id", 0, stop)))
+
+
+PERIOD = extension("pandas.period", pyarrow.int64())
+ENDS = pyarrow.struct({"left": pyarrow.int64(), "right": pyarrow.int64()})
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        (PERIOD, 720, r"pandas\.period.*astype\(str\)"),
+        (PERIOD.with_name("__index_level_0__"), 720, r"pandas\.period"),
+        (pyarrow.field("in", pyarrow.struct({"a": pyarrow.list_(PERIOD)})), {"a": [720]}, r"pandas\.period"),
+        (extension("pandas.interval", ENDS), {"left": 0, "right": 1}, r"pandas\.interval.*two columns"),
+        (extension("shop.money", pyarrow.int64()), 1, r"shop\.money.*as text"),
+        (pyarrow.field("x", pyarrow.fixed_shape_tensor(pyarrow.int8(), [2, 2])), [1, 2, 3, 4], ".*nested lists"),
+    ],
+)
+def test_a_type_whose_stored_values_mean_something_else_is_refused(parquet, field, value, message):
+    with pytest.raises(PieceworkError, match=f"column '{field.name}' .* has the type {message}"):
+        read(parquet({field.name: [value]}, schema=pyarrow.schema([field])))
+
+
+def test_extension_types_that_lose_nothing_arrive(parquet):
+    columns = {
+        "id": pyarrow.array([UUID(int=1).bytes], pyarrow.uuid()),
+        "yes": pyarrow.array([1], pyarrow.int8()).cast(pyarrow.bool8()),
+        "json": pyarrow.array(["[1]"], pyarrow.json_()),
+        "vector": pyarrow.array([[1, 2]], pyarrow.fixed_shape_tensor(pyarrow.int8(), [2])),
+    }
+    assert read(parquet(columns)) == [{"id": str(UUID(int=1)), "yes": True, "json": "[1]", "vector": [1, 2]}]
 
 
 def test_nanoseconds_in_parquet_are_exact_or_refused(parquet):
