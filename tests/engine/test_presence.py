@@ -96,6 +96,13 @@ async def test_a_job_says_why_it_waits(rig, worker, job, reason, words):
     assert why.reason == reason and words in why.message, why.message
 
 
+async def test_a_worker_that_has_paused_a_creator_can_still_check_for_it(rig):
+    await rig.send("wanda", i.ClaimJob(queue="q", holder="one", avoid_kinds=((CAROL, "kind"),)))
+    await rig.send("walt", i.ClaimJob(queue="q", holder="one", avoid=(CAROL,)))
+    assert (await rig.read(CountTakers("q", "kind", 100), "carol")).workers == [WANDA]
+    assert "keep failing, so the workers have paused" in (await rig.read(ExplainWait(await post(rig)))).message
+
+
 async def test_each_kind_has_its_own_price(rig):
     for kind, price in (("kind", 250_000), ("cheap", 1)):
         await rig.send("wanda", i.ClaimJob(queue="q", kinds=(kind,), min_reward=price, holder="one"))

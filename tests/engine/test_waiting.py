@@ -82,18 +82,19 @@ async def test_takers_are_those_that_wait_have_just_asked_or_are_busy(rig, wait)
 
     assert await takers() == set()
     await rig.send("wanda", i.ClaimJob(queue="q", kinds=("kind",), min_reward=100))
-    waiting = await wait("walt", avoid_kinds=((CAROL, "bad"),))
-    assert (await takers(), await takers(reward=99), await takers("bad")) == ({WANDA, WALT}, {WALT}, set())
-    assert await takers("bad", reader="wanda") == {WALT}
+    waiting = await wait("walt", avoid=(WANDA,), avoid_kinds=((CAROL, "paused"),))
+    assert (await takers(), await takers(reward=99), await takers(reader="wanda")) == ({WANDA, WALT}, {WALT}, {WANDA})
+    paused = await rig.read(CountTakers("q", "paused", 100), "carol")
+    assert (paused.waiting, paused.workers) == (0, [WALT])
     rig.wait(5001)
     assert await takers() == {WALT}
     await post(rig)
     await waiting
     rig.wait(60_000)
-    assert (await takers(), await takers("bad")) == ({WALT}, set())
+    assert (await takers(), await takers(reader="wanda")) == ({WALT}, set())
 
     await rig.node.reload()
-    assert await takers("bad") == {WALT}
+    assert await takers(reader="wanda") == {WALT}
     await rig.send("carol", i.SetBlock(WALT, True))
     assert (await takers(), await takers(reader="wanda")) == (set(), {WALT})
     await rig.send("operator", i.SetAccess("q", WALT, False))

@@ -32,14 +32,14 @@ def progress_text(progress: "Progress | None") -> str | None:
 class Reasons:
     """Says why work waits, once for each reason."""
 
-    def __init__(self, way_out: str) -> None:
-        self._way_out = way_out
+    def __init__(self, way_out: str, subject: str = "") -> None:
+        self._way_out, self._subject = way_out, subject
         self._said = {"not_waiting", "starting"}
 
     def tell(self, waiting: Waiting) -> None:
         if waiting.reason not in self._said:
             self._said.add(waiting.reason)
-            say(f"{waiting.message}\nStill waiting. {self._way_out}")
+            say(f"{self._subject}{waiting.message}\nStill waiting. {self._way_out}")
 
 
 @asynccontextmanager

@@ -127,6 +127,11 @@ def _not_taken(market: Market, presence: Presence, work: Job | Task, now_ms: int
         return "kept_from", (
             f"{market.who(work.rejected_by)} has rejected it. Unless another account takes it soon, it is refunded."
         )
+    if not allowed and any((work.creator, work.kind) in one.takes.avoid_kinds for one in content):
+        return "kept_from", (
+            f"Its creator's {work.kind} jobs keep failing, so the workers have paused them. A pause ends by itself, "
+            "and is longer each time. Take the inputs that fail out of the work."
+        )
     if not allowed:
         return "kept_from", (
             "The workers online that could do it are kept from it: by its `workers` or `exclude`, a block, their own "

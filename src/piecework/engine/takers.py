@@ -3,14 +3,16 @@
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 
 from piecework.engine.presence import Presence, Process
 from piecework.engine.waiting import WaitingClaims
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import Needs
+from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.limits import SECOND
 from piecework.protocol.queries import CountTakers
-from piecework.protocol.records import Worker
+from piecework.protocol.records import PastClaim, Worker
 from piecework.protocol.replies import Takers
 from piecework.rules.market import Market
 from piecework.rules.matching import is_blocked, wanted_lately, wants
@@ -25,15 +27,21 @@ _Wanted = tuple[str, str, int, Needs | None]
 def count_takers(
     market: Market, waiting: WaitingClaims, presence: Presence, query: CountTakers, creator: str, now_ms: int
 ) -> Takers:
+    """A worker that has paused this creator's jobs will soon take them again, so it is among the `workers`.
+
+    Otherwise a few bad payloads, which only honest workers fail, would leave a liar with nobody to check it.
+    """
     job = (creator, query.kind, query.reward, _needs(query))
+    if (known := market.accounts.get(creator)) is not None and known.removed:
+        return Takers(waiting=0)
     idle = [
-        account
+        (claim, account)
         for _, claim, account in waiting.for_kind(query.queue, query.kind)
-        if wants(claim, *job)
+        if wants(_unpaused(claim), *job)
         and not is_blocked(market, creator, account)
         and not presence.has_gone_silent(account, claim, now_ms)
     ]
-    idle_once = set(idle)
+    idle_once = {account for _, account in idle}
     workers = [
         worker.address
         for worker in market.workers.values()
@@ -42,7 +50,11 @@ def count_takers(
         and not is_blocked(market, creator, worker.address)
         and (worker.address in idle_once or _would_take(worker, presence.processes_of(worker), job, now_ms))
     ]
-    return Takers(waiting=len(idle), workers=sorted(workers))
+    return Takers(waiting=sum(wants(claim, *job) for claim, _ in idle), workers=sorted(workers))
+
+
+def _unpaused(claim: ClaimJob) -> ClaimJob:
+    return replace(claim, avoid_kinds=()) if claim.avoid_kinds else claim
 
 
 def _would_take(worker: Worker, processes: list[Process], job: _Wanted, now_ms: int) -> bool:
@@ -52,7 +64,8 @@ def _would_take(worker: Worker, processes: list[Process], job: _Wanted, now_ms: 
     for process in processes:
         if process.heartbeat is not None and not process.is_online(now_ms):
             continue
-        if wanted_lately(process.claims, 0 if worker.active else now_ms - _RECENT_MS, *job):
+        claims = [PastClaim(past.time_ms, _unpaused(past.claim)) for past in process.claims]
+        if wanted_lately(claims, 0 if worker.active else now_ms - _RECENT_MS, *job):
             return True
         if worker.active and not process.claims and wants(process.as_claim(), *job):
             return True
