@@ -1,6 +1,13 @@
 import pytest
 
 from piecework.arbiter.decision import decide
+from piecework.protocol.files import File, FileRef
+
+MP4 = b"\0\0\0\x20ftypisom"
+
+
+def stored(name, size):
+    return File.known(FileRef(size.to_bytes(32), size), name, locate=None)
 
 
 @pytest.mark.parametrize(
@@ -14,6 +21,12 @@ from piecework.arbiter.decision import decide
         ("a b", "ab", None, False),
         ("[" * 100_000, "x", None, False),
         (b"\xff", b"\xfe", None, False),
+        (MP4 + bytes(1000), MP4 + bytes(1100), None, None),
+        (MP4 + bytes(100), MP4 + bytes(1100), None, False),
+        (bytes(1100), MP4 + bytes(1100), None, False),
+        ({"clip": stored("a.mp4", 1000)}, {"clip": stored("b.MP4", 900)}, None, None),
+        (stored("a.mp4", 10), stored("a.mp4", 900), None, False),
+        (stored("a.csv", 1000), stored("a.csv", 900), None, False),
         ([0.1 + 0.2], [0.3], None, None),
         ("mean 0.30000000000000004\n", "mean 0.3\n", None, None),
         ("     3\n", "3", None, None),

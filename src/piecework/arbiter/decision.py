@@ -30,7 +30,7 @@ def decide(result: Any, answers: Sequence[Any], tolerance: float | None = None) 
     if any(same(result, answer) for answer in answers):
         return Decision(True, "the arbiter's result is the same")
     if any(is_alike(result, answer) for answer in answers):
-        return Decision(None, "the results differ only by rounding, white space or format, as honest machines' can")
+        return Decision(None, "the results differ only by rounding, white space, format or encoder")
     if len(answers) < ANSWERS_NEEDED:
         return Decision(None, "the arbiter has not repeated its answer", needs_more=True)
     return Decision(False, f"the arbiter got another result, {len(answers)} times")

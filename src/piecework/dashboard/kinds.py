@@ -1,6 +1,6 @@
 """The catalogue: what work is wanted and offered, and what members have said about it."""
 
-from piecework.dashboard.evidence.formats import indented
+from piecework.dashboard.evidence.display import indented
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.protocol.queries import ListKinds, ListPresence
 

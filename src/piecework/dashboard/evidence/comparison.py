@@ -11,13 +11,13 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from piecework.dashboard.evidence import formats
-from piecework.dashboard.evidence.formats import MOST_PARSED_BYTES
+from piecework.dashboard.evidence import display
+from piecework.dashboard.evidence.display import MOST_PARSED_BYTES
 from piecework.dashboard.evidence.items import EvidenceItem, attachments_of, item_of
 from piecework.dashboard.evidence.pieces import Piece, pieces_of
 from piecework.dashboard.page_request import PageRequest
 from piecework.local.threads import in_thread
-from piecework.protocol import json_values
+from piecework.protocol import formats, json_values
 from piecework.protocol.attachments import SALT_BYTES
 from piecework.protocol.errors import PieceworkError
 from piecework.protocol.limits import MAX_ATTACHMENT_BYTES
@@ -163,7 +163,7 @@ async def _text_of(piece: Piece) -> str | None:
     if format.shown_as in ("image", "audio", "video"):
         return None
     json = await _normal_json(piece)
-    data = await piece.content.read(0, _most_read(format)) if json is None else formats.indented(json)
+    data = await piece.content.read(0, _most_read(format)) if json is None else display.indented(json)
     return piece.as_text(data, format)
 
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Final
 
-from piecework.dashboard.evidence.formats import BINARY, Format
 from piecework.dashboard.evidence.pieces import Holder, Piece, pieces_of
 from piecework.dashboard.page_request import PageRequest
 from piecework.protocol.attachments import Role
 from piecework.protocol.errors import PieceworkError
+from piecework.protocol.formats import BINARY, Format
 from piecework.protocol.limits import MAX_INLINE_BYTES
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.records import Job

@@ -8,12 +8,13 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from piecework.dashboard.evidence import formats
-from piecework.dashboard.evidence.formats import MOST_PARSED_BYTES, Format
+from piecework.dashboard.evidence import display
+from piecework.dashboard.evidence.display import MOST_PARSED_BYTES
 from piecework.dashboard.page_request import PageRequest
-from piecework.protocol import attachments, json_values, parts
+from piecework.protocol import attachments, formats, json_values, parts
 from piecework.protocol.attachments import HEADER_BYTES, SALT_BYTES, FileRef, Role
 from piecework.protocol.errors import Refused
+from piecework.protocol.formats import Format
 from piecework.protocol.limits import MIB
 from piecework.protocol.text import visible
 
@@ -86,7 +87,7 @@ class Piece:
         """The content as it is read on a page, where JSON is indented."""
         if self.declared != formats.JSON or self.content.size > MOST_PARSED_BYTES:
             return self.content
-        return Content.of(formats.indented(await self.content.read(0, MOST_PARSED_BYTES)))
+        return Content.of(display.indented(await self.content.read(0, MOST_PARSED_BYTES)))
 
     def as_text(self, data: bytes, format: Format) -> str:
         """`data` starts at a multiple of 16 in the content, unless it is text."""
@@ -94,8 +95,8 @@ class Piece:
             return data.decode(errors="backslashreplace")
         if format.shown_as == "numbers" and isinstance(self.part, parts.ArrayPart):
             columns = self.part.shape[-1]
-            return formats.as_numbers(data, self.part.dtype, columns if 0 < columns <= 16 else 8)
-        return formats.as_hex(data)
+            return display.as_numbers(data, self.part.dtype, columns if 0 < columns <= 16 else 8)
+        return display.as_hex(data)
 
 
 async def pieces_of(request: PageRequest, holder: Holder, attachment: bytes, wanted: slice) -> tuple[list[Piece], int]:
@@ -130,7 +131,7 @@ async def pieces_of(request: PageRequest, holder: Holder, attachment: bytes, wan
         part = named[at]
         if isinstance(part, parts.FilePart):
             return Piece(stored(parts.ref_in(part)), None, part)
-        declared = formats.array_format(part.dtype, part.shape) if isinstance(part, parts.ArrayPart) else None
+        declared = display.array_format(part.dtype, part.shape) if isinstance(part, parts.ArrayPart) else None
         return Piece(inline.cut(starts[at], part.size), declared, part)
 
     marked = await _with_places_marked(value, named)

@@ -8,13 +8,14 @@ from urllib.parse import quote
 from aiohttp import hdrs, web
 from msgspec import Meta, Struct
 
-from piecework.dashboard.evidence.formats import Format, npy_header
+from piecework.dashboard.evidence.display import npy_header
 from piecework.dashboard.evidence.items import TITLES, excerpt
 from piecework.dashboard.evidence.pieces import Content, Holder, Piece, pieces_of
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.dashboard.rendering import security_headers
 from piecework.protocol.attachments import Role
 from piecework.protocol.errors import Refused
+from piecework.protocol.formats import Format
 from piecework.protocol.limits import MIB
 from piecework.protocol.parts import ArrayPart, FilePart
 from piecework.protocol.queries import ListJobs, ListTasks, Number
