@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from piecework import File, Refused
 from piecework.protocol.attachments import pack, unpack
 from piecework.protocol.typed import WrongType, decoder_for
+from piecework.worker.calls import Callee
 
 DAY = datetime.date(2030, 1, 31)
 
@@ -85,6 +86,11 @@ def test_a_value_arrives_as_its_type(annotation, value):
         (numpy.ndarray, [{}], "Expected an array"),
         (NDArray[numpy.int32], [0.5], "array of int32"),
         (NDArray[numpy.uint8], [256], "array of uint8"),
+        (NDArray[numpy.float32], numpy.array([1e300]), "array of float32"),
+        (numpy.ndarray, ["a", 1], "different types"),
+        (dict[str, datetime.datetime], {"at": "20300131"}, r"ISO 8601, got 20300131 - at `\$.at`"),
+        (list[datetime.datetime], [2030], r"ISO 8601, got 2030 - at `\$\[0\]`"),
+        (int, "9007199254740993.0", "no point or exponent"),
         (bytes, "text", "Expected `bytes`"),
         (Row, [], "Expected `object`"),
     ],
@@ -99,6 +105,48 @@ def test_a_value_that_does_not_fit_names_its_field(annotation, value, message):
 )
 def test_an_annotation_that_nothing_fits_has_no_decoder(annotation):
     assert decoder_for(annotation) is None
+
+
+@pytest.mark.parametrize(
+    "aliases",
+    [
+        {"alias": "userId"},
+        {"serialization_alias": "userId"},
+        {"validation_alias": "userId"},
+        {"serialization_alias": "out", "validation_alias": "in"},
+        {"serialization_alias": "out", "validation_alias": pydantic.AliasPath("user", "id")},
+    ],
+    ids=lambda aliases: "+".join(aliases),
+)
+def test_no_alias_turns_a_value_into_its_default(aliases):
+    inner = pydantic.create_model("Inner", user_id=(int, pydantic.Field(0, **aliases)))
+    outer = pydantic.create_model("Outer", users=(list[inner], ...))
+    sent = inner.model_construct().model_copy(update={"user_id": 5})
+    assert decoded(inner, sent).user_id == decoded(outer, outer(users=[sent])).users[0].user_id == 5
+    assert unpack(pack(sent)) == {aliases.get("alias", "user_id"): 5}
+
+    @pydantic.dataclasses.dataclass
+    class Plain:
+        user_id: int = pydantic.Field(0, **aliases)
+
+    (plain := Plain()).user_id = 5
+    assert decoded(Plain, plain).user_id == 5
+
+
+def test_a_strict_model_can_hold_bytes_beside_a_date():
+    class Scan(pydantic.BaseModel, strict=True):
+        raw: bytes
+        day: datetime.date
+
+    assert decoded(Scan, scan := Scan(raw=b"\xff", day=DAY)) == scan
+
+
+def test_a_handler_whose_dataclass_cannot_be_decoded_is_warned_of():
+    def handler(live: Live):
+        return live
+
+    with pytest.warns(UserWarning, match="a field of Live"):
+        assert Callee(handler, takes_batch=False).decode({"line": 1}) == {"line": 1}
 
 
 def test_parts_travel_inside_a_model(tmp_path):
@@ -133,5 +181,6 @@ def test_the_cells_of_a_table_fit_numbers():
 
     cells = {"name": "007", "count": "4", "level": "0.5", "is_valid": "true"}
     assert decoded(Reading, cells) == Reading("007", 4, 0.5, True)
+    assert decoded(tuple[int, int, str], ["9007199254740993", "4.0", "2030"]) == (2**53 + 1, 4, "2030")
     with pytest.raises(WrongType, match=r"\$.count"):
         decoded(Reading, cells | {"count": "4.5"})

@@ -39,7 +39,9 @@ def is_array(value: object) -> bool:
 def size_of(dtype: str, shape: tuple[int, ...]) -> int:
     """How many bytes such an array takes. Raises `ValueError` if it may not travel."""
     if not (found := _DTYPE.fullmatch(dtype)):
-        raise ValueError(f"an array holds numbers, booleans, times or text, not {dtype[:20]!r}. Send its .tolist()")
+        raise ValueError(
+            f"an array holds booleans, times, text or common numbers, not {dtype[:20]!r}. Send its .tolist()"
+        )
     if not 1 <= len(shape) <= _MOST_DIMENSIONS:
         raise ValueError(f"an array has 1 to {_MOST_DIMENSIONS} dimensions")
     if 0 in shape and math.prod(filter(None, shape)) > _MOST_EMPTY_ROWS:

@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Iterable
 from enum import Enum
+from functools import cache
 from itertools import accumulate
 from typing import Any, Final
 
@@ -34,7 +35,10 @@ class TooDeep(ValueError):
 def _plain_other(value: Any) -> Any:
     """The encoder takes only the exact built-in types, which numpy's numbers and pydantic's models are not."""
     if getattr(value, "shape", None) == () and getattr(getattr(value, "dtype", None), "kind", "?") in "biuf":
-        return value.item()
+        # A long double is its own item, since no Python number holds it.
+        if not hasattr(item := value.item(), "dtype"):
+            return item
+        raise TypeError(f"JSON has no {type(value).__name__}. Send float(…) of it")
     plain: Any = next((plain for plain in (float, int, str) if isinstance(value, plain)), None)
     if plain is not None:
         # This gives the value itself, whatever conversions the subclass defines.
@@ -52,7 +56,20 @@ def _is_model(value: object) -> bool:
 
 
 def _fields_of(model: Any) -> Any:
-    return model.model_dump(by_alias=True, round_trip=True)
+    return model.model_dump(by_alias=_reads_its_aliases(model.__class__), round_trip=True)
+
+
+@cache
+def _reads_its_aliases(model: Any) -> bool:
+    """A model that writes a field under one alias and reads it under another would get its default in its place."""
+    to_visit, seen = [model.__pydantic_core_schema__], set()
+    while to_visit:
+        if isinstance(part := to_visit.pop(), dict | list | tuple) and id(part) not in seen:
+            seen.add(id(part))
+            if isinstance(part, dict) and part.get("serialization_alias") not in (None, part.get("validation_alias")):
+                return False
+            to_visit += part.values() if isinstance(part, dict) else part
+    return True
 
 
 def _plain_field(value: Any) -> Any:

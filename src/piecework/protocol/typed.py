@@ -1,8 +1,10 @@
 """Turning a value that has arrived into the type that an annotation names, with msgspec or with pydantic."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Final, get_args, get_origin, is_typeddict
@@ -21,6 +23,9 @@ Decoder = Callable[[Any], Any]
 
 _LONGEST_MESSAGE: Final = 1000
 _MOST_FIELDS_NAMED: Final = 5
+_EXACT_IN_FLOAT: Final = 2**53
+_NUMBER: Final = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+_MOMENT: Final = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T")
 _BINARY_TYPES: Final = (msgspec.inspect.BytesType, msgspec.inspect.ByteArrayType, msgspec.inspect.MemoryViewType)
 
 
@@ -52,7 +57,8 @@ def decoder_for(annotation: Any, folder: Callable[[], Path] | None = None) -> De
     if annotation in (Any, object) or not all(map(_can_make, custom)):
         return None
     # The numbers in a table's rows come as text. Where msgspec takes those, it also takes any text for base64.
-    convert = partial(_convert, annotation, strict=any(isinstance(each, _BINARY_TYPES) for each in inside))
+    has_bytes = any(isinstance(each, _BINARY_TYPES) for each in inside)
+    convert = partial(_convert if has_bytes else _convert_cells, annotation)
     if is_typeddict(annotation):
         # It is a dict either way, so the keys that it does not declare are kept.
         return lambda value: {**(fitted := convert(value)), **value, **fitted}
@@ -65,6 +71,31 @@ def _convert(annotation: Any, value: Any, *, strict: bool = True) -> Any:
         return msgspec.convert(value, annotation, strict=strict, builtin_types=json_values.BINARY, dec_hook=_make)
     except msgspec.ValidationError as error:
         raise WrongType(str(error)) from None
+
+
+def _convert_cells(annotation: Any, value: Any) -> Any:
+    """Also takes text for a number or a `bool`."""
+    with suppress(WrongType):
+        return _convert(annotation, value)
+    converted = _convert(annotation, value, strict=False)
+    # Parts are left as they are, since only numbers and times can have been misread.
+    _require_read_as_meant(value, msgspec.to_builtins(converted, enc_hook=lambda _: None))
+    return converted
+
+
+def _require_read_as_meant(sent: Any, read: Any, steps: tuple[str | int, ...] = ()) -> None:
+    """msgspec would take 20300131 for seconds since 1970, and round a long whole number that is written with ".0"."""
+    if isinstance(sent, dict) and isinstance(read, dict):
+        for name in sent.keys() & read.keys():
+            _require_read_as_meant(sent[name], read[name], (*steps, name))
+    elif isinstance(sent, list) and isinstance(read, list | tuple):
+        for at, (one, other) in enumerate(zip(sent, read, strict=False)):
+            _require_read_as_meant(one, other, (*steps, at))
+    elif isinstance(sent, str | int | float) and _NUMBER.fullmatch(text := str(sent)):
+        if isinstance(read, str) and _MOMENT.match(read):
+            raise WrongType(f"Expected a date and time in ISO 8601, got {text} - at `{_place(steps)}`")
+        if type(read) is int and abs(read) >= _EXACT_IN_FLOAT and not text.lstrip("-").isdigit():
+            raise WrongType(f"Expected `int` with no point or exponent, got {text} - at `{_place(steps)}`")
 
 
 def _as_bytes(value: Any) -> Any:
@@ -112,6 +143,8 @@ def _as_array(kind: Any, value: Any) -> Any:
     numpy = sys.modules["numpy"]
     if not (is_array(value) or isinstance(value, list)) or (array := numpy.asarray(value)).dtype.hasobject:
         raise TypeError(f"Expected an array, got `{type(value).__name__}`")
+    if isinstance(value, list) and array.tolist() != value:
+        raise TypeError("Expected an array, got a list whose values are of different types")
     wanted: Any = next(iter(get_args(get_args(kind)[1])), None) if get_args(kind) else None
     if wanted not in numpy.sctypeDict.values():
         return array
@@ -119,9 +152,11 @@ def _as_array(kind: Any, value: Any) -> Any:
         fits = numpy.array_equal(array.astype(wanted), array)
     else:
         fits = not array.size or numpy.can_cast(array.dtype, wanted, "same_kind")
-    if not fits:
-        raise TypeError(f"Expected an array of {wanted.__name__}, got {array.dtype} values that do not fit")
-    return array.astype(wanted, copy=False)
+    if fits:
+        # A number that is too large for a narrower float would become an infinity.
+        with suppress(FloatingPointError), numpy.errstate(over="raise"):
+            return array.astype(wanted, copy=False)
+    raise TypeError(f"Expected an array of {wanted.__name__}, got {array.dtype} values that do not fit")
 
 
 def _has_model(annotation: Any) -> bool:
@@ -138,10 +173,10 @@ def _pydantic_decoder(annotation: Any) -> Decoder:
 
     def decode(value: Any) -> Any:
         try:
+            # Only from JSON does a strict model take text for a date, or a list for a tuple. Parts cannot be JSON.
             if json_values.require_sendable(value):
-                return adapter.validate_python(value)
-            # Only from JSON does a strict model take text for a date, or a list for a tuple.
-            return adapter.validate_json(json_values.encode(value))
+                return adapter.validate_python(value, strict=False, by_name=True)
+            return adapter.validate_json(json_values.encode(value), by_name=True)
         except pydantic.ValidationError as error:
             flaws = error.errors()[:_MOST_FIELDS_NAMED]
             raise WrongType("; ".join(f"{flaw['msg']} - at `{_place(flaw['loc'])}`" for flaw in flaws)) from None

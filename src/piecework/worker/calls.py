@@ -3,7 +3,9 @@
 import inspect
 import os
 import typing
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +30,12 @@ class Callee:
         if takes_batch:
             annotation = next(iter(typing.get_args(annotation)), Any)
         self._decoder = decoder_for(annotation, folder_for_values)
+        if self._decoder is None and (is_dataclass(annotation) or hasattr(annotation, "__struct_fields__")):
+            warnings.warn(
+                f"a field of {annotation.__name__} has a type that no payload can be decoded into, such as a union of "
+                "dataclasses or a name that is not imported. So its handler gets each payload as it was sent.",
+                stacklevel=1,
+            )
 
     def decode(self, payload: Any) -> Any:
         try:
