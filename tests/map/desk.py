@@ -12,7 +12,7 @@ import piecework
 from piecework.cli.app import run
 from piecework.local.home import create_key
 from piecework.local.loop_thread import LoopThread
-from piecework.protocol.attachments import digest, pack, pack_reason, unpack
+from piecework.protocol.attachments import PARTS_NEED, digest, pack, pack_reason, unpack
 from piecework.protocol.instructions import ClaimJob, FailJob, PlaceBid, SubmitResult
 from piecework.protocol.queries import GetBalance, ListJobs, ListTasks
 from tests.client.scene import Raw
@@ -85,7 +85,9 @@ class Hand:
         self._thread.close()
 
     async def _claim(self, limit):
-        receipt = await self._market.session.connection.commit([ClaimJob(queue=self._queue, limit=limit)])
+        receipt = await self._market.session.connection.commit(
+            [ClaimJob(queue=self._queue, limit=limit, offers=PARTS_NEED)]
+        )
         return [(job, unpack(receipt.payloads[job.id])) for job in receipt.jobs]
 
     async def _answer(self, claimed):

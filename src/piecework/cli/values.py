@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from piecework.cli.output import json_text, safe, say
 from piecework.files.saved_values import as_json, holds_files, save
 from piecework.files.sent_files import bytes_or_file
-from piecework.protocol.errors import Refused, UsageError
+from piecework.protocol.errors import PieceworkError, Refused, UsageError
 from piecework.protocol.files import File
 from piecework.protocol.parts import MAX_STORED_JSON_BYTES
 
@@ -89,7 +89,10 @@ TEXT_PAYLOAD: Final = PayloadSource()
 def write_value(value: Any, command: str, output: Path | None = None) -> None:
     """Text, bytes and a file exactly as they are, unless stdout is a terminal. `command` would write it again."""
     if output is not None:
-        save(value, output)
+        try:
+            save(value, output)
+        except OSError as error:
+            raise PieceworkError(f"cannot write {output}: {error.strerror}. Save it with: {command} -o PATH") from None
         return
     sys.stdout.flush()
     if not isinstance(value, str | bytes | File):

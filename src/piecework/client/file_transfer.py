@@ -217,9 +217,13 @@ class _LocalFailure(Exception):
 
 
 def _require_unchanged(path: Path, ref: FileRef) -> None:
-    with path.open("rb") as file:
-        if file.seek(0, os.SEEK_END) != ref.size:
-            raise PieceworkError(f"{path} changed while it was being sent. Send it again once it is complete.")
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+    except OSError as error:
+        raise Refused("invalid", f"cannot read {path}: {error.strerror}. Keep it until it has been sent.") from None
+    if size != ref.size:
+        raise PieceworkError(f"{path} changed while it was being sent. Send it again once it is complete.")
 
 
 async def _nothing() -> AsyncIterator[bytes]:

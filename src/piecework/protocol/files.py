@@ -65,6 +65,12 @@ class File:
         ref = ref_of(self.locate()) if self._is_exposed else self.ref
         return File.known(ref, self.name, self.locate, is_from_market=self.is_from_market)
 
+    def require_unchanged(self) -> None:
+        """For a file that was sent. This may read all of it."""
+        path = self.locate()
+        if not path.exists() or ref_of(path) != self.ref:
+            raise PieceworkError(f"{path} has been changed or removed since it was sent.")
+
     @property
     def size(self) -> int:
         return self._ref.size if self._ref else self.locate().stat().st_size

@@ -1,6 +1,6 @@
 """The items of a `map`, and the idempotency keys by which a named run finds them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from piecework.client.handle import UNREAD, Handle
 from piecework.protocol.attachments import SALT_BYTES, WithFiles, header_of, pack_with_copy, salts, with_salt
 from piecework.protocol.costs import Cost
 from piecework.protocol.errors import Refused
+from piecework.protocol.files import File
 
 H = TypeVar("H", bound=Handle[Any])
 
@@ -57,6 +58,8 @@ class Item(Struct, Generic[H], gc=False, eq=False):
     adopted: int = 0
     # Whether a result of it may be missing from memory.
     dropped: bool = False
+    # Its payload's files, if a check may read them.
+    files: Sequence[File] = ()
     done: bool = False
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from piecework.client.errors import RunStopped
 from piecework.client.job import FAILED, UNANSWERED, AsyncJob, send_verdicts
 from piecework.client.map.checking import find_complaints
 from piecework.client.map.failures import Failures
@@ -15,9 +16,10 @@ from piecework.client.map.recovery import Leftover
 from piecework.client.map.run import Run, closed_elsewhere, log
 from piecework.client.sandboxing import Awaited
 from piecework.client.tracker import ANSWERS, IDS_PER_READ
-from piecework.protocol.attachments import PARTS, SALT_BYTES, digest
+from piecework.local.threads import in_thread
+from piecework.protocol.attachments import PARTS, SALT_BYTES, WithFiles, digest
 from piecework.protocol.costs import Cost, cost_of, dispute_bond
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.instructions import CancelJob, CloseJob, SetBlock
 from piecework.protocol.limits import MAX_INSTRUCTIONS
 from piecework.protocol.queries import ListJobs, ListWorkers
@@ -62,6 +64,7 @@ class JobRun(Run[AsyncJob]):
 
     def _hand_back(self) -> list[AsyncJob]:
         done = super()._hand_back()
+        self.checks.results -= len([job for job in done if job.record.state in FAILED])
         self.checks.checked += [job._passed for job in done].count(True)
         self.checks.own += [job.record.worker for job in done].count(self._session.account)
         return done
@@ -149,6 +152,9 @@ class JobRun(Run[AsyncJob]):
         answered, unanswered, price = [], [], self._price
         costs = [Cost(item.handle.record.reward, price.rent) if item.inherited else price for item in items]
         self._started(items, costs)
+        for item in items if self.has_files and self._order.check is not None else ():
+            if isinstance(item.attachment, WithFiles):
+                item.files = [file for file in item.attachment.files if not file.is_from_market]
         if ids:
             self.reporter.note_ids(min(ids), max(ids))
         for item, id in zip(items, ids, strict=True):
@@ -231,6 +237,8 @@ class JobRun(Run[AsyncJob]):
             (empty if item.handle.record.state in FAILED or item.handle._result is None else delivered).append(item)
         self._conclude(empty)
         complaints, last = await find_complaints([item.handle for item in delivered], self._order.check), None
+        if self.has_files:
+            await _require_checked_as_sent([item for item, why in zip(delivered, complaints, strict=False) if why])
         for at, (item, complaint) in enumerate(zip(delivered, complaints, strict=False)):
             is_new = complaint and (item.handle.state == "submitted" or not item.inherited)
             # Every dispute may cost a bond, so a check that passes nothing is stopped before it has judged the batch.
@@ -302,6 +310,18 @@ class JobRun(Run[AsyncJob]):
             if job._others:
                 work, jobs = work + sum(cost_of(other.record, terms) for other in job._others), jobs + len(job._others)
         self._finished(ended, Cost(work, (len(ended) + jobs) * terms.job_rent))
+
+
+async def _require_checked_as_sent(failed: list[JobItem]) -> None:
+    """A check reads a payload's files where they lie. If one has changed since, a right result fails it."""
+    for item in failed:
+        for file in item.files:
+            try:
+                await in_thread(file.require_unchanged)
+            except PieceworkError as error:
+                raise RunStopped(
+                    f"{error} So the check cannot judge job {item.handle.id}, and the run stopped without disputing it."
+                ) from None
 
 
 def _may_go_better(job: Job) -> bool:

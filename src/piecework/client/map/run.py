@@ -170,8 +170,8 @@ class Run(ABC, Generic[H]):
         if self._abort is None and isinstance(error, Refused) and self._unfinished:
             error = Refused(
                 error.code,
-                f"{error.message}\nThe run stopped with {self._unfinished:,} items under way. Their results stay in "
-                "the market. Start a named run again, or list them with: piecework job list --mine",
+                f"{error.message}\nThe run stopped with {self._unfinished:,} items unfinished. Those that a worker has "
+                "begun stay in the market. Start a named run again, or list them with: piecework job list --mine",
             )
         self._abort = self._abort or error
         self._stop_posting(None)
