@@ -85,3 +85,9 @@ def test_pages_forbid_foreign_code_and_framing(harness):
         policy = page.headers["content-security-policy"]
         assert all(part in policy for part in ("default-src 'none'", "script-src 'self';", "frame-ancestors 'none'"))
         assert page.headers["cache-control"] == "no-store"
+
+
+def test_a_removed_member_lands_on_its_own_account(harness):
+    visitor = harness.visitor("alice")
+    harness.operator.send("remove_member", member=harness.alice.address)
+    assert "Log out" in visitor.read(follow_redirects=True)

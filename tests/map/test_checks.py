@@ -211,3 +211,32 @@ def test_a_run_that_is_stuck_shows_what_its_worker_said(desk, monkeypatch):
     write_rows("x")
     assert "A worker gave a job back: invalid literal" in desk.map("--max-retries", "1", expect=1).err
     assert "nobody could take" in desk.map("--workers", "default", "--exclude", "default", expect=1).err
+
+
+def test_an_input_that_changed_after_it_was_sent_gets_no_result_disputed(desk):
+    hand = desk.hand(lambda _: "OLD")
+    Path("in").mkdir()
+    Path("in/a.txt").write_text("old")
+    Path("judge.py").write_text(
+        "import json, sys\nx = json.load(sys.stdin)\nsys.exit(open(x['input']).read().upper() != x['result'])"
+    )
+    run = desk.start("--as-file", "--check", f"{sys.executable} judge.py", file="in", output="out")
+    claimed = eventually(hand.claim)
+    Path("in/a.txt").write_text("new")
+    hand.answer(claimed)
+    assert run.wait() == 1 and "a.txt has been changed or removed since it was sent" in run.output
+    assert desk.jobs() == desk.jobs("submitted") != []
+
+
+def test_a_removed_member_still_collects_the_results_that_it_pays_for(desk):
+    hand = desk.hand()
+    write_rows(ROWS[:3])
+    run = desk.start()
+    claimed = eventually(lambda: len(desk.jobs("open")) == 3 and hand.claim(2))
+    run.kill()
+    run.wait()
+    desk.operator.send("remove_member", member=desk.market.address)
+    hand.answer(claimed)
+    assert "was removed" in desk.map(expect=1).err
+    assert pairs() == RIGHT[:2]
+    desk.has_paid("0.02")

@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 from typing import Any, Final, NamedTuple
 
+from aiohttp import web
+
 from piecework.dashboard.charts import charts
 from piecework.dashboard.lists import count_by_state
 from piecework.dashboard.members import WorkerRow, worker_rows
-from piecework.dashboard.page_request import Context, PageRequest
+from piecework.dashboard.page_request import ROOT, Context, PageRequest
+from piecework.dashboard.rendering import redirect
 from piecework.dashboard.runs import stuck
 from piecework.engine.samples import SPANS, WHOLE_MARKET
 from piecework.protocol.errors import Refused
@@ -43,7 +46,10 @@ class Notice(NamedTuple):
     about: Any = None
 
 
-async def overview(request: PageRequest) -> Context:
+async def overview(request: PageRequest) -> Context | web.Response:
+    if request.service.access(request.key).is_removed:
+        # It may not read the market's totals, and every error page leads here.
+        return redirect(f"{ROOT}/keys/{request.me}")
     balance = None if request.me is None else await request.read(GetBalance(request.me))
     ledger = await request.read(GetLedger())
     genesis = request.service.engine.market.genesis

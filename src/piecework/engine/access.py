@@ -16,7 +16,7 @@ Q = TypeVar("Q", bound=q.Query[Any])
 # These say something in an account's name, so even in a public market they need a member, and a key with this right.
 _NEEDS: Final[dict[type, Right]] = {q.SendHeartbeat: "work", q.ReportRun: "post"}
 # What a removed member may still ask: as it stands, or with this field set to its own address.
-_HARMLESS: Final = (q.GetFate, q.ListQueues, q.GetNews, q.GetChanges, q.SendHeartbeat, q.ReportRun)
+_HARMLESS: Final = (q.GetFate, q.ListQueues, q.GetNews, q.GetChanges, q.SendHeartbeat, q.ReportRun, q.CountTakers)
 _OWN_FIELD: Final[dict[type, str]] = {
     **dict.fromkeys((q.ListWorkers, q.ListPresence, q.ListMembers, q.GetHistory, q.ListEvents), "address"),
     **dict.fromkeys((q.ListJobs, q.ListTasks, q.ListSchedules, q.ListRuns), "creator"),
@@ -89,11 +89,14 @@ class Access:
         elif isinstance(query, q.GetHistory) and query.address is None:
             # The service checks whose job or task it is.
             return query
+        elif isinstance(query, q.ListMembers) and query.name and self._market.names.get(query.name) != self.account:
+            raise self.not_its_own("It has to name others by their addresses.")
         field = _OWN_FIELD.get(type(query))
         if field is None or getattr(query, field) not in (None, self.account):
             raise self.not_its_own()
         return replace(query, **{field: self.account})
 
-    def not_its_own(self) -> Refused:
+    def not_its_own(self, way_out: str = "") -> Refused:
         who = self._market.who(self.account or "")
-        return Refused("not_allowed", f"{who} was removed from this market, and can read only its own records.")
+        why = f"the account {who} was removed from this market, and can read only its own records."
+        return Refused("not_allowed", f"{why} {way_out}".strip())

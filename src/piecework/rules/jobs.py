@@ -20,6 +20,7 @@ from piecework.rules.guards import (
     require_creator,
     require_creator_until_due,
     require_in_time,
+    require_member,
     require_poster,
     require_standalone,
     require_timeout,
@@ -46,7 +47,7 @@ def checked_periods(queue: Queue, order: CreateJob) -> tuple[int, int]:
 @contextmanager
 def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[CreateJob], Outcome]]:
     queue = market.queue(name)
-    terms, creator = queue.terms, require_poster(market, queue, signer)
+    terms, creator = queue.terms, require_member(market, signer, even_removed=True)
     first_id, wallet_before = market.totals.last_job + 1, creator.wallet
     posted: list[Job] = []
     posted_by, cap_left = market.acting_key, market.cap_left()
@@ -60,7 +61,10 @@ def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Create
         key = order.idempotency_key and job_key(name, signer, order.idempotency_key)
         if key and (existing := market.keys.get(key)):
             return _repeat(find(existing), order)
-        require_unpaused(queue)
+        if not posted:
+            # Only now, so that a member that may no longer post can still find the jobs of its named runs.
+            require_poster(market, queue, signer)
+            require_unpaused(queue)
         review_ms, heartbeat_ms = checked_periods(queue, order)
         cost = order.reward + terms.job_rent
         if creator.wallet - floor < cost:

@@ -30,10 +30,10 @@ from piecework.rules.matching import checked_addresses
 
 def create_task(market: Market, signer: str, order: CreateTask) -> Outcome:
     queue = market.queue(order.queue)
-    creator = require_poster(market, queue, signer)
     key = order.idempotency_key and task_key(queue.name, signer, order.idempotency_key)
     if key and (existing := market.keys.get(key)):
         return _repeat(market.tasks[existing], order)
+    creator = require_poster(market, queue, signer)
     require_unpaused(queue)
     require_timeout(queue, order.timeout_ms)
     heartbeat_ms = checked_heartbeat(queue, order.heartbeat_ms)
