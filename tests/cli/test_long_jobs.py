@@ -78,3 +78,13 @@ def test_a_job_says_why_it_waits_then_how_far_it_is_and_is_cancelled_while_it_ru
     assert (following.wait(), following.output) == (0, "begun\\x1b[2J\n")
     assert "cancelled while running" in cli("job", "show", id).out
     assert cli.in_queue("stake", "show", "--json").json["earned"] == "0.5"
+
+
+def test_cancelling_all_takes_running_jobs_only_when_asked(cli):
+    cli.register("alice")
+    cli("job", "claim", running := cli.post(), key="alice")
+    cli.post()
+    assert "1 job cancelled" in cli("job", "cancel", "--all").err
+    assert cli.job(running)["state"] == "claimed"
+    assert "1 job cancelled" in cli("job", "cancel", "--all", "--running").err
+    assert cli.job(running)["state"] == "cancelled"

@@ -37,7 +37,7 @@ class Bulk:
         if ids and (self.queue or self.kind):
             raise UsageError("--queue and --kind go with --all, not with ids.")
         async with self.client.connect_async() as market:
-            ready = ReadyIds(market, op, self.queue, self.kind)
+            ready = ReadyIds(market, op, self.queue, self.kind, fields.get("running", False))
             outcomes = send_for_each(market, op, in_pages(ids) if ids else ready, attachment, **fields)
             code = await report(outcomes, noun, done, self.json)
         if ready.in_tasks:

@@ -53,9 +53,7 @@ class ReadyIds:
     With `running`, jobs that a worker holds are ready to be cancelled too.
     """
 
-    def __init__(
-        self, market: "AsyncMarket", op: str, queue: str | None, kind: str | None, running: bool = False
-    ) -> None:
+    def __init__(self, market: "AsyncMarket", op: str, queue: str | None, kind: str | None, running: bool) -> None:
         self._also = ("claimed",) if running and op == "cancel_job" else ()
         self._market, self._op, self._queue, self._kind = market, op, queue, kind
         self._judged: set[str] = set()
