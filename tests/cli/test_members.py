@@ -79,6 +79,7 @@ def test_a_removed_member_finishes_and_leaves_with_its_money(cli, ann):
     cli("job", "show", id, key=cli.ann_key)
     cli.in_queue("stake", "deregister", key=cli.ann_key)
     assert "was removed" in cli("balance", key=cli.ann_key).err
+    assert "by their addresses" in cli("transfer", "somebody", 1, key=cli.ann_key, expect=1).err
     cli("transfer", "alice", 50, key=cli.ann_key)
     assert cli.wallet(cli.ann_key) == "1"
     cli(*undo.split())
@@ -90,6 +91,17 @@ def test_a_revoked_key_is_told_so_and_not_that_a_name_is_unknown(cli, ann):
     cli("grant", "script", "--can", "post")
     cli("revoke", "script")
     assert "revoked" in cli("block", ann, key="script", expect=1).err
+
+
+def test_revoking_says_what_the_key_may_still_hold(cli):
+    cli.register("alice")
+    create_key("machine")
+    cli("grant", "machine", "--can", "work", key="alice")
+    cli("job", "claim", id := cli.post(), key="machine")
+    said = cli("revoke", "machine", key="alice").err
+    assert "holds 1 job" in said
+    assert [job["id"] for job in cli(*said.split("See: piecework ")[1].split(), "--json").json] == [int(id)]
+    cli("job", "fail", id, key="alice")
 
 
 def test_a_granted_key_acts_as_its_account_up_to_its_cap(cli):

@@ -5,6 +5,8 @@ import os
 from collections import Counter
 from decimal import Decimal
 
+import httpx
+
 import piecework
 from piecework.cli.app import run
 from piecework.local.home import create_key
@@ -44,6 +46,7 @@ def test_a_report_agrees_with_the_statements_after_the_jobs_are_closed(cli):
     assert [(row["worker"], row["kind"], row["earned"]) for row in rows] == [(cli.address["bob"], "echo", "0.9667")]
     assert cli.in_queue("report").out.splitlines()[1].split()[:3] == ["default", "5", "3"]
     assert cli.in_queue("report", "--until", "1d", "--json").json["rows"] == []
+    assert "no queue" in cli("report", "--queue", "mistyped", expect=1).err
     assert "creator,worker" in cli("report", "--by", "day", expect=2).err
 
 
@@ -61,6 +64,9 @@ def test_keys_are_replaced_and_the_space_of_closed_jobs_is_given_back(site, monk
         job.close()
     assert run(["audit"]) == 0
     capsys.readouterr()
+    assert run(["metrics-token"]) == 0
+    scraper = {"authorization": f"Bearer {capsys.readouterr().out.strip()}"}
+    assert httpx.get(f"{site.url}/metrics", headers=scraper, trust_env=False).status_code == 200
     assert run(["compact"]) == 1
     assert "Stop it" in capsys.readouterr().err
     server.terminate()

@@ -66,7 +66,7 @@ COMMANDS: Final = {
         ("restore", "backup:restore", "Load a backup into a new database."),
         ("compact", "backup:compact", "Give back the disk space of closed jobs."),
         ("rotate", "rotate:rotate", "Replace the node's or the operator's key."),
-        ("metrics-token", "dashboard:metrics_token", "Print the token that Prometheus needs for /metrics."),
+        ("metrics-token", "metrics_token:metrics_token", "Print the token that Prometheus needs for /metrics."),
     ],
     "Checking a market": [
         ("audit", "audit:audit", "Check a market's whole history, trusting nothing."),

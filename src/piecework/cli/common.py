@@ -40,19 +40,20 @@ Duration = Annotated[
         show_default=lambda default: None if default is None else show_duration(to_ms(default)),
     ),
 ]
+Url = Annotated[
+    str | None,
+    Parameter(
+        metavar="URL",
+        help="The market, or several of its nodes with commas between. Default: PIECEWORK_URL, then this machine.",
+    ),
+]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, with amounts as decimal strings of tokens.")]
 
 
 @Parameter(name="*", group=Group("Connection", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
 class Client:
-    url: Annotated[
-        str | None,
-        Parameter(
-            metavar="URL",
-            help="The market, or several of its nodes with commas between. Default: PIECEWORK_URL, then this machine.",
-        ),
-    ] = None
+    url: Url = None
     key: Annotated[
         str | None,
         Parameter(metavar="KEY", help="A key's name or file. Default: PIECEWORK_KEY, then the key named `default`."),

@@ -1,23 +1,20 @@
-"""`piecework dashboard` and `piecework metrics-token`."""
+"""`piecework dashboard`."""
 
 import os
 import sys
 from datetime import timedelta
-from typing import Annotated, Final
+from typing import Final
 
 import segno
-from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration
 from piecework.cli.options import Amount
 from piecework.cli.output import say
 from piecework.client.market import AsyncMarket
 from piecework.dashboard.links import LoginLink, browser_rights, is_on_this_machine, why_no_signing
-from piecework.local.home import load_key
 from piecework.local.threads import in_thread
 from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.units import show_duration, to_ms
-from piecework.server.metrics import TOKEN_PURPOSE
 
 _DEFAULT_EXPIRY: Final = timedelta(hours=12)
 
@@ -93,14 +90,3 @@ async def _grant(market: AsyncMarket, link: LoginLink, cap: str, cap_text: str, 
     may = "approve, dispute, cancel and rule" if "rule" in rights else "approve, dispute and cancel"
     say(f"The browser can now {may} for {show_duration(to_ms(expires))}, spending up to {cap_text}.")
     say(f"To end that sooner, log out there, or run: piecework revoke {key}")
-
-
-def metrics_token(*, node_key: Annotated[str, Parameter(metavar="KEY")] = "node") -> None:
-    """Print the bearer token that Prometheus needs for /metrics. It is the same on every node of a market.
-
-    Parameters
-    ----------
-    node_key
-        The name or file of the market's node key, from which the token is derived.
-    """
-    print(load_key(node_key).derive(TOKEN_PURPOSE).hex())

@@ -1,20 +1,24 @@
 """`piecework grant`, `revoke` and `grants`."""
 
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from cyclopts import Parameter
 
 from piecework.cli.common import DEFAULT_CLIENT, Client, Duration, Json
 from piecework.cli.options import Amount, Future, Member
-from piecework.cli.output import print_fields, print_json_array, print_table, say
+from piecework.cli.output import counted, print_fields, print_json_array, print_table, say
 from piecework.cli.views import show_time
 from piecework.local.home import address_of
 from piecework.protocol.errors import UsageError
 from piecework.protocol.fields import Right
 from piecework.protocol.json_form import to_json
-from piecework.protocol.queries import ListGrants
+from piecework.protocol.limits import MAX_PAGE
+from piecework.protocol.queries import ListGrants, ListJobs
 from piecework.protocol.records import KeyGrant
 from piecework.protocol.units import Token, show_duration
+
+if TYPE_CHECKING:
+    from piecework.client.blocking import Market
 
 Granted = Annotated[str, Parameter(name="KEY", help="The key's address, or its name on this machine.")]
 
@@ -64,7 +68,20 @@ def revoke(grantee: Granted, /, *, client: Client = DEFAULT_CLIENT) -> None:
         # A key may revoke itself, and can read no names afterwards.
         who = market.names.full(address)
         market.revoke(address)
-    say(f"Revoked {who}.")
+        say(f"Revoked {who}.")
+        if address != market.address:
+            _warn_of_claims(market)
+
+
+def _warn_of_claims(market: "Market") -> None:
+    """The node gives back only jobs whose holder sent heartbeats, since of no other can it tell the key."""
+    pages = market.pages(ListJobs(worker=market.account, states=("claimed",), limit=MAX_PAGE))
+    if held := sum(not job.heartbeats for page in pages for job in page.jobs):
+        say(
+            f"Your account holds {counted(held, 'job')} claimed by hand or with no heartbeats. Give back any that this "
+            "key claimed with `piecework job fail`, or you are slashed at the deadline. "
+            f"See: piecework job list --worker {market.account} --state claimed"
+        )
 
 
 def grants(

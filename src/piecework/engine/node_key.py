@@ -14,9 +14,12 @@ class NodeKeyReplaced(PieceworkError):
 
 
 def find_node_key(store: Store, genesis: Genesis, given: KeySource) -> Key:
-    """`given`, or after a replacement whichever key in the home is the new one, so that no option has to change."""
     totals = store.totals()
-    wanted = totals.present_key(genesis, "node") if totals else genesis.node
+    return local_node_key(totals.present_key(genesis, "node") if totals else genesis.node, genesis, given)
+
+
+def local_node_key(wanted: str, genesis: Genesis, given: KeySource) -> Key:
+    """`given`, or after a replacement whichever key in the home is the new one, so that no option has to change."""
     is_replaced, found = wanted != genesis.node, []
     for source in (given, *(key_names() if is_replaced else ())):
         with suppress(KeyFileError):

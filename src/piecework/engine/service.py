@@ -120,6 +120,8 @@ class Service:
             case q.ListEvents():
                 return await self._search(reader, lambda store: slow_reads.latest_events(store, query))
             case q.GetReport():
+                if query.queue is not None:
+                    self._market.queue(query.queue)
                 return await self._search(reader, lambda store: make_report(store, query))
             case q.GetLog():
                 head = self._writer.head()
