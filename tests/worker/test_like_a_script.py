@@ -483,3 +483,30 @@ def test_the_orphans_of_a_program_are_reaped_when_nobody_else_would(harness):
     assert [result(harness, worker, "a b") for _ in range(3)] == ["2\n"] * 3
     orphans = harness.wait_for_marks("orphans", 3)
     eventually(lambda: not any(os.path.lexists(f"/proc/{pid}") for pid in orphans), 10)
+
+
+@pytest.mark.parametrize("how", ["def", "async def"])
+@pytest.mark.parametrize("batch", [None, 1])
+def test_the_child_of_a_handler_that_forks_answers_no_job(harness, how, batch):
+    handlers = f"""
+        @worker.handler("do", batch={batch})
+        {how} do(payload):
+            if not (child := os.fork()):
+                return ["the child"]
+            return [[payload, os.waitpid(child, 0)[1]]]
+    """
+    worker = start(harness, handlers)
+    for name in "ab":
+        assert result(harness, worker, name) == ([[name], 0] if batch else [[name, 0]])
+
+
+def test_a_handler_that_changes_into_its_jobs_folder_does_not_leave_the_next_job_there(harness):
+    handlers = """
+        @worker.handler("do")
+        def do(_):
+            before = os.getcwd()
+            os.chdir(piecework.current_job().folder)
+            return before
+    """
+    worker = start(harness, handlers)
+    assert [result(harness, worker) for _ in range(2)] == [str(harness.site.folder)] * 2

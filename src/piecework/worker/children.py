@@ -1,10 +1,17 @@
-"""Killing what a handler has started."""
+"""Ending what a handler has started."""
 
 import os
 import signal
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
+
+
+def end_forked_child(error: BaseException | None = None) -> NoReturn:
+    """For a handler's child that has returned or raised. If it went on, it would answer its parent's next jobs."""
+    code = error.code if isinstance(error, SystemExit) else error and 1
+    os._exit(code if isinstance(code, int) else code is not None)
 
 
 def kill_group(pid: int) -> None:

@@ -10,12 +10,13 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Final
 
+from piecework.local.forks import notify_after_fork
 from piecework.local.threads import in_thread
 from piecework.protocol.attachments import PARTS, SALT_BYTES, pack, salts, unpack
 from piecework.protocol.limits import MIB, SECOND
 from piecework.protocol.records import Job
 from piecework.worker.calls import Invocation, outcome_of
-from piecework.worker.children import kill_family
+from piecework.worker.children import end_forked_child, kill_family
 from piecework.worker.context import JobContext, async_context
 from piecework.worker.failures import Failure
 from piecework.worker.held_jobs import HeldJobs
@@ -76,6 +77,11 @@ class Slot(JobContext):
         self._chunk_size = 1
         self.task = held.background.start(self._work(launcher))
         self.task.add_done_callback(lambda _: held.batches.running.pop(self))
+        self._is_in_forked_child = False
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._is_in_forked_child = self.is_retired = True
 
     # What the handler says
 
@@ -170,6 +176,7 @@ class Slot(JobContext):
                 held.fail(job, Failure.of(error))
                 break
             if self.is_retired:
+                self._end_if_forked()
                 break
             try:
                 result = pack(value, salt(), may_block=False)
@@ -194,7 +201,12 @@ class Slot(JobContext):
                 return True
         return False
 
+    def _end_if_forked(self, error: BaseException | None = None) -> None:
+        if self._is_in_forked_child:
+            end_forked_child(error)
+
     def _raise_if_stopped(self, error: BaseException) -> None:
+        self._end_if_forked(error)
         if self.is_retired or self.task.cancelling() or isinstance(error, GeneratorExit):
             raise asyncio.CancelledError from None
 
@@ -271,7 +283,9 @@ class Slot(JobContext):
         self.job, self.batch = invocation.jobs[0], invocation.jobs
         self._watchdog.pulse.running[0] = self.job.id
         try:
-            await in_thread(partial(invocation.returned, await invocation.start()))
+            returned = await invocation.start()
+            self._end_if_forked()
+            await in_thread(partial(invocation.returned, returned))
         except BaseException as error:
             self._raise_if_stopped(error)
             invocation.raised(error)

@@ -20,6 +20,7 @@ from piecework.local import exits, rerun
 from piecework.protocol.attachments import pack, salts, unpack
 from piecework.protocol.units import Token
 from piecework.worker.calls import Callee, Invocation, outcome_of
+from piecework.worker.children import end_forked_child
 from piecework.worker.context import JobContext, ThisProcess
 from piecework.worker.failures import Failure
 from piecework.worker.messages import (
@@ -86,7 +87,7 @@ class _Server(JobContext):
         super().__init__(token)
         self._code, self._link, self._results = code, link, results
         self._context, self._salts, self._pid = copy_context(), salts(), os.getpid()
-        self._offset_ms = 0.0
+        self._offset_ms, self._working_folder = 0.0, Path("/")
         self._callees: dict[str, Callee] = {}
         self._functions: dict[str, Callable[[Any], Any]] = {}
 
@@ -120,9 +121,13 @@ class _Server(JobContext):
         try:
             for setup in self._code.setups:
                 _finished(self._context.run(setup), self._context)
+                self._end_if_forked()
             self._callees = self._code.callees()
         except BaseException as error:
+            self._end_if_forked(error)
             return [Outcome(failure=Failure.of(error))]
+        with suppress(OSError):
+            self._working_folder = Path.cwd()
         self._functions = {kind: callee.for_one_payload() for kind, callee in self._callees.items()}
         return []
 
@@ -133,6 +138,7 @@ class _Server(JobContext):
             return self._run_chunk(order) if isinstance(order, Chunk) else self._run_call(order)
         finally:
             self.job, self.batch = None, ()
+            self._leave_call_folder()
 
     def _run_chunk(self, chunk: Chunk) -> list[Outcome]:
         memory, done, ends, end = self._results.memory, self._results.done, self._results.ends, channel.TABLE_BYTES
@@ -148,6 +154,7 @@ class _Server(JobContext):
             except BaseException as error:
                 self._end_if_forked(error)
                 return [Outcome(failure=Failure.of(error))]
+            self._end_if_forked()
             try:
                 result = pack(value, salt, may_block=False)
             except Exception:
@@ -168,17 +175,24 @@ class _Server(JobContext):
         if invocation.jobs:
             self.job, self.batch = invocation.jobs[0], invocation.jobs
             try:
-                invocation.returned(_finished(context.run(invocation.start), context))
+                returned = _finished(context.run(invocation.start), context)
+                self._end_if_forked()
+                invocation.returned(returned)
             except BaseException as error:
                 self._end_if_forked(error)
                 invocation.raised(error)
         return invocation.outcomes
 
-    def _end_if_forked(self, error: BaseException) -> None:
-        """The child of a handler that forked ends as it would in a script."""
+    def _end_if_forked(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._pid:
-            code = error.code if isinstance(error, SystemExit) else 1
-            os._exit(code if isinstance(code, int) else code is not None)
+            end_forked_child(error)
+
+    def _leave_call_folder(self) -> None:
+        """A handler may have changed into its job's folder, which is about to be removed."""
+        if self.folder.path.exists():
+            with suppress(OSError):
+                if Path.cwd().is_relative_to(self.folder.path.resolve()):
+                    os.chdir(self._working_folder)
 
 
 @cache
