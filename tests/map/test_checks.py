@@ -240,3 +240,10 @@ def test_a_removed_member_still_collects_the_results_that_it_pays_for(desk):
     assert "was removed" in desk.map(expect=1).err
     assert pairs() == RIGHT[:2]
     desk.has_paid("0.02")
+
+
+def test_a_check_need_not_read_its_input(desk):
+    serving(desk, str.upper)
+    write_rows(ROWS[:20])
+    desk.map("--check", "true")
+    assert pairs() == RIGHT[:20]

@@ -4,7 +4,8 @@ import asyncio
 import os
 import shlex
 import shutil
-from typing import Any
+import tempfile
+from typing import IO, Any
 
 import msgspec
 
@@ -23,11 +24,13 @@ def program_check(command: str) -> Check:
         raise UsageError(f"--check needs a program that can be run, and {command!r} does not begin with one.")
 
     async def check(payload: Any, result: Any) -> bool:
-        pair = await asyncio.to_thread(lambda: _described("input", payload) | _described("result", result))
-        # What it prints goes to stderr, since stdout may be carrying the results.
-        program = await asyncio.create_subprocess_exec(*words, stdin=asyncio.subprocess.PIPE, stdout=2)
+        # A pipe would break if the program ended without reading it.
+        with tempfile.TemporaryFile() as stdin:
+            await asyncio.to_thread(_write_pair, stdin, payload, result)
+            # What it prints goes to stderr, since stdout may be carrying the results.
+            program = await asyncio.create_subprocess_exec(*words, stdin=stdin, stdout=2)
         try:
-            await program.communicate(msgspec.json.encode(pair) + b"\n")
+            await program.wait()
         finally:
             if program.returncode is None:
                 program.kill()
@@ -36,6 +39,11 @@ def program_check(command: str) -> Check:
         return code == 0
 
     return check
+
+
+def _write_pair(file: IO[bytes], payload: Any, result: Any) -> None:
+    file.write(msgspec.json.encode(_described("input", payload) | _described("result", result)) + b"\n")
+    file.seek(0)
 
 
 def _described(name: str, value: Any) -> dict[str, Any]:
