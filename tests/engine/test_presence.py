@@ -103,6 +103,12 @@ async def test_a_worker_that_has_paused_a_creator_can_still_check_for_it(rig):
     assert "keep failing, so the workers have paused" in (await rig.read(ExplainWait(await post(rig)))).message
 
 
+async def test_a_need_that_is_text_and_looks_like_a_number_is_advised_in_quotes(rig):
+    job = await post(rig, needs={"cuda": "12.10", "gpu": "a100", "vram": 8.5})
+    advice = (await rig.read(ExplainWait(job))).message
+    assert """--offers 'cuda="12.10"' --offers gpu=a100 --offers vram=8.5""" in advice
+
+
 async def test_each_kind_has_its_own_price(rig):
     for kind, price in (("kind", 250_000), ("cheap", 1)):
         await rig.send("wanda", i.ClaimJob(queue="q", kinds=(kind,), min_reward=price, holder="one"))

@@ -1,5 +1,7 @@
 """Saying why a job or a task has not started."""
 
+import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -20,6 +22,7 @@ from piecework.rules.market import Market
 from piecework.rules.matching import Claimant, is_welcome, wants
 from piecework.rules.workers import may_work
 
+_READ_AS_JSON: Final = re.compile(r'\s*(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|".*")\s*')
 _MOST_NAMED: Final = 5
 _MOST_LINKS: Final = 20_000
 # Of the jobs that another waits for, the one to name is that which its creator can do most about.
@@ -177,8 +180,8 @@ def _no_worker(work: Job | Task, known: list[_Candidate], online: list[_Candidat
         message += f" Those online take {_some(similar + sorted(kinds.difference(similar)))}."
         message += " If its kind is mistyped, cancel it and post it again." * bool(similar)
     in_queue = f" --queue {work.queue}" * (work.queue != "default")
-    needs = [f"{name}={need}" for name, need in (work.needs or {}).items() if name not in PARTS_NEED]
-    offers = "".join(f" --offers {shlex.quote(visible(need, lines=False))}" for need in needs)
+    needs = [_as_option(name, need) for name, need in (work.needs or {}).items() if name not in PARTS_NEED]
+    offers = "".join(f" --offers {shlex.quote(need)}" for need in needs)
     return f"{message} Start one with: piecework worker --kind {work.kind}{in_queue}{offers} -- PROGRAM"
 
 
@@ -187,11 +190,17 @@ def _no_machine(work: Job | Task, of_kind: list[_Candidate]) -> str:
     unmet = min((_unmet(one.takes.offers, needs) for one in of_kind), key=len)
     if unmet.keys() == {"piecework"}:
         return f"Its payload needs a newer Piecework than the workers for {work.kind} run. Upgrade one of them."
-    wanted = [f"{name}={visible(str(need), lines=False)}" for name, need in unmet.items() if name != "piecework"]
+    wanted = [_as_option(name, need) for name, need in unmet.items() if name != "piecework"]
     return (
         f"No worker for {work.kind} has all that it needs. The closest lacks {', '.join(wanted)}. "
         "Start one with --offers on a machine that fits, or post it with fewer needs."
     )
+
+
+def _as_option(name: str, need: str | float) -> str:
+    """As `--offers` takes it. Text that it would read as a number, or not at all, goes in double quotes."""
+    is_plain = not isinstance(need, str) or (need and not _READ_AS_JSON.fullmatch(need))
+    return visible(f"{name}={need if is_plain else json.dumps(need)}", lines=False)
 
 
 def _unmet(offers: Mapping[str, str | float] | None, needs: Mapping[str, str | float]) -> dict[str, str | float]:
