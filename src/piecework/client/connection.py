@@ -28,7 +28,7 @@ from piecework.protocol.http import DEFAULT_URL
 from piecework.protocol.instructions import ClaimJob, Instruction
 from piecework.protocol.keys import Key
 from piecework.protocol.limits import MAX_WAIT_MS, MINUTE, SECOND
-from piecework.protocol.queries import GetHead, GetMarket, Query
+from piecework.protocol.queries import GetHead, GetMarket, Query, SendHeartbeat
 from piecework.protocol.records import Genesis
 from piecework.protocol.replies import Identity, MarketInfo, Receipt, Reply, SignedHead
 from piecework.protocol.transactions import Envelope, sign, transaction_id
@@ -264,7 +264,9 @@ class Connection:
             rerun.before_sending()
 
         async def again() -> R:
-            await self._check_history()
+            # A heartbeat does its work by arriving, so it must not wait for a reply that may not come back.
+            if not isinstance(request, SendHeartbeat):
+                await self._check_history()
             return await self._exchange(request, reply)
 
         return await self._keep_trying(lambda: self._exchange(request, reply), again)

@@ -51,7 +51,10 @@ class _Call(NamedTuple):
     @classmethod
     def of(cls, request: Request, body: bytes) -> "_Call":
         if isinstance(request, PutFile):
-            return cls(request.method, request.target, request.body(), request.length, OCTETS)
+            # aiohttp logs a traceback if a connection is reset under a stream that has nothing in it.
+            return cls(
+                request.method, request.target, request.body() if request.length else b"", request.length, OCTETS
+            )
         if isinstance(request, GetFile):
             return cls(request.method, request.target, receive=request.receive)
         if isinstance(request, Query) and request.method == "GET":

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -15,7 +16,7 @@ from piecework.local.atomic import write_file
 from piecework.protocol.limits import DAY, MAX_PAGE
 from piecework.protocol.paging import pages
 from piecework.protocol.queries import GetHistory, ListJobs, ListWorkers
-from piecework.protocol.records import Job, Terms
+from piecework.protocol.records import Job, Terms, Worker
 from piecework.worker.logs import log
 
 _FEWEST_DISPUTES: Final = 3
@@ -76,7 +77,8 @@ class Disputers:
             self._memory.delivered = memory.delivered
             self.delivered.clear()
 
-    async def follow(self) -> None:
+    async def follow(self, on_record: Callable[[Worker], None]) -> None:
+        """`on_record` gets the account's record in the queue, each time that it is read."""
         busy_at = saved_at = looked_at = time.monotonic()
         while True:
             await asyncio.sleep(_LOOK_S)
@@ -84,12 +86,12 @@ class Disputers:
             busy_at = now if self.delivered else busy_at
             if now < busy_at + _IDLE_AFTER_S or now > looked_at + _IDLE_LOOK_S:
                 looked_at = now
-                await self.look()
+                on_record(await self.look())
             if self.delivered and now > saved_at + _SAVE_S:
                 saved_at = now
                 self.save()
 
-    async def look(self) -> None:
+    async def look(self) -> Worker:
         """One cheap read, unless the key's record shows that something has happened to a dispute."""
         page = await self._connection.read(ListWorkers(self._queue, self._connection.account))
         (record,) = page.workers
@@ -111,6 +113,7 @@ class Disputers:
         if has_news:
             self.save()
         self.creators = tuple(each for each in suspects if self._is_too_much(each, suspects[each], record.earned))
+        return record
 
     def _is_too_much(self, creator: str, disputed: list[int], earned: int) -> bool:
         delivered = self._memory.delivered.get(creator, 0) + self.delivered.get(creator, 0)

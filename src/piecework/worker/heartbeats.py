@@ -15,13 +15,14 @@ from piecework.protocol.records import Job
 from piecework.worker.held_jobs import HeldJobs
 from piecework.worker.link import SMALL_BYTES
 from piecework.worker.logs import log
-from piecework.worker.pool import Pool
+from piecework.worker.pool import Pool, say_stopped
 from piecework.worker.watchdog.pulse import Pulse
 
 _NEWS_EVERY_S: Final = 0.5
 # This leaves room in a heartbeat for the ids of all that a worker may hold.
 _MOST_NEWS_BYTES: Final = 64 * 1024
 _FAREWELL_S: Final = 1.0
+_WORTH_SAYING_S: Final = 10.0
 
 
 class Heartbeats:
@@ -30,7 +31,7 @@ class Heartbeats:
     def __init__(self, held: HeldJobs, pool: Pool, pulse: Pulse) -> None:
         self._held, self._pool, self._pulse = held, pool, pulse
         self._sent_at = float("-inf")
-        self._is_sending = self._has_warned = False
+        self._is_sending = self._has_warned = self._has_said_unanswered = False
         self._running: dict[int, Job] = {}
         self._reported: dict[int, Job] = {}
         # The least time that a started job allows between two heartbeats.
@@ -57,6 +58,13 @@ class Heartbeats:
         self._running = running
         self._allowed_s = min((job.heartbeat_ms for job in running.values() if job.heartbeat_ms), default=1e9) / SECOND
         self._pulse.set_started([*running, *(job.id for job in self._held.answers.jobs)])
+        if self._is_sending and not self._has_said_unanswered and time.monotonic() > self._sent_at + _WORTH_SAYING_S:
+            self._has_said_unanswered = True
+            log.warning(
+                "The market has not answered for %d s. The worker keeps trying. If the fault is in this machine's "
+                "link, a job that has started is slashed once its heartbeat or its deadline has passed.",
+                _WORTH_SAYING_S,
+            )
         self.act()
 
     def act(self) -> None:
@@ -90,20 +98,16 @@ class Heartbeats:
                 log.warning("A heartbeat failed: %s", error)
             self._has_warned = True
         else:
+            if self._has_said_unanswered:
+                self._has_said_unanswered = False
+                log.info("The market answers again.")
             held.link.answered_in(time.monotonic() - self._sent_at)
             if lost := [started[id] for id in reply.stop if id in started]:
-                self._stop(lost, set(reply.cancelled))
+                # Most of these were simply delivered while the heartbeat was on its way.
+                say_stopped(self._pool.drop(lost) + held.drop(lost), set(reply.cancelled))
         held.news.arrived()
         self._is_sending = False
         self.act()
-
-    def _stop(self, lost: list[Job], cancelled: set[int]) -> None:
-        """Most of these were simply delivered while the heartbeat was on its way."""
-        for job in self._pool.drop(lost) + self._held.drop(lost):
-            if job.id in cancelled:
-                log.info("Stopped job %d: its creator has cancelled it.", job.id)
-            else:
-                log.warning("Stopped job %d: the market had not heard from this worker, and took it back.", job.id)
 
     async def say_farewell(self) -> None:
         with suppress(PieceworkError, TimeoutError):

@@ -50,8 +50,10 @@ class JobFiles:
 
     async def close(self) -> None:
         await self._removals.cancel()
-        self._scratch.close()
+        # The cache keeps whatever a job's folder still links to, and removes the rest by way of the scratch folder.
+        self._scratch.clear()
         self._cache.close()
+        self._scratch.close()
 
     async def fetch_for(self, work: Work, folder: CallFolder) -> Failure | None:
         """Put a job's files, and the results of the jobs that it comes after, in the folder."""

@@ -15,6 +15,7 @@ from piecework.worker.capacity import Capacity
 from piecework.worker.context import LONGEST_MARGIN_MS, give_up_ms, margin_ms
 from piecework.worker.failures import Failure
 from piecework.worker.held_jobs import HeldJobs
+from piecework.worker.logs import log
 from piecework.worker.processes.handler_process import let_end
 from piecework.worker.processes.launcher import Launcher
 from piecework.worker.slot import Slot
@@ -26,6 +27,14 @@ _SURPLUS_S: Final = 1.0
 _SPARE_SLOT_S: Final = 5.0
 _STILL_RUNNING: Final = "the handler was still running"
 _TOO_SLOW: Final = "the jobs before it took longer than expected"
+
+
+def say_stopped(jobs: list[Job], cancelled: set[int]) -> None:
+    for job in jobs:
+        if job.id in cancelled:
+            log.info("Stopped job %d: its creator has cancelled it.", job.id)
+        else:
+            log.warning("Stopped job %d: the market had not heard from this worker in time, and took it back.", job.id)
 
 
 class Pool:
@@ -183,6 +192,8 @@ class Pool:
             current = {(job.id, job.attempt): job for job in held.ours(page.jobs)}
             for job in jobs:
                 job.due_ms = current.get((job.id, job.attempt), job).due_ms
+            cancelled = {job.id for job in page.jobs if job.state == "cancelled"}
+            say_stopped(self.drop([job for job in jobs if (job.id, job.attempt) not in current]), cancelled)
             for slot in self._slots:
                 for job in slot.started:
                     if job.id in checked:

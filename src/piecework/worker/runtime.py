@@ -115,7 +115,7 @@ class Runtime:
         await self._adopt()
         self._is_open = True
         self._background.start(self._start_slots())
-        self._background.start(disputers.follow())
+        self._background.start(disputers.follow(stake.say_if_slashed))
         self._background.start(raise_before_expiry(session.connection))
         if self._bidder.kinds:
             self._background.start(self._bidder.follow())
@@ -207,8 +207,8 @@ class Runtime:
             return
         if not self._is_draining:
             self._is_draining = self._capacity.is_draining = True
-            if self._held.count and now < self._leave_at:
-                log.info("Draining: finishing %d jobs. Signal again to give them back.", self._held.count)
+            if (jobs := self._held.count + self._held.undelivered) and now < self._leave_at:
+                log.info("Draining: finishing %d jobs. Signal again to give them back.", jobs)
         if now >= self._leave_at and not self._is_leaving:
             self._is_leaving = True
             self._pool.dismiss()

@@ -67,6 +67,11 @@ class Scratch:
         """A folder that is not made yet."""
         return CallFolder(self._path / str(next(self._numbers)))
 
+    def clear(self) -> None:
+        """Remove every call's folder."""
+        for folder in self._path.glob("[0-9]*"):
+            remove(folder)
+
     def close(self) -> None:
         remove(self._path)
         if self._lock is not None:

@@ -35,7 +35,7 @@ class Stake:
     def __init__(self, plan: Plan, session: Session) -> None:
         self._plan = plan
         self._session = session
-        self._amount = 0
+        self._amount = self._slashed = 0
         # The key's `max_active` as last known, and how much of it the key's other processes use.
         self._max_active = self._used_elsewhere = 0
         self._wait_s = self._wait_until = 0.0
@@ -60,7 +60,7 @@ class Stake:
             )
         if updated.code is not None:
             registered.accepted()
-        await self._read()
+        self._slashed = (await self._read()).slashed
         if grant is not None:
             log.info("This key works for %s, which puts up the stake and gets the pay.", me)
         if registered.code is None:
@@ -83,6 +83,14 @@ class Stake:
         record = page.workers[0]
         self._amount, self._max_active = record.stake, record.max_active
         return record
+
+    def say_if_slashed(self, record: Worker) -> None:
+        if (lost := record.slashed - self._slashed) > 0:
+            self._slashed, show = record.slashed, self._session.token.show
+            log.warning(
+                "The stake was slashed by %s, and is now %s. For which jobs, see: piecework statement",
+                *(show(lost), show(record.stake)),
+            )
 
     async def has_access(self) -> bool:
         allowed = (await self._read()).allowed
