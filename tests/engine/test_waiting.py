@@ -6,6 +6,7 @@ import pytest
 
 from piecework.protocol import instructions as i
 from piecework.protocol.errors import Refused
+from piecework.protocol.http import OFFLINE_MS
 from piecework.protocol.queries import CountTakers, SendHeartbeat
 from tests.engine.rig import key, until
 
@@ -94,7 +95,9 @@ async def test_takers_are_those_that_wait_have_just_asked_or_are_busy(rig, wait)
     assert (await takers(), await takers(reader="wanda")) == ({WALT}, set())
 
     await rig.node.reload()
-    assert await takers(reader="wanda") == {WALT}
+    assert await takers(reader="wanda") == await takers("other", reader="wanda") == {WALT}
+    rig.wait(OFFLINE_MS + 1)
+    assert (await takers(reader="wanda"), await takers("other", reader="wanda")) == ({WALT}, set())
     await rig.send("carol", i.SetBlock(WALT, True))
     assert (await takers(), await takers(reader="wanda")) == (set(), {WALT})
     await rig.send("operator", i.SetAccess("q", WALT, False))

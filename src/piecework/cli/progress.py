@@ -31,7 +31,7 @@ async def show_progress(run: "FileRun", show: Callable[[int], str]) -> None:
 
     async def look_when_quiet() -> None:
         """While results flow there is nothing to explain, and the market is spared the questions."""
-        reasons = Reasons("Ctrl-C cancels what is open.", "A row has not started. ")
+        reasons = Reasons("Ctrl-C cancels what is open.", "A job of this run has not started. ")
         while True:
             before = status()[0]
             await asyncio.sleep(_QUIET_S)

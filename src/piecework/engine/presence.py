@@ -91,6 +91,9 @@ class Presence:
         self._market = market
         self.since_ms = now_ms
         self._by_worker: dict[str, _Processes] = {}
+        self._held_at_start = {
+            (job.queue, job.worker, job.kind) for job in market.jobs.values() if job.state == "claimed"
+        }
 
     def note_claim(self, account: str, signer: str, claim: ClaimJob) -> None:
         if claim.queue is not None and (key := worker_key(claim.queue, account)) in self._market.workers:
@@ -134,6 +137,14 @@ class Presence:
         processes = self._by_worker.get(key)
         process = processes.get(holder) if processes else None
         return process is not None and now_ms - process.heard_ms > _MISSED_HEARTBEAT_MS
+
+    def may_be_busy_unheard(self, worker: Worker, kind: str, now_ms: int) -> bool:
+        """Whether a worker that has not been heard since the writer started may take this kind when it has room.
+
+        One that sends heartbeats is heard soon. Of any other, only the kinds that it was working on are known.
+        """
+        is_too_soon_to_say = now_ms - self.since_ms <= OFFLINE_MS
+        return worker.active > 0 and (is_too_soon_to_say or (worker.queue, worker.address, kind) in self._held_at_start)
 
     def processes_of(self, worker: Worker) -> list[Process]:
         """The one that was heard last comes first."""

@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from piecework.engine.presence import Presence, Process
+from piecework.engine.presence import Presence
 from piecework.engine.waiting import WaitingClaims
 from piecework.protocol.errors import Refused
 from piecework.protocol.fields import Needs
@@ -48,7 +48,7 @@ def count_takers(
         if worker.queue == query.queue
         and may_work(market.queues[worker.queue], worker)
         and not is_blocked(market, creator, worker.address)
-        and (worker.address in idle_once or _would_take(worker, presence.processes_of(worker), job, now_ms))
+        and (worker.address in idle_once or _would_take(worker, presence, job, now_ms))
     ]
     return Takers(waiting=sum(wants(claim, *job) for claim, _ in idle), workers=sorted(workers))
 
@@ -57,10 +57,9 @@ def _unpaused(claim: ClaimJob) -> ClaimJob:
     return replace(claim, avoid_kinds=()) if claim.avoid_kinds else claim
 
 
-def _would_take(worker: Worker, processes: list[Process], job: _Wanted, now_ms: int) -> bool:
-    if not processes:
-        # It has not been heard since the writer started, so all that is known is whether it is at work.
-        return worker.active > 0
+def _would_take(worker: Worker, presence: Presence, job: _Wanted, now_ms: int) -> bool:
+    if not (processes := presence.processes_of(worker)):
+        return presence.may_be_busy_unheard(worker, job[1], now_ms)
     for process in processes:
         if process.heartbeat is not None and not process.is_online(now_ms):
             continue
