@@ -1,6 +1,7 @@
 """One key's line to a market: signing, the market's time, and sending again until the outcome is known."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -32,6 +33,8 @@ from piecework.protocol.queries import GetHead, GetMarket, Query, SendHeartbeat
 from piecework.protocol.records import Genesis
 from piecework.protocol.replies import Identity, MarketInfo, Receipt, Reply, SignedHead
 from piecework.protocol.transactions import Envelope, sign, transaction_id
+
+log = logging.getLogger("piecework")
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Reply)
@@ -146,7 +149,12 @@ class Connection:
             if refusal.code != "invalid":
                 raise
         # A server of release 0.1.0 takes no proof. There, every key is its own account.
-        return await self.read(GetMarket())
+        info = await self.read(GetMarket())
+        if info.operator is None:
+            log.warning(
+                "This market runs Piecework 0.1.0, and will refuse most requests until its operator upgrades it."
+            )
+        return info
 
     async def close(self) -> None:
         if self.is_closed:
