@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+import numpy as np
 import pytest
 
 import piecework
@@ -27,7 +28,7 @@ def box(calls):
     @worker.handler("double")
     def double(number):
         calls.append(number)
-        if number < 0:
+        if isinstance(number, int) and number < 0:
             raise piecework.Reject("negative")
         return 2 * number
 
@@ -106,12 +107,24 @@ def test_a_key_that_may_not_review_says_so_about_another_keys_run(box):
 def test_a_run_that_the_last_release_began_is_not_paid_again(box, calls):
     market = box.market
     secret = box.key("default").derive(f"run {market.genesis.id} double old")
-    session, item = market._inner.session, items.Encoder(secret).encode(1)
+    session, item = market._inner.session, items.Encoder(items.RunSecret(secret)).encode(1)
     create = CreateJob("default", "double", 10**6, idempotency_key=item.key, payload_hash=digest(item.attachment))
     box.run(session.do(create, item.attachment))
     box.drain()
     assert results(market, [1, 2], name="old") == results(market, [1, 2], name="old") == [2, 4]
     assert calls == [1, 2]
+
+
+def test_a_run_that_the_last_release_began_finds_the_bytes_that_it_sent_as_base64(box, calls):
+    market, secret = box.market, items.RunSecret(box.key("default").derive(f"run {box.market.genesis.id} double old"))
+    item = items.Encoder(secret).encode(["AAE="])
+    create = CreateJob("default", "double", 10**6, idempotency_key=item.key, payload_hash=digest(item.attachment))
+    box.run(market._inner.session.do(create, item.attachment))
+    box.drain()
+    for _ in range(2):
+        jobs = list(market.map("double", [[b"\0\1"], [b"new"], [np.ones(2)]], reward=1, name="old"))
+        assert [job.id for job in jobs] == [1, 2, 3] and jobs[1].result() == [b"new", b"new"]
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize("options", [{}, {"verify": False}, {"budget": 100}])

@@ -58,8 +58,8 @@ def test_a_liar_leaves_no_wrong_row_even_if_the_run_is_killed_again_and_again(de
     assert desk.jobs() == [] and not list(Path().glob(".out*"))
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out"])
-def test_a_liars_rows_from_before_it_was_caught_are_done_again(desk, output):
+@pytest.mark.parametrize(("output", "is_from_0_1_0"), [("out.jsonl", False), ("out", False), ("out.jsonl", True)])
+def test_a_liars_rows_from_before_it_was_caught_are_done_again(desk, output, is_from_0_1_0):
     is_folder = output == "out"
     Path("in").mkdir()
 
@@ -71,6 +71,10 @@ def test_a_liars_rows_from_before_it_was_caught_are_done_again(desk, output):
 
     serving(desk, lambda _: "lie")
     assert "No other account was there to check 10" in run(ROWS[:10]).err
+    if is_from_0_1_0:
+        write_rows(
+            [{name: line[name] for name in line.keys() - {"worker", "checked"}} for line in read_lines()], output
+        )
     serving(desk, *[lambda row: (row.decode() if is_folder else row).upper()] * 2)
     assert "Caught lying" in run(ROWS).err
     for _ in range(2):

@@ -116,3 +116,18 @@ def test_other_line_ends_in_a_cell_are_not_paid_for_again(desk):
     Path("in.csv").write_bytes(b'id,text\nx,"one\ntwo"\n')
     desk.map(file="in.csv")
     desk.has_paid("0.01")
+
+
+def test_other_line_ends_in_a_cell_find_the_job_that_a_worker_holds(desk):
+    hand = desk.hand(lambda row: row["id"])
+    Path("in.csv").write_bytes(b'id,text\nx,"one\ntwo"\n')
+    first = desk.start(file="in.csv")
+    held = eventually(hand.claim)
+    first.kill()
+    first.wait()
+    hand.answer(held)
+    hand.serve()
+    Path("in.csv").write_bytes(b'id,text\r\nx,"one\r\ntwo"\r\n')
+    desk.map(file="in.csv")
+    assert [line["job"] for line in read_lines()] == [held[0][0].id]
+    desk.has_paid("0.01")

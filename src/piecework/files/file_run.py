@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, closing
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +11,13 @@ import msgspec
 from msgspec import Raw
 
 from piecework.client.map.durable import DurableRun, Finished
-from piecework.client.map.items import Keyed
+from piecework.client.map.items import Keyed, KeyedAs
 from piecework.client.map.order import Order, TaskOrder, new_order
 from piecework.client.map.recovery import Leftover
 from piecework.client.market import AsyncMarket
 from piecework.client.news import Progress, read_progress
 from piecework.files.folder import Folder
-from piecework.files.lines import Line, fingerprint, line_for, packed_row
+from piecework.files.lines import Line, fingerprint, line_for, packed_row, with_plain_line_ends
 from piecework.files.output import Output, Printed
 from piecework.files.row_index import RowIndex
 from piecework.files.run_note import RunNote, ensure_note, read_note
@@ -98,12 +98,16 @@ class FileRun:
                 ensure_note(output.note_path, self._note)
             await output.finish()
 
-    async def _items(self) -> AsyncIterator[Keyed]:
+    async def _items(self) -> AsyncIterator[Keyed | KeyedAs]:
         """First every row that has no result, and from then on those whose results have been distrusted since."""
         only, self._distrusted = self._distrusted, []
         for n, key, input, packed in self.output.index.pending(only):
             self._posted[key] = n, input
-            yield Keyed(key, await self.output.payload(key, input, packed))
+            payload = await self.output.payload(key, input, packed)
+            if self.output.index.has_cells and b"\\r" in input:
+                yield KeyedAs(key, payload, with_plain_line_ends(payload))
+            else:
+                yield Keyed(key, payload)
 
     async def running(self, most: int) -> dict[int, Progress | None]:
         """The progress of some of the jobs that workers hold, by id."""
@@ -158,7 +162,10 @@ class FileRun:
     def _cost_text(self, work: Finished) -> str:
         return self._to_text(sum([cost_of(job.record, self._terms) for job in work._billed]))
 
-    def distrust(self, workers: Collection[str]) -> int:
+    async def distrust(self, workers: Collection[str]) -> int:
+        if ids := self.output.index.jobs_with_no_worker():
+            found = self._market.session.tracker.pages(partial(ListJobs, closed=True), ids)
+            self.output.index.set_workers({job.id: job.worker async for _, page in found for job in page.jobs})
         rows = self.output.distrust(workers)
         self.done -= len(rows)
         if self._distrusted is not None:

@@ -1,5 +1,6 @@
 """A line of the output, and how a finished job or task becomes one."""
 
+import re
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, Final
@@ -16,6 +17,7 @@ from piecework.protocol.files import File
 
 DISTRUSTED: Final = "distrusted"
 NO_SALT: Final = bytes(SALT_BYTES)
+_LINE_END: Final = re.compile("\r\n?")
 
 
 class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -62,6 +64,10 @@ def fingerprint(content: bytes) -> str:
 def packed_row(payload: object) -> bytes:
     """The same for the same payload, whatever the order of its fields. Its fingerprint is the row's key."""
     return pack(payload, NO_SALT, sort_keys=True)
+
+
+def with_plain_line_ends(cells: dict[str, str]) -> dict[str, str]:
+    return {_LINE_END.sub("\n", name): _LINE_END.sub("\n", cell) for name, cell in cells.items()}
 
 
 def ready_for_json(line: Line, place: Callable[[File], str]) -> Line:

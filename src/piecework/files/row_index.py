@@ -1,7 +1,7 @@
 """The checked rows, and which line of the output answers each. It is kept in a temporary database, not in memory."""
 
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from hashlib import sha256
 from itertools import count
@@ -50,6 +50,8 @@ class RowIndex:
         self.rows = 0
         # For an output that is a CSV file. An input with semicolons shows that the user's spreadsheet expects them.
         self.delimiter = ","
+        # Whether the rows are a table's, and so have keys that the line ends in their cells do not change.
+        self.has_cells = False
 
     def close(self) -> None:
         self._db.close()
@@ -112,6 +114,16 @@ class RowIndex:
             for id in (first, *map(int, (others or "").split()))
             if id in wanted
         }
+
+    def jobs_with_no_worker(self) -> list[int]:
+        """The jobs of the results that do not say whose they are, as release 0.1.0 wrote them."""
+        return [id for (id,) in self._db.execute("SELECT DISTINCT id FROM lines WHERE done AND id AND worker IS NULL")]
+
+    def set_workers(self, workers: Mapping[int, str | None]) -> None:
+        """`workers` is by job id."""
+        self._db.create_function("worker_of", 1, workers.get)
+        for table in ("lines", "places"):
+            self._db.execute(f"UPDATE {table} SET worker = worker_of(id) WHERE worker IS NULL")
 
     def done_by(self, workers: Collection[str]) -> list[tuple[int, int, int]]:
         """Some of the rows whose results came from these workers, with their lines' offsets and sizes."""

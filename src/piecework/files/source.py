@@ -1,7 +1,6 @@
 """A file, a folder or stdin as the input of a run: where its results may go, and its rows, checked."""
 
 import os
-import re
 import sqlite3
 import sys
 from collections.abc import Iterator
@@ -10,14 +9,13 @@ from pathlib import Path
 
 from piecework.files.folder import folder_rows
 from piecework.files.journal import holds_lines
-from piecework.files.lines import encode_json, fingerprint, packed_row
+from piecework.files.lines import encode_json, fingerprint, packed_row, with_plain_line_ends
 from piecework.files.readers import format_of, read_rows
 from piecework.files.row_index import Checked, RowIndex
 from piecework.files.text import STDIN, BadRow, Layout
 from piecework.protocol.attachments import has_parts
 from piecework.protocol.errors import PieceworkError, Refused, UsageError
 
-_LINE_END = re.compile("\r\n?")
 _NOT_WRITTEN = (".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".gz")
 
 
@@ -68,13 +66,13 @@ def _file_rows(path: Path, layout: Layout, index: RowIndex) -> Iterator[Checked]
     def note_delimiter(delimiter: str) -> None:
         index.delimiter = ";" if delimiter == ";" else ","
 
-    has_cells = format_of(path, layout) in ("csv", "tsv", "xlsx")
+    index.has_cells = format_of(path, layout) in ("csv", "tsv", "xlsx")
     for line, payload in read_rows(path, layout, note_delimiter):
         try:
             input = encode_json(payload)
-            if has_cells and b"\\r" in input:
+            if index.has_cells and b"\\r" in input:
                 # A table that is saved again with other line ends keeps its rows' keys, and is not paid for again.
-                payload = {_LINE_END.sub("\n", name): _LINE_END.sub("\n", cell) for name, cell in payload.items()}
+                payload = with_plain_line_ends(payload)
             packed = packed_row(payload)
             yield fingerprint(packed), input, packed if has_parts(packed) else None
         except UnicodeEncodeError as error:

@@ -10,7 +10,7 @@ from piecework.client.errors import OutcomeUnknown, RunStopped
 from piecework.client.job import AsyncJob
 from piecework.client.map.budget import Budget
 from piecework.client.map.intake import Intake
-from piecework.client.map.items import Encode, Encoder, Item
+from piecework.client.map.items import Encode, Encoder, Item, RunSecret
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Leftover, Recovery, blocked_among
 from piecework.client.map.reporting import RunReporter, why_stopped
@@ -42,7 +42,7 @@ class Sink(Protocol):
     async def store_unasked(self, finished: Sequence[Finished]) -> set[int]:
         """The same, for what an earlier start bought for items that the input no longer has."""
 
-    def distrust(self, workers: Collection[str]) -> int:
+    async def distrust(self, workers: Collection[str]) -> int:
         """Take back the stored results of these workers, so that their items are lacking. Returns how many."""
 
     def require_intact(self) -> None:
@@ -70,7 +70,7 @@ class DurableRun:
 
     _terms: Terms
     _budget: Budget
-    _secret: bytes
+    _secret: RunSecret
 
     def __init__(self, market: AsyncMarket, order: Order, sink: Sink, name: str, after: int, limit: int | None) -> None:
         self._market, self._order, self._sink = market, order, sink
@@ -164,7 +164,7 @@ class DurableRun:
         budget = self._budget = Budget(
             self._market.token, most if self._limit is None else self._limit, rent_returns=True
         )
-        self._distrust_new_liars()
+        await self._distrust_new_liars()
         await self._clear()
         saved = self._sink.saved(self.leftovers)
         unsaved = [leftover for leftover in self.leftovers if leftover.id not in saved]
@@ -190,10 +190,10 @@ class DurableRun:
         if self._has_distrusted:
             await self._buy(items, encode, [])
 
-    def _distrust_new_liars(self) -> None:
+    async def _distrust_new_liars(self) -> None:
         if liars := self.checks.liars - self._distrusted:
             self._distrusted |= liars
-            items = self._sink.distrust(liars)
+            items = await self._sink.distrust(liars)
             self._has_distrusted |= items > 0
             self._reporter.done -= items
             self._allow(self._order.most(items, self._terms))
@@ -219,7 +219,7 @@ class DurableRun:
             async with intake:
                 try:
                     async for done in intake:
-                        self._distrust_new_liars()
+                        await self._distrust_new_liars()
                         if done:
                             jobs = [job.record for work in done for job in work._billed]
                             self._count(jobs)
@@ -233,9 +233,9 @@ class DurableRun:
         except Exception:
             # The output may be what has failed.
             with suppress(PieceworkError, OSError):
-                self._distrust_new_liars()
+                await self._distrust_new_liars()
             raise
-        self._distrust_new_liars()
+        await self._distrust_new_liars()
 
     async def _close(self, done: list[Finished], jobs: list[Job], final: set[int], intake: Intake[Any]) -> None:
         undecided = [work for work in done if work.id not in final]

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import aclosing
 from typing import NamedTuple
 
-from piecework.client.map.items import PREFIX_CHARS, key_prefix
+from piecework.client.map.items import PREFIX_CHARS, RunSecret, key_prefix
 from piecework.client.map.order import Order
 from piecework.client.session import Session
 from piecework.protocol.costs import Cost, spent_on, total_cost
@@ -63,19 +63,18 @@ class Recovery:
         self._session = session
         self._order = order
         self._purpose = f"run {session.connection.genesis.id} {order.kind} {name}"
-        self._secret = session.secret.derive(self._purpose)
+        self._secret = RunSecret(session.secret.derive(self._purpose))
         self._after = after
         self.run_id = session.secret.derive(f"id of {self._purpose} in {order.queue}")[:8].hex()
 
-    async def find_secret(self) -> bytes:
+    async def find_secret(self) -> RunSecret:
         """What the run's idempotency keys come from. Call this first.
 
         Release 0.1.0 took it from the account's own key, which alone can go on with a run that began that way.
         """
         if self._session.connection.identity.grant is None:
-            secrets = {
-                key_prefix(one): one for one in (self._secret, self._session.connection.key.derive(self._purpose))
-            }
+            older = RunSecret(self._session.connection.key.derive(self._purpose), has_base64_keys=True)
+            secrets = {key_prefix(one.value): one for one in (self._secret, older)}
             async with aclosing(self._listed()) as listed:
                 async for records in listed:
                     keys = (record.idempotency_key or "" for record in records)
@@ -86,7 +85,7 @@ class Recovery:
 
     async def find(self) -> AsyncIterator[list[Leftover]]:
         """A page at a time, newest first."""
-        prefix = key_prefix(self._secret)
+        prefix = key_prefix(self._secret.value)
         async for records in self._listed():
             yield await self._with_costs([one for one in records if (one.idempotency_key or "").startswith(prefix)])
 
