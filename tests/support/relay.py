@@ -16,6 +16,7 @@ class _Direction:
     def __init__(self, bytes_per_s):
         self.bytes_per_s = bytes_per_s
         self.bytes = 0
+        self.loses_all = False
         self._free_at = 0.0
 
     @property
@@ -108,7 +109,7 @@ class Relay:
             while data:
                 at, data = await under_way.get()
                 await asyncio.sleep(at - time.monotonic())
-                if writer in self._silenced or writer.is_closing():
+                if direction.loses_all or writer in self._silenced or writer.is_closing():
                     continue
                 with suppress(OSError):
                     writer.write(data) if data else writer.close()

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import signal
 import wave
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from piecework import File, JobFailed, PieceworkError
+from piecework.local.home import SCRATCH
 from piecework.protocol.files import FileRef
 from piecework.protocol.limits import MIB
 from piecework.worker.failures import Failure
@@ -72,6 +74,23 @@ def test_handlers_take_and_return_files(harness, tmp_path):
     assert str(eventually(lambda: task.bids)[0].price) == "0.5"
     task.close_bidding()
     assert task.result(60) == 3
+
+
+def test_a_worker_that_leaves_in_the_middle_of_a_job_keeps_no_more_than_its_cache_allows(harness, tmp_path):
+    worker = harness.script('worker.handler("wait")(lambda file: mark("a") or hold("a.go"))', cache_gb=0)
+    (tmp_path / "in").write_bytes(bytes(123_456))
+    harness.post("wait", File(tmp_path / "in"))
+    harness.wait_for_marks("a")
+
+    def copies():
+        return [path for path in (harness.site.home / SCRATCH).rglob("*") if path.stat().st_size == 123_456]
+
+    assert copies()
+    worker.send_signal(signal.SIGINT)
+    eventually(lambda: "Draining" in worker.output)
+    worker.send_signal(signal.SIGINT)
+    worker.wait(60)
+    assert not copies()
 
 
 def test_a_program_takes_and_returns_files(harness, tmp_path):

@@ -91,6 +91,28 @@ def test_a_result_that_meets_a_dead_connection_is_sent_again_in_time(harness):
     assert job.result(60) == "a" and harness.record().slashed == 0
 
 
+def test_a_worker_that_gets_no_replies_is_still_heard(harness):
+    relay = harness.relay()
+    harness.script(MAKES, url=relay.url)
+    job = harness.post("make", "a", timeout=3600, heartbeat=2, max_retries=0)
+    harness.wait_until_heard(running=1)
+    relay.down.loses_all, since_ms = True, harness.seen()[0].last_seen_ms
+    eventually(lambda: harness.seen()[0].last_seen_ms > since_ms + 5000, 20)
+    relay.down.loses_all = False
+    harness.release("a.go")
+    assert job.result(60) == "a" and harness.record().slashed == 0
+
+
+def test_a_worker_that_was_silent_too_long_says_what_it_lost(harness):
+    worker = harness.script(MAKES)
+    job = harness.post("make", "a", timeout=3600, heartbeat=1, max_retries=0)
+    harness.wait_until_heard(running=1)
+    os.killpg(worker.pid, signal.SIGSTOP)
+    eventually(lambda: harness.record().slashed)
+    os.killpg(worker.pid, signal.SIGCONT)
+    eventually(lambda: f"Stopped job {job.id}" in worker.output and "The stake was slashed by" in worker.output)
+
+
 def test_a_job_that_a_sleeping_worker_never_saw_costs_no_slash_and_no_retry(harness):
     worker = harness.script(MAKES)
     eventually(lambda: harness.takers("make"))

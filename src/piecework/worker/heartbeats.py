@@ -30,7 +30,7 @@ class Heartbeats:
 
     def __init__(self, held: HeldJobs, pool: Pool, pulse: Pulse) -> None:
         self._held, self._pool, self._pulse = held, pool, pulse
-        self._sent_at = float("-inf")
+        self._sent_at = self._repeated_at = float("-inf")
         self._is_sending = self._has_warned = self._has_said_unanswered = False
         self._running: dict[int, Job] = {}
         self._reported: dict[int, Job] = {}
@@ -65,7 +65,19 @@ class Heartbeats:
                 "link, a job that has started is slashed once its heartbeat or its deadline has passed.",
                 _WORTH_SAYING_S,
             )
+        if self._is_sending and time.monotonic() > max(self._sent_at, self._repeated_at) + self._allowed_s / 4:
+            self._repeated_at = time.monotonic()
+            self._held.background.start(self._repeat())
         self.act()
+
+    async def _repeat(self) -> None:
+        """A heartbeat that is lost, or whose reply is, takes longer to time out than a job may allow."""
+        with suppress(PieceworkError):
+            await self._held.connection.read_once(replace(self.about_me(), started=tuple(self._started())))
+
+    def _started(self) -> dict[int, Job]:
+        jobs = (*self._pool.running(), *self._held.delayed(), *self._held.answers.results_owed())
+        return {job.id: job for job in jobs[:MAX_ACTIVE]}
 
     def act(self) -> None:
         if not self._is_sending and time.monotonic() >= self._sent_at + self._interval_s():
@@ -83,8 +95,7 @@ class Heartbeats:
 
     async def _send(self) -> None:
         held, self._sent_at, self._has_new_start = self._held, time.monotonic(), False
-        jobs = (*self._pool.running(), *held.delayed(), *held.answers.results_owed())
-        started = self._reported = {job.id: job for job in jobs[:MAX_ACTIVE]}
+        started = self._reported = self._started()
         # A heartbeat must not be slow to send, however much a handler logs.
         news = held.news.take(min(_MOST_NEWS_BYTES, max(SMALL_BYTES / 4, held.link.up.bytes_per_s / 4)), started)
         heartbeat = replace(self.about_me(), started=tuple(started), news=news)
