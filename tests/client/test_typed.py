@@ -100,6 +100,13 @@ def test_a_value_that_does_not_fit_names_its_field(annotation, value, message):
         decoded(annotation, value)
 
 
+def test_a_date_is_taken_for_its_midnight_only_where_a_time_belongs():
+    fields = [("at", datetime.datetime), ("until", datetime.datetime | None), ("day", datetime.date), ("note", str)]
+    visit, midnight = msgspec.defstruct("Visit", fields), datetime.datetime(2030, 1, 31)
+    row = dict.fromkeys(dict(fields), "2030-01-31")
+    assert decoded(visit, row) == visit(midnight, midnight, DAY, "2030-01-31")
+
+
 @pytest.mark.parametrize(
     "annotation", [Any, object, "Missing", socket.socket, list[Live], Callable[[], int], Path, Size | Tree, 7, [int]]
 )

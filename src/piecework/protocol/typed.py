@@ -26,6 +26,7 @@ _MOST_FIELDS_NAMED: Final = 5
 _EXACT_IN_FLOAT: Final = 2**53
 _NUMBER: Final = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 _MOMENT: Final = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T")
+_DAY: Final = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _BINARY_TYPES: Final = (msgspec.inspect.BytesType, msgspec.inspect.ByteArrayType, msgspec.inspect.MemoryViewType)
 
 
@@ -58,7 +59,9 @@ def decoder_for(annotation: Any, folder: Callable[[], Path] | None = None) -> De
         return None
     # The numbers in a table's rows come as text. Where msgspec takes those, it also takes any text for base64.
     has_bytes = any(isinstance(each, _BINARY_TYPES) for each in inside)
-    convert = partial(_convert if has_bytes else _convert_cells, annotation)
+    convert = (
+        partial(_convert, annotation) if has_bytes else partial(_convert_cells, annotation, _moments_in(described))
+    )
     if is_typeddict(annotation):
         # It is a dict either way, so the keys that it does not declare are kept.
         return lambda value: {**(fitted := convert(value)), **value, **fitted}
@@ -73,10 +76,21 @@ def _convert(annotation: Any, value: Any, *, strict: bool = True) -> Any:
         raise WrongType(str(error)) from None
 
 
-def _convert_cells(annotation: Any, value: Any) -> Any:
-    """Also takes text for a number or a `bool`."""
+def _moments_in(described: Any) -> list[str]:
+    """The fields that hold a `datetime`."""
+    return [
+        field.encode_name
+        for field in getattr(described, "fields", ())
+        if any(isinstance(each, msgspec.inspect.DateTimeType) for each in getattr(field.type, "types", [field.type]))
+    ]
+
+
+def _convert_cells(annotation: Any, moments: list[str], value: Any) -> Any:
+    """Also takes text for a number or a `bool`, and a date for its midnight, which a workbook cannot tell from it."""
     with suppress(WrongType):
         return _convert(annotation, value)
+    if isinstance(value, dict):
+        value = value | {name: f"{value[name]}T00:00:00" for name in moments if _DAY.fullmatch(str(value.get(name)))}
     converted = _convert(annotation, value, strict=False)
     # Parts are left as they are, since only numbers and times can have been misread.
     _require_read_as_meant(value, msgspec.to_builtins(converted, enc_hook=lambda _: None))
