@@ -21,10 +21,14 @@ def count_by_state(queues: list[Queue], noun: Noun) -> dict[str, int]:
     return {state: sum(each.get(state, 0) for each in counts) for state in _STATES[noun]}
 
 
-async def _understood(request: PageRequest, filters: dict[str, str]) -> tuple[dict[str, str], str | None]:
+async def _understood(
+    request: PageRequest, filters: dict[str, str], queues: list[Queue]
+) -> tuple[dict[str, str], str | None]:
     """The filters as a query takes them, or else why nothing can match them."""
     fields = dict(filters)
     for facet, text in filters.items():
+        if facet == "queue" and all(queue.name != text for queue in queues):
+            return {}, f"No queue is called “{text[:80]}”."
         try:
             if facet not in ("creator", "worker"):
                 checked(ListJobs, {facet: text})
@@ -45,11 +49,11 @@ async def _listing(request: PageRequest, noun: Noun, *facets: str) -> Context:
     filters, state = request.given(*facets), request.params.get("state")
     if state not in (None, *_STATES[noun]):
         raise Refused("invalid", f"a state is one of {', '.join(_STATES[noun])}.")
-    fields, hint = await _understood(request, filters)
+    queues = (await request.read(ListQueues())).queues
+    fields, hint = await _understood(request, filters, queues)
     given = {**fields, **request.given("before"), "states": [state] if state else [], "limit": _PAGE, "closed": True}
     query = checked(ListJobs, given) if noun == "jobs" else checked(ListTasks, given)
     page = Records() if hint else await request.read(query)
-    queues = (await request.read(ListQueues())).queues
     # A queue keeps counts only by state, so under any other filter the tabs show no counts.
     counts = count_by_state([queue for queue in queues if filters.get("queue") in (None, queue.name)], noun)
     return {

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from piecework.engine import directory, running_jobs, slow_reads
 from piecework.engine.access import Access, has_right, member_of
@@ -30,6 +30,9 @@ from piecework.store.store import Store
 
 T = TypeVar("T")
 R = TypeVar("R", bound=r.Reply)
+
+# An empty answer to one of these would hide a mistake in the queue's name.
+_OF_A_QUEUE: Final = (q.Listing, q.ListKinds, q.ListPresence, q.ListWorkers, q.ListRuns, q.GetReport)
 
 
 class Service:
@@ -102,6 +105,8 @@ class Service:
         if self._market.node != self._writer.node.address and isinstance(query, q.GetHead | q.GetLog | q.GetLedger):
             # In the moment before this engine stops, a head that the replaced key signed would fail an audit.
             raise Unavailable("the node's key was replaced, and it is starting again with the new one.")
+        if isinstance(query, _OF_A_QUEUE) and query.queue is not None and query.queue not in self._market.queues:
+            raise Refused("not_found", f"there is no queue {query.queue!r}. See: piecework queue list")
         match query:
             case q.GetChanges():
                 return await self._changes(query, reader)
@@ -120,8 +125,6 @@ class Service:
             case q.ListEvents():
                 return await self._search(reader, lambda store: slow_reads.latest_events(store, query))
             case q.GetReport():
-                if query.queue is not None:
-                    self._market.queue(query.queue)
                 return await self._search(reader, lambda store: make_report(store, query))
             case q.GetLog():
                 head = self._writer.head()
