@@ -16,12 +16,13 @@ from piecework.local.threads import in_thread
 from piecework.protocol.errors import PieceworkError, UsageError
 from piecework.protocol.units import show_duration, to_ms
 
+_DEFAULT_CAP: Final = "100"
 _DEFAULT_EXPIRY: Final = timedelta(hours=12)
 
 
 async def dashboard(
     *,
-    cap: Amount = "100",
+    cap: Amount = _DEFAULT_CAP,
     expires: Duration = _DEFAULT_EXPIRY,
     no_open: bool = False,
     read_only: bool = False,
@@ -45,6 +46,8 @@ async def dashboard(
     """
     if not expires:
         raise UsageError("--expires has to be longer than 0.")
+    if read_only and (cap, expires) != (_DEFAULT_CAP, _DEFAULT_EXPIRY):
+        raise UsageError("--cap and --expires limit the browser's key, and with --read-only it gets none.")
     async with client.connect_async() as market:
         connection = market.session.connection
         if (url := connection.url) is None:

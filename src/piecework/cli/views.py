@@ -15,6 +15,7 @@ from piecework.cli.values import preview, value_json
 from piecework.client.inspection import Part, read_parts, timeline_of
 from piecework.client.names import Names
 from piecework.protocol.attachments import PARTS_NEED
+from piecework.protocol.errors import UsageError
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListTasks
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from piecework.client.blocking import Market
 
 _LAST_DATE_MS: Final = 253_402_000_000_000
+_USUAL_LIMIT: Final = 50
 
 
 def show_time(time_ms: int) -> str:
@@ -89,14 +91,16 @@ class Filters:
     before: Id | None = None
     """Only those with a lower id, which gives the next page."""
 
-    limit: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 50
-    """The most to list."""
+    limit: Annotated[int, Parameter(validator=validators.Number(gte=1))] | None = None
+    """The most to list. Default: 50."""
 
     all: bool = False
-    """List every one, with no limit."""
+    """List every one, whatever --limit says."""
 
     def fields(self, market: "Market") -> dict[str, Any]:
         creator = market.address_of(self.creator) if self.creator else market.account if self.mine else None
+        if self.mine and creator != market.account:
+            raise UsageError(f"give either --mine or --creator, since {self.creator} is not your account.")
         return {"queue": self.queue, "kind": self.kind, "creator": creator, "before": self.before}
 
 
@@ -111,7 +115,10 @@ def print_listing(
     row: Callable[[Any, Reply], Sequence[object]],
 ) -> None:
     """As `table`, or as JSON without one."""
-    found = _first(market, query, sys.maxsize if filters.all else filters.limit)
+    if filters.all and filters.limit:
+        # This is no error, because a list that its limit has cut short advises adding --all.
+        say("--all lists every one, so --limit does not apply.")
+    found = _first(market, query, sys.maxsize if filters.all else filters.limit or _USUAL_LIMIT)
     if table is None:
         print_json_array(record_json(record, page, market.token) for records, page in found for record in records)
         return
