@@ -15,8 +15,8 @@ from tests.support.processes import eventually
 
 def amounts(report):
     """What was spent, and the rewards and the rent that are still in the market."""
-    held = re.search(r"holding (\S+) CR of rewards and (\S+) CR of rent", report)
-    return [Decimal(amount) for amount in (re.search(r"spent (\S+) CR", report)[1], *(held.groups() if held else "00"))]
+    held = [re.search(rf"holding .*?(\S+) CR of {what}", report) for what in ("rewards", "rent")]
+    return [Decimal(re.search(r"spent (\S+) CR", report)[1]), *(Decimal(one[1] if one else 0) for one in held)]
 
 
 def test_the_budget_and_the_spend_count_the_bonds(desk):

@@ -132,6 +132,11 @@ def map_rows(
     if stray := next(iter(for_auctions if price is None else for_jobs), None):
         raise UsageError(f"--{stray.replace('_', '-')} goes with --{'price' if price is None else 'reward'}.")
     options = for_jobs | for_auctions | given(shared, budget=budget, as_file=as_file)
+    if tolerance is not None and (no_verify or verify == 0 or check is not None or options.get("seats") == 1):
+        raise UsageError(
+            "--tolerance is for comparing two workers' results, and none are compared with --no-verify, --verify 0, "
+            "--check or --seats 1."
+        )
     if json and not dry_run:
         raise UsageError("--json goes with --dry-run. The output's name chooses its format.")
     layout = Layout(
@@ -235,7 +240,8 @@ def _print_report(run: "FileRun", token: Token) -> None:
     rest = {"failed": run.failed, "not finished": run.rows - run.done - run.failed}
     counts = "".join(f", {count:,} {what}" for what, count in rest.items() if count)
     say(f"{run.done:,} of {counted(run.rows, 'row')} done{counts}. This run spent {show(run.engine.spent)}.")
-    say(run.engine.checks.summary(token))
+    if (checks := run.engine.checks).results or checks.cost or checks.liars:
+        say(checks.summary(token, has_own_check=getattr(run.order, "check", None) is not None))
     if output.printed_in_error:
         say(f"{counted(output.printed_in_error, 'printed line')} came from a liar. Run it again for the right lines.")
     if run.first_error:
@@ -250,10 +256,10 @@ def _print_report(run: "FileRun", token: Token) -> None:
         say(f"The table had been changed since it was written. That version is kept as {path}")
     if left:
         held, rent = sum(one.cost.work - one.spent for one in left), sum(one.cost.rent for one in left)
-        say(
-            f"Still in the market: {counted(len(left), run.order.noun)}, holding {show(held)} of rewards and "
-            f"{show(rent)} of rent."
-        )
+        amounts = [f"{show(units)} of {what}" for what, units in (("rewards", held), ("rent", rent)) if units]
+        holding = f", holding {' and '.join(amounts)}" if amounts else ""
+        unpaid = " Those rewards are not yet counted as spent." * bool(held)
+        say(f"Still in the market: {counted(len(left), run.order.noun)}{holding}.{unpaid}")
     if disputed := [job for one in left for job in one.jobs if job.state == "disputed"]:
         at_stake = show(sum(job.reward + job.bond for job in disputed))
         say(f"Disputed: {len(disputed):,}. Of what was spent, {at_stake} comes back if the arbiters rule for you.")

@@ -40,10 +40,21 @@ class CheckReport:
             log.warning("No other account is there to check %s, so its results are taken unchecked.", worker)
         self.nobody_could_check += count
 
-    def summary(self, token: Token, show: Callable[[str], str] = str) -> str:
-        parts = [f"Checked {self.checked:,} of {self.results:,} results, for {token.show(self.cost)}."]
-        if self.own:
-            parts.append(f"Your own workers, which need no check, gave {self.own:,}.")
+    def summary(self, token: Token, show: Callable[[str], str] = str, *, has_own_check: bool = False) -> str:
+        """With `has_own_check`, the creator's check has judged every result."""
+        # `checked` counts only the results that passed.
+        share, cost, parts = f"{self.checked:,} of {self.results:,} results", token.show(self.cost), []
+        if not self.results:
+            parts.append("The run took no result." + f" It had ordered checks for {cost}." * bool(self.cost))
+        elif has_own_check:
+            parts.append(f"{share} passed your check.")
+        elif self.cost and self.checked:
+            parts.append(f"Checked {share}, for {cost}.")
+        else:
+            parts.append(f"{share} were confirmed by a check.")
+            parts += [f"The run had ordered checks for {cost}."] * bool(self.cost)
+        if self.own and not has_own_check:
+            parts.append(f"Your own workers, which need no spot check, gave {self.own:,}.")
         if self.nobody_could_check:
             parts.append(f"No other account was there to check {self.nobody_could_check:,}.")
         if self.liars:
