@@ -14,6 +14,7 @@ from typing import Annotated, Any, Final
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from piecework.protocol.complaints import in_plain_words
 from piecework.protocol.errors import Code, Refused
 from piecework.protocol.fields import Address
 from piecework.protocol.instructions import INSTRUCTIONS, Instruction
@@ -153,20 +154,29 @@ def fields_sent(message: bytes, instruction: Raw) -> dict[str, Raw]:
 
 def build(op: object, fields: Mapping[str, Any], *, amounts_as_text: bool = False) -> Instruction:
     """A checked instruction from its name and its fields, with hashes in hex."""
+    try:
+        return _build(op, fields, amounts_as_text)
+    except (TypeError, *MALFORMED) as error:
+        raise Refused("invalid", in_plain_words(str(error), INSTRUCTIONS[str(op)])) from None
+
+
+def _build(op: object, fields: Mapping[str, Any], amounts_as_text: bool) -> Instruction:
     declared = INSTRUCTIONS.get(op) if isinstance(op, str) else None
     if declared is None:
         raise Refused("invalid", f"there is no instruction {op!r}. There are: {', '.join(sorted(INSTRUCTIONS))}.")
     converted = from_json(declared, fields, amounts_as_text=amounts_as_text)
-    try:
-        instruction: Instruction = _decode_instruction(_encode({**converted, "op": op}))
-    except (TypeError, *MALFORMED) as error:
-        raise Refused("invalid", f"{op}: {error}") from None
+    instruction: Instruction = _decode_instruction(_encode({**converted, "op": op}))
     return instruction
 
 
 def _decode_json_instruction(raw: Raw) -> Instruction:
     fields = msgspec.json.decode(raw, type=dict[str, Any])
-    return build(fields.pop("op", None), fields, amounts_as_text=True)
+    op = fields.pop("op", None)
+    try:
+        return _build(op, fields, amounts_as_text=True)
+    except (TypeError, *MALFORMED) as error:
+        # This becomes an outcome in the log, so its words stay as they are.
+        raise Refused("invalid", f"{op}: {error}") from None
 
 
 def _is_json(message: bytes) -> bool:
