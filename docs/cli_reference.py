@@ -62,7 +62,7 @@ With `--json`, amounts are decimal strings of tokens, and `due_ms` is the deadli
 `payload` or `result` has its type beside it, as in `result_type`: `text`, `json`, or `bytes` in base64.
 
 `--all` on `job approve`, `dispute`, `cancel` and `close` passes over the jobs of tasks, which `task result` and
-`task close` settle.
+`task close` settle. `job close --all` also passes over the jobs that an unfinished job comes after.
 
 In a statement, `amount` is the change of the wallet and `stake` that of the stake, so a slash shows in `stake` alone.
 CSV and JSON give times in UTC. In CSV, a memo that a spreadsheet would run as a formula gets an apostrophe in front.

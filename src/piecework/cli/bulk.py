@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 from piecework.cli.common import DEFAULT_CLIENT, Client, Json
 from piecework.cli.options import Id, Name
 from piecework.cli.output import JsonArray, complain, counted, say
-from piecework.client.bulk import READY, Outcomes, ReadyIds, in_pages, send_for_each, subject_of
+from piecework.client.bulk import READY, Outcomes, ReadyIds, send_for_each, send_for_ids, subject_of
 from piecework.protocol.errors import UsageError
 
 Ids = Annotated[list[Id], Parameter(help="One or more ids.")]
@@ -38,10 +38,15 @@ class Bulk:
             raise UsageError("--queue and --kind go with --all, not with ids.")
         async with self.client.connect_async() as market:
             ready = ReadyIds(market, op, self.queue, self.kind, fields.get("running", False))
-            outcomes = send_for_each(market, op, in_pages(ids) if ids else ready, attachment, **fields)
+            if ids:
+                outcomes = send_for_ids(market, op, ids, attachment, **fields)
+            else:
+                outcomes = send_for_each(market, op, ready, attachment, **fields)
             code = await report(outcomes, noun, done, self.json)
         if ready.in_tasks:
             say(f"Passed over {ready.in_tasks:,} that belong to tasks. See: piecework task list --mine")
+        if ready.needed:
+            say(f"Passed over {ready.needed:,} that unfinished jobs come after. Close them once those have ended.")
         return code
 
 

@@ -1,5 +1,7 @@
 """Sending the same instruction for many jobs or tasks, and finding those that are ready for it."""
 
+import asyncio
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
@@ -8,10 +10,10 @@ from msgspec.structs import replace
 from piecework.client.copies import upload_files
 from piecework.protocol import instructions as do
 from piecework.protocol.attachments import digest
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.limits import MAX_PAGE
 from piecework.protocol.queries import ListJobs, ListQueues, ListTasks
-from piecework.protocol.records import CLOSABLE, TERMINAL, Job, Task
+from piecework.protocol.records import CLOSABLE, LIVE, TERMINAL, Job, Task
 from piecework.protocol.transactions import Outcome, build
 
 if TYPE_CHECKING:
@@ -48,16 +50,18 @@ async def _judged_queues(market: "AsyncMarket") -> set[str]:
 
 
 class ReadyIds:
-    """Pages of the ids for which this key can send `op` now. `in_tasks` counts the jobs of tasks that it left out.
+    """Pages of the ids for which this key can send `op` now.
 
-    With `running`, jobs that a worker holds are ready to be cancelled too.
+    With `running`, jobs that a worker holds are ready to be cancelled too. Of the jobs that it left out, `in_tasks`
+    counts those of tasks, and `needed` those that cannot be closed because a live job comes after them.
     """
 
     def __init__(self, market: "AsyncMarket", op: str, queue: str | None, kind: str | None, running: bool) -> None:
         self._also = ("claimed",) if running and op == "cancel_job" else ()
         self._market, self._op, self._queue, self._kind = market, op, queue, kind
         self._judged: set[str] = set()
-        self.in_tasks = 0
+        self._inputs: set[int] = set()
+        self.in_tasks = self.needed = 0
 
     async def __aiter__(self) -> AsyncIterator[list[int]]:
         market, (role, states) = self._market, READY[self._op]
@@ -69,6 +73,10 @@ class ReadyIds:
             self._judged = await _judged_queues(market)
         else:
             filters[role] = market.account
+        if self._op == "close_job":
+            # A later stage can be in any queue, and of any kind.
+            async for page in market.pages(ListJobs(creator=market.account, states=LIVE, limit=MAX_PAGE)):
+                self._inputs.update(id for job in page.jobs for id in job.after)
         async for page in market.pages((ListTasks if subject_of(self._op) == "task" else ListJobs)(**filters)):
             if ids := [record.id for record in page.jobs or page.tasks if self._is_ready(record)]:
                 yield ids
@@ -78,6 +86,9 @@ class ReadyIds:
             return self._op != "close_task" or record.at_rest
         if self._op == "resolve_dispute":
             return record.queue in self._judged and all(vote.arbiter != self._market.account for vote in record.votes)
+        if record.id in self._inputs:
+            self.needed += 1
+            return False
         is_left_out = bool(record.task) and self._op in _NOT_FOR_JOBS_OF_TASKS
         self.in_tasks += is_left_out
         return not is_left_out
@@ -102,6 +113,25 @@ async def send_for_each(
     await upload_files(market.session.connection, [attachment] if attachment else [])
     async for outcome in _send(market, pages, lambda id: replace(checked, **{subject: id}), attachment):
         yield outcome
+
+
+async def send_for_ids(
+    market: "AsyncMarket", op: str, ids: Sequence[int], attachment: bytes | None, **fields: Any
+) -> Outcomes:
+    """The same for given ids, with the outcomes in their order."""
+    # Cancelling a job also cancels those that come after it, which are newer, and they would then be refused.
+    in_turn = sorted(ids, reverse=True) if op == "cancel_job" else ids
+    unreported, outcomes = deque(dict.fromkeys(ids)), dict[int, Outcome]()
+    try:
+        async for id, outcome in send_for_each(market, op, in_pages(in_turn), attachment, **fields):
+            outcomes[id] = outcome
+            while unreported and unreported[0] in outcomes:
+                yield unreported[0], outcomes.pop(unreported.popleft())
+    except (PieceworkError, asyncio.CancelledError):
+        # What was done before the break stays done, so the caller has to hear of it.
+        for pair in outcomes.items():
+            yield pair
+        raise
 
 
 async def reset_tasks(market: "AsyncMarket", ids: Sequence[int]) -> Outcomes:
