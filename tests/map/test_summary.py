@@ -1,6 +1,7 @@
 """What `piecework map` says of its checks, and which options of checking go together."""
 
 from piecework.client.map.checking import CheckReport
+from piecework.protocol.queries import ListRuns
 from piecework.protocol.units import Token
 from tests.map.desk import write_rows
 
@@ -32,3 +33,12 @@ def test_a_start_with_nothing_to_do_says_nothing_of_checks(desk):
 def test_checks_of_results_that_were_never_taken_are_not_counted_as_none_of_none():
     summary = CheckReport(bought=1, cost=1).summary(Token(symbol="CR", decimals=2))
     assert summary == "The run took no result. It had ordered checks for 0.01 CR."
+
+
+def test_running_a_finished_file_again_adds_no_run(desk):
+    desk.hand().serve()
+    write_rows(["a"])
+    for _ in range(2):
+        desk.map()
+    (run,) = desk.market.read(ListRuns(desk.market.address)).runs
+    assert (run.done, run.total) == (1, 1)
