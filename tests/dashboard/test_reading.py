@@ -76,7 +76,7 @@ def test_pages_say_why_work_waits_and_how_it_ended(market, tab, visit):
     assert "rows.txt running" in market.halfway and "0 of 20 done" in market.halfway
     assert "No worker for wordcount is online in queue default. Those online take word-count," in visit("")
     assert "Completed 17 Failed 8" in tab.text("#states")
-    assert "20 of 20 done, 4 failed 0.16 CR" in tab.text("#runs")
+    assert "16 of 20 done, 4 failed 0.16 CR" in tab.text("#runs")
     visit("/search?q=rows")
     tab.follow(".runs a")
     assert "4 items: " in tab.text("#failures") and "no such column" in tab.text("#failures")
