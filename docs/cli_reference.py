@@ -59,7 +59,8 @@ its disk is full, is an error with exit code 1, and what the command had done by
 be written to stderr is dropped.
 
 With `--json`, amounts are decimal strings of tokens, and `due_ms` is the deadline in Unix milliseconds, or null. A
-`payload` or `result` has its type beside it, as in `result_type`: `text`, `json`, or `bytes` in base64.
+`payload` or `result` has its type beside it, as in `result_type`: `text`, `json`, or `bytes` in base64. In a `timeline`, what
+the market did by itself in the creator's name has a `cause`.
 
 `--all` on `job approve`, `dispute`, `cancel` and `close` passes over the jobs of tasks, which `task result` and
 `task close` settle. `job close --all` also passes over the jobs that an unfinished job comes after.

@@ -248,3 +248,49 @@ def test_assets_are_cached_for_good_and_no_other_file_is_served(harness):
     style = guest.get("/static/1/base.css").headers
     assert (style["content-type"], style["cache-control"]) == ("text/css; charset=utf-8", "max-age=31536000, immutable")
     assert [guest.get(f"/static/1/{name}").status_code for name in ("..%2Froutes.py", "vendor")] == [404, 404]
+
+
+def test_a_timeline_gives_the_creator_only_its_own_deeds(harness):
+    harness.operator.send("create_queue", queue="brief", arbiters=[harness.address("judge")], close_after_ms=DAY)
+    first = harness.alice.post("ask", reward="1", queue="brief")
+    second = harness.alice.post("merge", reward="1", queue="brief", after=[first])
+    task = harness.alice.send("create_task", queue="brief", kind="k", price=CR)["task"]
+    harness.alice.send("open_bidding", task=task)
+    harness.alice.send("cancel_bid", task=task)
+    first.cancel()
+    first.close()
+    harness.box.advance(ms=DAY + 1)
+    harness.operator.send("close_job", job=second.id)
+    harness.operator.send("close_task", task=task)
+    alice = harness.visitor("alice")
+    own, markets = (alice.read(f"/jobs/{job.id}") for job in (first, second))
+    assert "You cancelled it" in own and "You closed the job" in own
+    assert f"It was cancelled, as job {first.id} has no result. You got the reward back" in markets
+    closed = "was closed, as its queue keeps finished work for 1d. You got the rent back"
+    assert f"The job {closed}" in markets and f"The task {closed}" in alice.read(f"/tasks/{task}")
+    assert "You cancelled" not in markets and "You closed" not in markets
+    assert "No queue is called “breif”" in alice.read("/jobs?queue=breif")
+
+
+def test_a_run_does_not_count_its_failures_as_done(harness):
+    figures = {"total": 10, "done": 7, "failed": 3, "checks_bought": 2, "checks_passed": 2}
+    harness.alice.read(ReportRun(id="run", at_ms=harness.box.now, queue="default", kind="ask", **figures))
+    alice = harness.visitor("alice")
+    for path in ("", "/runs", f"/run?creator={harness.address('alice')}&id=run"):
+        assert "4 of 10 done, 3 failed" in (page := alice.read(path)) and "latest start" in page
+
+
+def test_a_stage_is_judged_beside_its_inputs(harness):
+    earlier = [harness.submitted(result=f"<b>part {number}</b>") for number in range(5)]
+    for job in earlier:
+        job.approve()
+    stage = harness.submitted("join", "whole", after=earlier[::-1])
+    alice = harness.visitor("alice")
+    page = alice.read("/review")
+    assert re.findall(r"Input from job #(\d).*?<b>part (\d)</b>", page) == [("5", "4"), ("4", "3"), ("3", "2")]
+    assert "2 more inputs" in page and 'href="/dashboard/read/jobs/5/results' in alice.get("/review").text
+    assert "<b>part 0</b>" in alice.read(f"/jobs/{stage.id}")
+    assert "part 4" not in harness.visitor("judge").read(f"/jobs/{stage.id}")
+    stage.dispute("wrong")
+    assert "<b>part 4</b>" in harness.visitor("judge").read("/review")
+    assert "part 4" not in harness.visitor("bob").read(f"/jobs/{stage.id}")

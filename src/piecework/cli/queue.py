@@ -126,7 +126,7 @@ class NewTerms:
     """The wait after a job is given back, which doubles each time. Default: 1s."""
 
     close_after: Duration | None = None
-    """Close finished jobs and tasks after this long, or up to a minute later, deleting their results. Default: never."""
+    """Close finished jobs and tasks after this long, or up to a minute more, deleting their results. Default: never."""
 
     invite_only: bool = False
     """Nobody can post or work here until the operator allows it."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from piecework.cli.options import Id, Name, Who
 from piecework.cli.output import Table, print_fields, print_json, print_json_array, print_table, quoted, say
 from piecework.cli.values import preview, value_json
-from piecework.client.inspection import Part, read_parts, timeline_of
+from piecework.client.inspection import Part, events_of, read_parts
 from piecework.client.names import Names
 from piecework.protocol.attachments import PARTS_NEED
 from piecework.protocol.errors import UsageError
@@ -157,13 +157,16 @@ class Details:
         found: list[Any] = self.reply.jobs or self.reply.tasks
         self.record = found[0] if found else None
         self._parts = read_parts(market, self.record, *parts) if self.record else []
-        self._events = [(moment.time_ms, event) for moment in timeline_of(market, noun, id) for event in moment.events]
+        self._events = events_of(market, noun, id, self.record)
 
     def print_json(self, **more: object) -> None:
         fields = record_json(self.record, self.reply, self.token) if self.record else {"id": self._id, "state": "gone"}
         for part in self._parts:
             fields |= part_json(part)
-        timeline = [{"time_ms": time_ms, **to_json(event, self.token.to_text)} for time_ms, event in self._events]
+        timeline = [
+            {"time_ms": time_ms, **to_json(event, self.token.to_text), **({"cause": cause} if cause else {})}
+            for time_ms, event, cause in self._events
+        ]
         print_json(fields | more | {"timeline": timeline})
 
     def print_record(self, fields: Callable[[Any, Reply, Token, Names], dict[str, object]], **more: object) -> None:
@@ -178,12 +181,13 @@ class Details:
         rows = [
             (
                 show_time(time_ms),
-                (event.detail or "" if event.what == "task_moved" else event.what).replace("_", " "),
-                self.names.brief(event.address),
+                (event.detail or "" if event.what == "task_moved" else event.what).replace("_", " ")
+                + (f", as {cause}" if cause else ""),
+                "(the market)" if cause else self.names.brief(event.address),
                 self.token.to_text(event.amount) if event.amount else None,
                 *([event.job or None] if with_jobs else []),
             )
-            for time_ms, event in self._events
+            for time_ms, event, cause in self._events
         ]
         print()
         print_table(("time", "what", "who", "amount", *["job"] * with_jobs), rows, right=("amount", "job"))

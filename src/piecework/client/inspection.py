@@ -1,15 +1,17 @@
 """What there is to know about one job or task, beyond its record."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from piecework.client.copies import Copies
 from piecework.client.handle import payload_place
 from piecework.protocol.attachments import BadAttachment, Role, WrongHash, unpack
 from piecework.protocol.errors import Refused
-from piecework.protocol.events import Moment
-from piecework.protocol.queries import GetHistory, ListJobs, ListTasks
+from piecework.protocol.events import Event, Moment
+from piecework.protocol.queries import GetHistory, ListJobs, ListQueues, ListTasks
 from piecework.protocol.records import Job, Task
+from piecework.protocol.wording import with_causes
 
 if TYPE_CHECKING:
     from piecework.client.blocking import Market
@@ -33,6 +35,18 @@ def timeline_of(market: "Market", noun: str, id: int) -> list[Moment]:
     if not (timeline := list(moments(market, GetHistory(**subject)))):
         raise Refused("not_found", f"{noun} {id} does not exist. See: piecework {noun} list")
     return timeline
+
+
+def events_of(market: "Market", noun: str, id: int, record: Job | Task | None) -> list[tuple[int, Event, str | None]]:
+    """The timeline as `with_causes` gives it. `record` is None once it has been closed."""
+    events = [(moment.time_ms, event) for moment in timeline_of(market, noun, id) for event in moment.events]
+    if record is None:
+        # A server of an earlier release keeps no closed records, and closes nothing by itself.
+        with suppress(Refused):
+            page = market.read((ListJobs if noun == "job" else ListTasks)(ids=(id,), closed=True))
+            record = page.jobs[0] if page.jobs else page.tasks[0] if page.tasks else None
+    terms = market.read(ListQueues(record.queue)).queues[0].terms if record else None
+    return list(with_causes(events, record, terms))
 
 
 def read_parts(market: "Market", record: Job | Task, *wanted: str) -> list[Part]:

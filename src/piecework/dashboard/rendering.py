@@ -147,6 +147,7 @@ _templates.filters |= {
 _templates.globals |= {
     "url": _url,
     "asset": lambda name: f"{ROOT}/static/{_ASSETS_VERSION}/{name}",
+    "caused_events": wording.CAUSED_EVENTS,
     "ending": ending,
     "has_access": has_access,
     "percent": wording.percent,

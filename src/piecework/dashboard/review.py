@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from piecework.dashboard.evidence import gather
+from piecework.dashboard.evidence import gather, inputs_of
 from piecework.dashboard.page_request import Context, PageRequest, checked
 from piecework.dashboard.runs import runs_reviewing
 from piecework.protocol.errors import Refused
@@ -12,6 +12,7 @@ from piecework.protocol.records import Job
 
 MOST_COUNTED: Final = 100
 _PAGE: Final = 25
+_MOST_INPUTS: Final = 3
 
 
 async def disputes_to_rule(request: PageRequest, me: str, before: int | None, limit: int) -> list[Job]:
@@ -68,5 +69,6 @@ async def review(request: PageRequest) -> Context:
         "balance": balance,
         "queues": queues,
         "cases": await gather(request, ids),
+        "input_items": await inputs_of(request, jobs[:_PAGE], _MOST_INPUTS),
         "next": ids[-1] if len(jobs) > _PAGE else None,
     }

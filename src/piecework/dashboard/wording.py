@@ -42,6 +42,13 @@ _DETAILED_EVENTS: Final[dict[tuple[str, str | None], str]] = {
     ("gave_back", "rejected"): "rejected it, as a job that can never succeed",
     ("timed_out", "silent"): "went silent, and lost it",
 }
+# For what the market did by itself: the words before its cause, and those that follow the creator's name.
+CAUSED_EVENTS: Final = {
+    "posted": ("It was posted", "put up the reward and the rent"),
+    "cancelled": ("It was cancelled", "got the reward back"),
+    "closed": ("The job was closed", "got the rent back"),
+    "task_closed": ("The task was closed", "got the rent back"),
+}
 
 
 def deed(event: Event, *, by_reader: bool) -> str:

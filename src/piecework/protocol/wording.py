@@ -1,9 +1,10 @@
-"""The words for a queue's terms, for vaults and for endings, which all the fronts share."""
+"""The words for a queue's terms, for vaults, endings and causes, which all the fronts share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final
 
 from piecework.protocol.costs import has_lapsed
+from piecework.protocol.events import Event
 from piecework.protocol.records import Account, Job, Queue, Setback, Task, Terms
 from piecework.protocol.units import Token, show_duration
 
@@ -42,6 +43,29 @@ def ending(work: Job | Task, terms: Terms) -> str | None:
         return "dispute lapsed" if has_lapsed(work, terms) else "lost a dispute"
     # A server of an earlier release does not say which it was.
     return _SETBACKS.get(work.setback, "expired")
+
+
+def with_causes(
+    events: Iterable[tuple[int, Event]], work: Job | Task | None, terms: Terms | None
+) -> Iterator[tuple[int, Event, str | None]]:
+    """The timed events of a job or a task, each with its cause if the market brought it about in the creator's name.
+
+    An event names whose money moved, and not who sent the instruction, so this goes by the record and the times.
+    """
+    job, keep_ms, ended_ms = work if isinstance(work, Job) else None, terms and terms.close_after_ms, 0
+    for time_ms, event in events:
+        cause = None
+        if event.what in ("closed", "task_closed"):
+            # Until that time has passed, only the creator can close it.
+            if keep_ms and time_ms > ended_ms + keep_ms:
+                cause = f"its queue keeps finished work for {show_duration(keep_ms)}"
+        else:
+            ended_ms = time_ms
+        if job and event.what == "cancelled" and job.failed_after:
+            cause = f"job {job.failed_after} has no result"
+        elif job and event.what == "posted" and job.schedule:
+            cause = f"the schedule {job.schedule} was due"
+        yield time_ms, event, cause
 
 
 def queue_status(queue: Queue) -> str:

@@ -116,5 +116,16 @@ async def evidence_of(request: PageRequest, jobs: list[Job]) -> list[tuple[Job, 
     return [(job, [items[holder] for holder in _hashes(job)]) for job in jobs]
 
 
+async def inputs_of(request: PageRequest, jobs: list[Job], most: int) -> dict[int, list[tuple[int, EvidenceItem]]]:
+    """For each job with a result to judge: the ids and results of the first `most` jobs that it came after."""
+    wanted = {job.id: job.after[:most] for job in jobs if job.after and job.result_hash}
+    ids = tuple({id for after in wanted.values() for id in after})
+    earlier = (await request.read(ListJobs(ids=ids))).jobs if ids else []
+    items = {job.id: EvidenceItem("results", job.result_hash) for job in earlier if job.result_hash}
+    async for holder, attachment in attachments_of(request, "results", earlier):
+        items[holder.id] = await item_of(request, holder, items[holder.id].hash, attachment)
+    return {later: [(id, items[id]) for id in after if id in items] for later, after in wanted.items()}
+
+
 async def gather(request: PageRequest, ids: tuple[int, ...]) -> list[tuple[Job, list[EvidenceItem]]]:
     return await evidence_of(request, (await request.read(ListJobs(ids=ids))).jobs) if ids else []
