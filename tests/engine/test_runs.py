@@ -52,16 +52,10 @@ async def test_each_accounts_latest_runs_outlive_a_restart(rig, monkeypatch):
     assert [run.id for run in await listed(rig)] == ["d", "c", "theirs"]
 
 
-async def test_a_start_that_finds_all_done_adds_no_run_and_keeps_the_checks(rig):
+async def test_a_start_that_finds_all_done_keeps_the_checks(rig):
     whole = {"name": "in.csv", "total": 5, "done": 5, "spent": 7, "state": "finished"}
     await report(rig, checks_bought=2, checks_passed=2, lies=1, first_id=1, last_id=7, **whole)
-    for id in "ab":
-        rig.wait(1000)
-        await report(rig, id, **whole)
+    rig.wait(1000)
+    await report(rig, **whole)
     (run,) = await listed(rig)
     assert (run.id, run.checks_bought, run.checks_passed, run.lies, run.last_id) == ("a", 2, 2, 1, 7)
-    rig.wait(1000)
-    await report(rig, "c", first_id=8, last_id=12, **whole)
-    rig.wait(1000)
-    await report(rig, "d", **whole | {"name": "other.csv"})
-    assert [run.id for run in await listed(rig)] == ["d", "c", "a"]

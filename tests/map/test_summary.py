@@ -3,6 +3,7 @@
 from piecework.client.map.checking import CheckReport
 from piecework.protocol.queries import ListRuns
 from piecework.protocol.units import Token
+from tests.client.scene import Raw
 from tests.map.desk import write_rows
 
 
@@ -42,3 +43,17 @@ def test_running_a_finished_file_again_adds_no_run(desk):
         desk.map()
     (run,) = desk.market.read(ListRuns(desk.market.address)).runs
     assert (run.done, run.total) == (1, 1)
+
+
+def test_all_starts_with_one_output_are_one_run_in_which_an_unreadable_result_has_failed(desk):
+    desk.hand(lambda row: Raw(bytes(16) + b"j{") if row == "b" else row).serve()
+    for rows, output, code in ((["a"], "out.jsonl", 0), (["a", "b"], "out.jsonl", 1), (["a"], "other.jsonl", 0)):
+        write_rows(rows)
+        desk.map(output=output, expect=code)
+    runs = desk.market.read(ListRuns(desk.market.address)).runs
+    assert [(run.total, run.failed) for run in runs] == [(1, 0), (2, 1)]
+
+
+def test_an_auction_that_failed_is_no_result(desk):
+    write_rows(["a"])
+    assert "of 1 results" not in desk.map("--bidding", "0.1s", pay=("--price", "0.01"), expect=1).err

@@ -15,7 +15,7 @@ from piecework.client.map.intake import Intake, Source, source_of
 from piecework.client.map.items import Encoder
 from piecework.client.map.order import new_order
 from piecework.client.map.recovery import Recovery
-from piecework.client.map.reporting import RunReporter
+from piecework.client.map.reporting import RunReporter, run_id
 from piecework.client.map.run import WINDOW
 from piecework.client.names import Names
 from piecework.client.options import (
@@ -194,7 +194,9 @@ class AsyncMarket:
         order = new_order(session, kind, await with_addresses(session, options))
         budget = Budget(self.token, None if limit is None else self.token.to_units(limit))
         recovery = None if name is None else Recovery(session, order, name)
-        secret, id = (await recovery.find_secret(), recovery.run_id) if recovery else (None, None)
+        secret, id = (
+            (await recovery.find_secret(), run_id(session, order, f"name {name}")) if recovery else (None, None)
+        )
         reporter = RunReporter(session, order, id, name and str(name), total)
         return Intake(session, order, budget, recovery, reporter, Encoder(secret).encode, items, ordered, window)
 

@@ -1,7 +1,6 @@
 """What creators' clients have said of their runs. It stays out of the log, and is saved every few seconds."""
 
 from heapq import nlargest
-from operator import attrgetter
 from typing import Final
 
 import msgspec
@@ -19,8 +18,6 @@ MOST_PER_ACCOUNT: Final = 100
 SILENT_MS: Final = 30 * SECOND
 _SAVE_EVERY_MS: Final = 5 * SECOND
 _OF_ONE_START: Final = ("checks_bought", "checks_passed", "lies", "first_id", "last_id")
-# A file's run gets a new id once it has left nothing in the market, and only these show that it is the same.
-_what_is_run = attrgetter("queue", "kind", "tasks", "name", "done", "total")
 
 _decode = msgspec.msgpack.Decoder(Run).decode
 
@@ -61,12 +58,9 @@ class Runs:
         last = runs.get(report.id)
         if last is not None and report.at_ms < last.at_ms:
             return
-        if report.done and report.done == report.total and not report.last_id:
+        if last is not None and report.done and report.done == report.total and not report.last_id:
             # This start found everything done, so it has nothing to add to what the earlier ones have said.
-            if last is not None:
-                report = replace(report, **{field: getattr(last, field) for field in _OF_ONE_START})
-            elif _what_is_run(report) in map(_what_is_run, runs.values()):
-                return
+            report = replace(report, **{field: getattr(last, field) for field in _OF_ONE_START})
         goes_on = last is not None and not _has_ended(last, now_ms) and last.done <= report.done
         if not goes_on or key not in self._paces:
             self._paces[key] = _Pace((now_ms, report.done), (now_ms, report.done))

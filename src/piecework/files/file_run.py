@@ -80,7 +80,7 @@ class FileRun:
                 note = RunNote(os.urandom(16).hex(), newest, output.origin, kind, order.queue, market.account)
             output.load()
             run = cls(market, order, terms, output, note, limit)
-            run.engine.describe(source.name, run.rows, run.done)
+            run.engine.describe(source.name, str(output.journal.path), run.rows, run.done)
             yield run
 
     async def go(self, most: int, window: int | None) -> None:

@@ -13,7 +13,7 @@ from piecework.client.map.intake import Intake
 from piecework.client.map.items import Encode, Encoder, Item, RunSecret
 from piecework.client.map.order import JobOrder, Order
 from piecework.client.map.recovery import Leftover, Recovery, blocked_among
-from piecework.client.map.reporting import RunReporter, why_stopped
+from piecework.client.map.reporting import RunReporter, run_id, why_stopped
 from piecework.client.map.run import WINDOW
 from piecework.client.market import AsyncMarket
 from piecework.client.task import AsyncTask
@@ -87,14 +87,18 @@ class DurableRun:
         # What the run has in the market, as last seen.
         self.leftovers: list[Leftover] = []
         self.has_left_nothing = False
-        self._reporter = RunReporter(market.session, order, self._recovery.run_id, None, None)
+        self._reporter = RunReporter(market.session, order, None, None, None)
         self.checks = self._reporter.checks
         # The liars that the sink knows of, and whether it has lost results by that since the items were last read.
         self._distrusted: set[str] = set()
         self._has_distrusted = False
 
-    def describe(self, name: str, total: int, done: int) -> None:
-        """What the dashboard shows: a name for people, and how many items there are and earlier starts have done."""
+    def describe(self, name: str, place: str, total: int, done: int) -> None:
+        """What the dashboard shows: a name for people, and how many items there are and earlier starts have done.
+
+        It shows all starts as one run if their outcomes go to the same `place`.
+        """
+        self._reporter.id = run_id(self._market.session, self._order, f"outcomes in {place!a}")
         self._reporter.name, self._reporter.total, self._reporter.done = name, total, done
 
     async def quote(self, items: int) -> Quote:

@@ -305,6 +305,8 @@ class JobRun(Run[AsyncJob]):
                     self._give_up(job._failure())
             elif job._passed is False:
                 self.reporter.note_failure("the result did not pass the check.", job.id)
+            elif record.state == "disputed":
+                self.reporter.note_failure("the result is disputed.", job.id)
             ended.append(item)
             work += cost_of(record, terms)
             if job._others:

@@ -65,7 +65,6 @@ class Recovery:
         self._purpose = f"run {session.connection.genesis.id} {order.kind} {name}"
         self._secret = RunSecret(session.secret.derive(self._purpose))
         self._after = after
-        self.run_id = session.secret.derive(f"id of {self._purpose} in {order.queue}")[:8].hex()
 
     async def find_secret(self) -> RunSecret:
         """What the run's idempotency keys come from. Call this first.

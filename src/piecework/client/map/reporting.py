@@ -26,7 +26,7 @@ class RunReporter:
     """The counts of one start of a run. `id` is the same for each start of a named run, and None for any other."""
 
     def __init__(self, session: Session, order: Order, id: str | None, name: str | None, total: int | None) -> None:
-        self._session, self._order, self._id = session, order, id or os.urandom(8).hex()
+        self._session, self._order, self.id = session, order, id or os.urandom(8).hex()
         self.name, self.total = name, total
         self.checks = CheckReport()
         # `done` includes the failures.
@@ -76,7 +76,7 @@ class RunReporter:
     def _report(self, total: int | None, *, state: State, why: str) -> ReportRun:
         commonest = self._reasons.most_common(MAX_RUN_FAILURES)
         return ReportRun(
-            id=self._id,
+            id=self.id,
             at_ms=self._session.connection.now_ms(),
             queue=self._order.queue,
             kind=self._order.kind,
@@ -95,6 +95,11 @@ class RunReporter:
             first_id=self._first_id,
             last_id=self._last_id,
         )
+
+
+def run_id(session: Session, order: Order, known_by: str) -> str:
+    """Every member can read a run's id, so it must not give away what the run is known by."""
+    return session.secret.derive(f"id of the run of {order.kind} in {order.queue} with {known_by}")[:8].hex()
 
 
 def why_stopped(error: BaseException) -> str:

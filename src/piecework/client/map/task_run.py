@@ -42,6 +42,11 @@ class TaskRun(Run[AsyncTask]):
     def awaited(self) -> Awaited:
         return Awaited(tasks=[task.id for task in list(self._open)])
 
+    def _hand_back(self) -> list[AsyncTask]:
+        done = super()._hand_back()
+        self.checks.results -= sum(isinstance(task._answer, TaskFailed) for task in done)
+        return done
+
     def _most_at_once(self) -> int:
         return int(self._at_once)
 
