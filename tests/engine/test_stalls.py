@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from piecework.engine import outages
 from piecework.engine.clock import Clock
 from piecework.protocol import instructions as i
 from piecework.protocol.queries import SendHeartbeat
@@ -63,3 +64,14 @@ async def test_a_blocked_event_loop_slashes_nobody(tmp_path):
         await rig.send("wanda", i.ClaimJob(id))
         time.sleep(0.8)
         await rig.deliver(id)
+
+
+async def test_an_outage_of_the_stored_files_moves_deadlines_up_to_a_limit(rig, monkeypatch):
+    monkeypatch.setattr(outages, "LONGEST_FILE_OUTAGE_MS", 3 * TIMEOUT_MS)
+    id = await rig.claimed_job()
+    for halves, is_held in ((7, True), (2, False)):
+        for _ in range(halves):
+            rig.engine.outages.note_files_away(0)
+            rig.run(TIMEOUT_MS // 2)
+        assert ((await rig.job(id)).state == "claimed") is is_held
+    await rig.audit()

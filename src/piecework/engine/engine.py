@@ -86,7 +86,7 @@ class Engine:
             crank = Crank(self.market, self.silence)
         self._closings = self.writer.checkpointer.closings
         self._crank = None if settings.sandbox else crank
-        self._outages = Outages(self.market, clock, crank)
+        self.outages = Outages(self.market, clock, crank)
         self.backlog = Backlog()
         self.waiting = WaitingClaims()
         self.presence = Presence(self.market, clock.now_ms())
@@ -324,9 +324,9 @@ class Engine:
     def _run_crank(self) -> int | None:
         if self._crank is None:
             return None
-        if resume := self._outages.resume_after(self.market.now_ms - self._renewal.alive_ms):
+        if resume := self.outages.resume_after(self.market.now_ms - self._renewal.alive_ms):
             self.writer.apply_own([resume])
-        self.silence.advance(self._outages.listening_ms, COMEBACK_MS)
+        self.silence.advance(self.outages.listening_ms, COMEBACK_MS)
         due, lag_ms = self._crank.take()
         if due:
             self.writer.apply_own(due)

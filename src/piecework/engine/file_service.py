@@ -5,30 +5,28 @@ import logging
 import shutil
 import time
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final
 
 from piecework.engine.access import has_right
 from piecework.engine.engine import Engine
+from piecework.engine.file_outages import FileOutages
 from piecework.engine.visibility import Viewer
 from piecework.local.partial_file import PartialFile
-from piecework.local.threads import in_thread
 from piecework.protocol.attachments import FileRef, Role, StoredRole
 from piecework.protocol.delta import worker_key
 from piecework.protocol.errors import PieceworkError, Refused, Unavailable
 from piecework.protocol.file_requests import Upload
 from piecework.protocol.limits import DAY, HOUR, MIB, MINUTE, SECOND
 from piecework.store.blobs import Blobs, new_blob_name
-from piecework.store.database import FormatError, StoreError
 from piecework.store.files import KEPT_AFTER_USE_MS, StoredFile, file_name
 
 log = logging.getLogger("piecework.files")
-T = TypeVar("T")
 
 # How long an upload is kept that no job has named yet, and how long it is when its account needs the room.
 KEPT_UNUSED_MS: Final = DAY
@@ -66,11 +64,13 @@ class FileService:
         self._arrivals: dict[str, _Arrival] = {}
         self._abandoned: list[Path] = []
         self._tidy_at = 0.0
+        self._outages = FileOutages(partial(blobs.has_mark_of, self._market_id), engine.outages.note_files_away)
+        self._watcher = asyncio.create_task(self._outages.watch())
         self._sweeper = asyncio.create_task(self._keep_sweeping())
         engine.stopped.add_done_callback(lambda _: self._stop())
 
     def _stop(self) -> None:
-        for task in (self._sweeper, *(arrival.work for arrival in self._arrivals.values())):
+        for task in (self._sweeper, self._watcher, *(arrival.work for arrival in self._arrivals.values())):
             if task is not None:
                 task.cancel()
 
@@ -95,12 +95,6 @@ class FileService:
             raise Refused("not_allowed", f"{who} was removed from this market, and has no job left to finish.")
         return key
 
-    async def _blocking(self, call: Callable[[], T]) -> T:
-        try:
-            return await in_thread(call)
-        except (OSError, StoreError, FormatError) as error:
-            raise _failed(error) from error
-
     # Downloads
 
     async def download(
@@ -118,7 +112,7 @@ class FileService:
             return b""
 
         while offset < ref.size:
-            if not (piece := (await self._blocking(partial(read, offset)))[: ref.size - offset]):
+            if not (piece := (await self._outages.call(partial(read, offset)))[: ref.size - offset]):
                 log.error("the file %s is missing from %s, or cut short", record.blob, self.blobs.name)
                 raise Refused("not_found", "the market has lost this file. Its operator should run: piecework audit")
             # A key can be revoked in the hours that a download may take.
@@ -140,7 +134,7 @@ class FileService:
         with self._engine.serving() as now_ms:
             record = self._reserved(self._uploader_key(reader), ref, now_ms)
         if record.is_stored:
-            if await self._blocking(partial(self.blobs.exists, record.blob)):
+            if await self._outages.call(partial(self.blobs.exists, record.blob)):
                 return Upload(ref.size, stored=True)
             with self._engine.serving():
                 self._ledger.save(lost._replace(is_stored=0) for lost in self._ledger.find([record.name]))
@@ -152,7 +146,7 @@ class FileService:
             # The body's own failures are the caller's, and leave the upload as it is.
             if not isinstance(error, ConnectionError):
                 self._forget(arrival)
-                raise _failed(error) from error
+                raise self._outages.failed(error) from error
             raise
         finally:
             arrival.senders -= 1
@@ -215,7 +209,7 @@ class FileService:
             self._drop_unused(idle[:enough])
 
     async def _require_disk(self, size: int) -> None:
-        if (await self._blocking(partial(shutil.disk_usage, self._staging))).free < size + _KEPT_FREE_BYTES:
+        if (await self._outages.call(partial(shutil.disk_usage, self._staging))).free < size + _KEPT_FREE_BYTES:
             log.error("the disk of %s has no room for an upload of %d bytes", self._staging, size)
             raise Refused("too_large", f"the market's disk has no room for {size:,} more bytes. Tell its operator.")
 
@@ -263,12 +257,12 @@ class FileService:
             (path := self._staged(arrival.record)).touch(mode=0o600)
             return PartialFile(path)
 
-        arrival.file = await self._blocking(open_staged)
+        arrival.file = await self._outages.call(open_staged)
 
     async def _store(self, arrival: _Arrival, file: PartialFile) -> None:
         record = arrival.record
         is_right = await file.finish() == record.ref.sha256
-        await self._blocking(partial(self.blobs.take, record.blob, file.path) if is_right else file.path.unlink)
+        await self._outages.call(partial(self.blobs.take, record.blob, file.path) if is_right else file.path.unlink)
         with self._engine.serving() as now_ms:
             current = [found for found in self._ledger.find([record.name]) if found.blob == record.blob]
             if not is_right:
@@ -280,7 +274,7 @@ class FileService:
             self._ledger.save([current[0]._replace(is_stored=1)])
         arrival.record = record._replace(is_stored=1)
         # Only now, so that a failure while it was copied to a bucket does not cost the sender its upload.
-        await self._blocking(partial(file.path.unlink, missing_ok=True))
+        await self._outages.call(partial(file.path.unlink, missing_ok=True))
         self._forget(arrival)
 
     # Sweeping
@@ -306,7 +300,7 @@ class FileService:
                 if due := self._ledger.due(now_ms):
                     self._drop_unused(due)
                 blobs = self._ledger.discarded()
-            if blobs and not await self._blocking(partial(self._delete, blobs)):
+            if blobs and not await self._outages.call(partial(self._delete, blobs), is_for_transfer=False):
                 blobs = []
             if blobs:
                 with self._engine.serving():
@@ -316,7 +310,7 @@ class FileService:
             await asyncio.sleep(0)
         if self._abandoned or time.monotonic() > self._tidy_at:
             abandoned, self._abandoned, self._tidy_at = self._abandoned, [], time.monotonic() + HOUR / SECOND
-            await self._blocking(partial(self._tidy_staging, abandoned))
+            await self._outages.call(partial(self._tidy_staging, abandoned), is_for_transfer=False)
 
     def _delete(self, blobs: list[str]) -> bool:
         # Asked after the blobs were discarded, so a backup or an audit that starts later does not need them.
@@ -334,9 +328,3 @@ class FileService:
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > KEPT_UNUSED_MS / SECOND:
                     path.unlink()
-
-
-def _failed(error: Exception) -> Unavailable:
-    """The cause is for the operator: it names the server's folders or its bucket."""
-    log.error("stored files: %s", error, extra={"event": "files_failed"})
-    return Unavailable("the market cannot reach its stored files. Its log says why.")

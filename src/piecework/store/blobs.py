@@ -28,6 +28,10 @@ _RENEW_NOTICE_S: Final = 30
 _NOTICE_LASTS_S: Final = 600
 
 
+def _mark(market: str) -> str:
+    return f"market-{market}"
+
+
 class Blobs(ABC):
     # For messages.
     name: str
@@ -66,16 +70,19 @@ class Blobs(ABC):
     def close(self) -> None:  # noqa: B027
         """Give up any connection."""
 
+    def has_mark_of(self, market: str) -> bool:
+        return self.exists(_mark(market))
+
     def require_of(self, market: str, *, may_be_new: bool) -> None:
         """Raise unless this is the place that has the market's files. An empty blob marks it as such."""
-        if self.exists(mark := f"market-{market}"):
+        if self.has_mark_of(market):
             return
         if not may_be_new:
             raise FormatError(
                 f"this market's files are not in {self.name}. Put them there, or say where they are with --files. "
-                f"If they are lost, make an empty file there named {mark}."
+                f"If they are lost, make an empty file there named {_mark(market)}."
             )
-        self.write(mark, [], 0)
+        self.write(_mark(market), [], 0)
 
     @contextmanager
     def kept(self, market: str) -> Iterator[None]:
@@ -85,7 +92,7 @@ class Blobs(ABC):
         def renew() -> None:
             # One who may only read goes without, and may then find that a closed job's file has gone.
             with suppress(OSError, StoreError):
-                if self.exists(f"market-{market}"):
+                if self.has_mark_of(market):
                     self.write(notice, [], 0)
 
         def keep_renewing() -> None:

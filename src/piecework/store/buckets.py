@@ -36,7 +36,11 @@ class BucketBlobs(Blobs):
         try:
             yield
         except BaseError as error:
-            raise StoreError(f"{self.name}: {str(error).splitlines()[0]}") from error
+            said = str(error).splitlines()[0]
+            # obstore refuses an endpoint without TLS in words that do not say so.
+            if "http://" in said and "builder error" in said:
+                said += ". The endpoint has no TLS. If its network is private, set AWS_ALLOW_HTTP=true."
+            raise StoreError(f"{self.name}: {said}") from error
 
     def read(self, blob: str, start: int) -> bytes:
         with self._errors():
