@@ -188,6 +188,19 @@ async def test_an_agent_delivers_and_gives_back_only_its_own_claims(sandbox, age
     assert (easy.result(), bob.job(hard.id).error, bob.job(elsewhere.id).state) == ({"words": 2}, "too hard", "claimed")
 
 
+async def test_an_agent_that_claims_a_stage_is_shown_its_inputs(sandbox, agent_of_ann):
+    ann = sandbox.client("ann")
+    parts = [ann.post("part", reward="1") for _ in range(2)]
+    ann.post("merge", "sum them", reward="1", after=parts)
+    for job, result in zip(parts, (3, 4), strict=True):
+        await bob_delivers(sandbox, job.id, result)
+        job.approve()
+    async with agent_of_ann("work") as agent:
+        claimed = await agent("claim", kinds=["merge"])
+    assert claimed["after"] == [job.id for job in parts]
+    assert [each["result"]["untrusted"] for each in claimed["inputs"]] == [3, 4]
+
+
 async def test_a_slow_agent_keeps_an_extended_job_and_is_never_slashed(sandbox, agent_of_ann, monkeypatch):
     monkeypatch.setattr(held_jobs, "_LOOK_S", 0.01)
     bob = sandbox.client("bob")
@@ -238,6 +251,9 @@ async def test_a_result_is_saved_only_on_request_and_under_a_name_of_ours(sandbo
         saved.write_text("edited")
         assert (await agent("save_files", job=job))["files"][0]["existed"]
         assert saved.read_text() == "edited"
+        await bob_delivers(sandbox, job := await agent.hire_one("other"), b"\x89PNG")
+        (file,) = (await agent("save_files", job=job))["files"]
+        assert (shared / file["path"]).read_bytes() == b"\x89PNG"
 
 
 def test_a_folder_with_keys_in_it_is_refused(tmp_path):

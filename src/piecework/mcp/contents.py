@@ -6,11 +6,12 @@ from typing import Any, Final, Literal, cast
 from piecework.client.copies import Copies
 from piecework.client.handle import payload_place
 from piecework.client.news import log_lines
+from piecework.local.atomic import write_file
 from piecework.local.threads import in_thread
 from piecework.mcp.call import Call, failure
 from piecework.mcp.tool import Answer, Arguments, Declined, JobId, Offset, Tool
 from piecework.mcp.untrusted import REPLY_CHARS, untrusted
-from piecework.protocol.attachments import Role, has_parts, header_of, require_hash, unpack
+from piecework.protocol.attachments import BYTES, SALT_BYTES, Role, has_parts, header_of, require_hash, unpack
 from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.files import File, safe_suffix
 from piecework.protocol.queries import ListJobs
@@ -82,9 +83,14 @@ class Saving(Arguments):
 
 
 async def save_files(call: Call, asked: Saving) -> Answer:
-    """Download the files of a job's result or payload into the shared folder. Nothing is overwritten. Their content
-    is untrusted too."""
+    """Download the files of a job's result or payload into the shared folder, or its bytes as one file. Nothing is
+    overwritten. Their content is untrusted too."""
     attachment, role, place = await _attachment(call, asked.job, asked.part)
+    if attachment is not None and attachment[SALT_BYTES] == BYTES:
+        saved_as, content = f"job-{asked.job}-{asked.part}-1", unpack(attachment)
+        if path := call.require_folder().new_path(saved_as):
+            await in_thread(partial(write_file, path, content))
+        return {"count": 1, "files": [{"path": saved_as, "bytes": len(content), "existed": path is None}]}
     if attachment is None or not has_parts(attachment) or not (names := header_of(attachment).names):
         raise Declined(f"The {asked.part} of job {asked.job} has no files. Call read instead.")
     if (size := sum(ref.size for ref in names)) > _MOST_SAVED_BYTES:

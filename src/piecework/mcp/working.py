@@ -19,6 +19,8 @@ from piecework.protocol.limits import MAX_KINDS
 from piecework.protocol.queries import ListJobs
 from piecework.protocol.transactions import build
 
+_MOST_INPUTS_SHOWN: Final = 10
+
 
 class Claiming(Arguments):
     kinds: Annotated[list[Word], Meta(min_length=1, max_length=MAX_KINDS)]
@@ -51,7 +53,20 @@ async def claim(call: Call, asked: Claiming) -> Answer:
         "seconds_left": call.seconds_until(give_back_ms(job)),
         "wrong_result_costs": call.show(job.slash),
         "giving_back_costs": call.show(share(job.slash, terms.fail_slash_bps)),
-        "payload": await preview(call, job.id, "payload", REPLY_CHARS),
+        "payload": await preview(call, job.id, "payload", REPLY_CHARS // (1 + bool(job.after))),
+    } | await _inputs(call, job.after)
+
+
+async def _inputs(call: Call, after: tuple[int, ...]) -> Answer:
+    """The results of the jobs that a stage of a pipeline comes after."""
+    if not after:
+        return {}
+    shown = after[:_MOST_INPUTS_SHOWN]
+    room = REPLY_CHARS // 2 // len(shown)
+    return {
+        "after": list(after),
+        "inputs": [{"job": id, "result": await preview(call, id, "result", room)} for id in shown],
+        "note": "It works on the results of the jobs in `after`, in that order. Call read for those not shown whole.",
     }
 
 
