@@ -178,3 +178,12 @@ def test_a_granted_key_works_over_http(remote):
     agent = remote.connect(key)
     remote.hand().serve(lambda number: number)
     assert (agent.account, agent.post("work", 1, reward=1, queue=remote.queue).result()) == (remote.key.address, 1)
+
+
+def test_a_job_that_was_closed_elsewhere_shows_how_it_ended(box):
+    job = box.market.post("double", 1, reward=1, review=0)
+    box.drain()
+    box.market.job(job.id).close()
+    assert (job.state, job.worker is not None, job.closed) == ("completed", True, True)
+    with pytest.raises(piecework.Refused, match="was closed"):
+        job.result()

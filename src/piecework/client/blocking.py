@@ -98,7 +98,8 @@ class _Handle(_Front[H]):
         """Only what can still change is read again."""
         inner = self._inner
         final = TERMINAL if isinstance(inner, AsyncJob) else ("completed",)
-        if not (inner._is_detached or self._thread.is_closed or inner.record.state in final):
+        is_known = inner._closed_record is not None or inner.record.state in final
+        if not (is_known or inner._session.connection.is_closed or self._thread.is_closed):
             # A job's own `refresh` would also ask for its progress.
             self._thread.run(Handle.refresh(inner) if isinstance(inner, AsyncJob) else inner.refresh())
         return inner

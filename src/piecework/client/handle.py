@@ -19,7 +19,7 @@ from piecework.protocol.errors import PieceworkError, Refused
 from piecework.protocol.events import Moment
 from piecework.protocol.instructions import Instruction
 from piecework.protocol.paging import pages
-from piecework.protocol.queries import ExplainWait, GetHistory
+from piecework.protocol.queries import ExplainWait, GetHistory, ListJobs, ListTasks
 from piecework.protocol.records import Job, Task, Terms
 from piecework.protocol.replies import Receipt, Records
 from piecework.protocol.units import Seconds, show_duration, to_ms
@@ -72,6 +72,8 @@ class Handle(Tracked, Generic[RecordT]):
     closed = False
     # Gives a payload with parts that was read from the market. That may need a download, so it is put off.
     _unpack_payload: Callable[[], Any] | None = None
+    # How it had ended when it was closed. This has no hashes, so it cannot take the place of `record`.
+    _closed_record: RecordT | None = None
     _waiters: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(self, session: Session, record: RecordT, position: int, payload: Any = UNREAD) -> None:
@@ -104,6 +106,11 @@ class Handle(Tracked, Generic[RecordT]):
     async def refresh(self) -> Self:
         """Read the current state."""
         await self._session.tracker.refresh([self], ("errors",))
+        if self.closed and self._closed_record is None:
+            listing = ListTasks if self.is_task else ListJobs
+            page = await self._session.connection.read(listing(ids=(self.id,), closed=True))
+            found: list[Any] = page.tasks or page.jobs
+            self._closed_record = found[0] if found else self.record
         return self
 
     async def history(self) -> list[Moment]:

@@ -70,7 +70,7 @@ class AsyncJob(Handle[Job]):
     @property
     def state(self) -> JobState:
         """The last state seen. `refresh` reads it again."""
-        return self.record.state
+        return (self._closed_record or self.record).state
 
     @property
     def reward(self) -> Decimal:
@@ -78,7 +78,7 @@ class AsyncJob(Handle[Job]):
 
     @property
     def worker(self) -> str | None:
-        return self.record.worker
+        return (self._closed_record or self.record).worker
 
     @property
     def checked(self) -> bool:

@@ -87,7 +87,7 @@ class AsyncTask(Handle[Task]):
     @property
     def state(self) -> TaskState:
         """The last state seen. `refresh` reads it again."""
-        return self.record.state
+        return (self._closed_record or self.record).state
 
     @property
     def bids(self) -> list[Bid]:
