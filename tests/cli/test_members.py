@@ -125,7 +125,10 @@ def test_a_granted_key_acts_as_its_account_up_to_its_cap(cli):
     assert cli("block", "--json", key="agent").json == [cli.address["bob"]]
     assert "2 jobs cancelled" in cli("job", "cancel", "--all", key="agent").err
 
-    cli("revoke", "agent")
+    cli.in_queue(
+        "schedule", "add", "yearly", "k", "--cron", "0 0 1 1 *", "--reward", "0.1", "--budget", "0.1", key="agent"
+    )
+    assert "is back: yearly" in cli("revoke", "agent").err
     assert "revoked" in cli.in_queue(*post, key="agent", expect=1).err
     assert cli("grants").out == ""
     assert "revoked" in cli("grants", "--all").out

@@ -1,5 +1,6 @@
 """`piecework grant`, `revoke` and `grants`."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from cyclopts import Parameter
@@ -9,7 +10,7 @@ from piecework.cli.options import Amount, Future, Member
 from piecework.cli.output import counted, print_fields, print_json_array, print_table, say
 from piecework.cli.views import show_time
 from piecework.local.home import address_of
-from piecework.protocol.errors import UsageError
+from piecework.protocol.errors import Refused, UsageError
 from piecework.protocol.fields import Right
 from piecework.protocol.json_form import to_json
 from piecework.protocol.limits import MAX_PAGE
@@ -67,8 +68,14 @@ def revoke(grantee: Granted, /, *, client: Client = DEFAULT_CLIENT) -> None:
     with client.connect() as market:
         # A key may revoke itself, and can read no names afterwards.
         who = market.names.full(address)
+        schedules = []
+        # Nothing may stand in the way of cutting off a key.
+        with suppress(Refused):
+            schedules = [one.schedule.name for one in market.schedules() if one.schedule.posted_by == address]
         market.revoke(address)
         say(f"Revoked {who}.")
+        if schedules:
+            say(f"Its schedules are removed, and what was left of their budgets is back: {', '.join(schedules)}")
         if address != market.address:
             _warn_of_claims(market)
 
