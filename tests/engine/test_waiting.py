@@ -77,6 +77,13 @@ async def test_an_idle_worker_gets_a_retry_before_the_account_that_gave_it_back(
     await rig.audit()
 
 
+async def test_one_that_claims_by_id_is_a_taker_of_the_kind_that_it_holds(rig):
+    rig.wait(OFFLINE_MS + 1)
+    await rig.send("walt", i.ClaimJob(job=await post(rig)))
+    found = [(await rig.read(CountTakers("q", kind, 100), "carol")).workers for kind in ("kind", "other")]
+    assert found == [[WALT], []]
+
+
 async def test_takers_are_those_that_wait_have_just_asked_or_are_busy(rig, wait):
     async def takers(kind="kind", reward=100, reader="carol"):
         return set((await rig.read(CountTakers("q", kind, reward), reader)).workers)

@@ -10,9 +10,9 @@ from piecework.engine.access import is_cut_off
 from piecework.protocol.delta import worker_key
 from piecework.protocol.http import IDLE_HEARTBEAT_MS, OFFLINE_MS
 from piecework.protocol.instructions import ClaimJob
-from piecework.protocol.limits import HOUR, MAX_WAIT_MS, SECOND
+from piecework.protocol.limits import HOUR, MAX_KINDS, MAX_WAIT_MS, SECOND
 from piecework.protocol.queries import SendHeartbeat
-from piecework.protocol.records import PastClaim, Worker
+from piecework.protocol.records import Job, PastClaim, Worker
 from piecework.protocol.replies import Seen
 from piecework.rules.market import Market
 from piecework.rules.matching import with_claim
@@ -91,16 +91,25 @@ class Presence:
         self._market = market
         self.since_ms = now_ms
         self._by_worker: dict[str, _Processes] = {}
-        self._held_at_start = {
-            (job.queue, job.worker, job.kind) for job in market.jobs.values() if job.state == "claimed"
-        }
+        # By worker, the kinds of the jobs that it held as the writer started, or has claimed by id.
+        self._kinds_held: dict[str, set[str]] = {}
+        for job in market.jobs.values():
+            self._note_held(job)
 
     def note_claim(self, account: str, signer: str, claim: ClaimJob) -> None:
-        if claim.queue is not None and (key := worker_key(claim.queue, account)) in self._market.workers:
+        if claim.job is not None and (job := self._market.jobs.get(claim.job)):
+            self._note_held(job)
+        elif claim.queue is not None and (key := worker_key(claim.queue, account)) in self._market.workers:
             now_ms = self._market.now_ms
             process = self._hear(key, claim.holder, signer, now_ms)
             process.claims = with_claim(process.claims, PastClaim(now_ms, claim), now_ms - _LATEST_MS)
             self._keep_within_bounds(key, process)
+
+    def _note_held(self, job: Job) -> None:
+        if job.state == "claimed" and job.worker is not None:
+            key = worker_key(job.queue, job.worker)
+            earlier = self._kinds_held.get(key, set()) if self._market.workers[key].active > 1 else set()
+            self._kinds_held[key] = earlier if len(earlier) >= MAX_KINDS else earlier | {job.kind}
 
     def note_heartbeat(self, address: str, signer: str, beat: SendHeartbeat, running: int, now_ms: int) -> bool:
         """Returns whether the process had gone silent."""
@@ -139,12 +148,13 @@ class Presence:
         return process is not None and now_ms - process.heard_ms > _MISSED_HEARTBEAT_MS
 
     def may_be_busy_unheard(self, worker: Worker, kind: str, now_ms: int) -> bool:
-        """Whether a worker that has not been heard since the writer started may take this kind when it has room.
+        """Whether a worker that has not told this writer what it takes may take this kind when it has room.
 
-        One that sends heartbeats is heard soon. Of any other, only the kinds that it was working on are known.
+        One that sends heartbeats is heard soon. Of any other, only the kinds that it has been working on are known.
         """
         is_too_soon_to_say = now_ms - self.since_ms <= OFFLINE_MS
-        return worker.active > 0 and (is_too_soon_to_say or (worker.queue, worker.address, kind) in self._held_at_start)
+        kinds = self._kinds_held.get(worker_key(worker.queue, worker.address), ())
+        return worker.active > 0 and (is_too_soon_to_say or kind in kinds)
 
     def processes_of(self, worker: Worker) -> list[Process]:
         """The one that was heard last comes first."""
