@@ -271,10 +271,12 @@ def test_a_type_whose_stored_values_mean_something_else_is_refused(parquet, fiel
 
 
 def test_extension_types_that_lose_nothing_arrive(parquet):
+    # pyarrow 18, the lowest that is supported, has no type for JSON.
+    json_type = getattr(pyarrow, "json_", pyarrow.string)()
     columns = {
         "id": pyarrow.array([UUID(int=1).bytes], pyarrow.uuid()),
         "yes": pyarrow.array([1], pyarrow.int8()).cast(pyarrow.bool8()),
-        "json": pyarrow.array(["[1]"], pyarrow.json_()),
+        "json": pyarrow.array(["[1]"], json_type),
         "vector": pyarrow.array([[1, 2]], pyarrow.fixed_shape_tensor(pyarrow.int8(), [2])),
     }
     assert read(parquet(columns)) == [{"id": str(UUID(int=1)), "yes": True, "json": "[1]", "vector": [1, 2]}]
