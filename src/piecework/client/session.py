@@ -18,7 +18,7 @@ from piecework.client.tracker import Tracker
 from piecework.local import waits
 from piecework.local.forks import abandon, notify_after_fork
 from piecework.protocol.attachments import digest, has_parts, needs_for_parts
-from piecework.protocol.errors import Closed, PieceworkError, Refused
+from piecework.protocol.errors import Closed, PieceworkError, no_such_queue
 from piecework.protocol.instructions import CreateJob, CreateSchedule, CreateTask, Instruction
 from piecework.protocol.queries import ListQueues
 from piecework.protocol.records import Terms
@@ -102,7 +102,7 @@ class Session:
         if queue not in self._terms:
             found = (await self.connection.read(ListQueues(queue))).queues
             if not found:
-                raise Refused("not_found", f"there is no queue {queue!r}. See: piecework queue list")
+                raise no_such_queue(queue)
             self._terms[queue] = found[0].terms
         return self._terms[queue]
 

@@ -21,7 +21,7 @@ from piecework.protocol import replies as r
 from piecework.protocol.attachments import Role
 from piecework.protocol.credentials import proven_key, token_holder
 from piecework.protocol.delta import job_key, task_key, worker_key
-from piecework.protocol.errors import Refused, Unavailable
+from piecework.protocol.errors import Refused, Unavailable, no_such_queue
 from piecework.protocol.keys import public_key
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import Account, Job, Task
@@ -106,7 +106,7 @@ class Service:
             # In the moment before this engine stops, a head that the replaced key signed would fail an audit.
             raise Unavailable("the node's key was replaced, and it is starting again with the new one.")
         if isinstance(query, _OF_A_QUEUE) and query.queue is not None and query.queue not in self._market.queues:
-            raise Refused("not_found", f"there is no queue {query.queue!r}. See: piecework queue list")
+            raise no_such_queue(query.queue)
         match query:
             case q.GetChanges():
                 return await self._changes(query, reader)

@@ -57,6 +57,10 @@ class Refused(PieceworkError):
         return self.message
 
 
+def no_such_queue(name: str) -> Refused:
+    return Refused("not_found", f"there is no queue {name!r}. See: piecework queue list")
+
+
 class Unavailable(PieceworkError):
     """No writer answered. `writer` is where a standby last saw one."""
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from piecework.protocol.attachments import StoredRole
 from piecework.protocol.delta import Delta, relation_key, worker_key
-from piecework.protocol.errors import Refused
+from piecework.protocol.errors import Refused, no_such_queue
 from piecework.protocol.events import Credit, Debit, Event
 from piecework.protocol.keys import short
 from piecework.protocol.limits import MAX_INTEGER
@@ -304,7 +304,7 @@ class Market:
         try:
             queue = self.changed.queues[name] = self.queues[name]
         except KeyError:
-            raise Refused("not_found", f"there is no queue {name!r}. See: piecework queue list") from None
+            raise no_such_queue(name) from None
         return queue
 
     def job(self, id: int) -> Job:
