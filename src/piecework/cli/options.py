@@ -81,14 +81,11 @@ def _pairs(_: object, tokens: Sequence[Token]) -> tuple[tuple[str, str | float],
     for name, _, value in (token.value.partition("=") for token in tokens):
         if not (name and value) or name in pairs:
             raise ValueError("Write it like gpu=a100 or vram_gb=40, and each name once.")
-        try:
-            pairs[name] = msgspec.json.decode(value, type=str | int | float)
-        except msgspec.DecodeError:
-            pairs[name] = value
+        pairs[name] = fields.read_trait(value)
     return tuple(pairs.items())
 
 
-# Needs or offers, as pairs for `dict`. A value is a number if it looks like one and has no double quotes.
+# Needs or offers, as pairs for `dict`.
 # The type has to be true of what the converter returns, since cyclopts checks it wherever pydantic is loaded.
 Pairs = Annotated[tuple[Any, ...], Parameter(converter=_pairs, metavar="NAME=VALUE")]
 

@@ -1,7 +1,6 @@
 """Saying why a job or a task has not started."""
 
 import json
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from piecework.engine.presence import Presence, Process
 from piecework.protocol.attachments import PARTS_NEED
-from piecework.protocol.fields import meets
+from piecework.protocol.fields import meets, read_trait
 from piecework.protocol.instructions import ClaimJob
 from piecework.protocol.limits import SECOND
 from piecework.protocol.records import LIVE, Job, Task, Worker
@@ -22,7 +21,6 @@ from piecework.rules.market import Market
 from piecework.rules.matching import Claimant, is_welcome, wants
 from piecework.rules.workers import may_work
 
-_READ_AS_JSON: Final = re.compile(r'\s*(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|".*")\s*')
 _MOST_NAMED: Final = 5
 _MOST_LINKS: Final = 20_000
 # Of the jobs that another waits for, the one to name is that which its creator can do most about.
@@ -199,7 +197,7 @@ def _no_machine(work: Job | Task, of_kind: list[_Candidate]) -> str:
 
 def _as_option(name: str, need: str | float) -> str:
     """As `--offers` takes it. Text that it would read as a number, or not at all, goes in double quotes."""
-    is_plain = not isinstance(need, str) or (need and not _READ_AS_JSON.fullmatch(need))
+    is_plain = not isinstance(need, str) or (need and read_trait(need) == need)
     return visible(f"{name}={need if is_plain else json.dumps(need)}", lines=False)
 
 

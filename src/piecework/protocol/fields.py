@@ -6,7 +6,7 @@ No integer states an upper bound of 2^64 - 1, because MessagePack cannot carry a
 from collections.abc import Mapping
 from typing import Annotated, Final, Literal
 
-from msgspec import Meta
+from msgspec import DecodeError, Meta, json
 
 from piecework.protocol.limits import MAX_ACTIVE, MAX_DURATION_MS, MAX_KEY_CHARS, MAX_NAME_CHARS, MAX_NEEDS, MAX_OFFERS
 
@@ -40,6 +40,15 @@ Trait = (
 )
 Needs = Annotated[dict[Name, Trait], Meta(max_length=MAX_NEEDS)]
 Offers = Annotated[dict[Name, Trait], Meta(max_length=MAX_OFFERS)]
+
+
+def read_trait(text: str) -> str | float:
+    """The value of a need or an offer as people write it: a number if it looks like one and has no double quotes."""
+    try:
+        value: str | float = json.decode(text, type=str | int | float)
+    except DecodeError:
+        return text
+    return value
 
 
 def meets(offers: Mapping[str, str | float] | None, needs: Mapping[str, str | float] | None) -> bool:
