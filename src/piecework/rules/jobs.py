@@ -13,6 +13,7 @@ from piecework.protocol.limits import MAX_DURATION_MS
 from piecework.protocol.records import TERMINAL, Job, Queue
 from piecework.protocol.transactions import Outcome
 from piecework.protocol.units import show_duration
+from piecework.rules import caps
 from piecework.rules.bulk import ByQueue, InBulk
 from piecework.rules.guards import (
     checked_heartbeat,
@@ -50,7 +51,7 @@ def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Create
     terms, creator = queue.terms, require_member(market, signer, even_removed=True)
     first_id, wallet_before = market.totals.last_job + 1, creator.wallet
     posted: list[Job] = []
-    posted_by, cap_left = market.acting_key, market.cap_left()
+    posted_by, cap_left = market.acting_key, caps.cap_left(market)
     # What has to stay in the wallet, because of the signing key's cap.
     floor = 0 if cap_left is None else max(0, wallet_before - cap_left)
 
@@ -69,7 +70,7 @@ def posting(market: Market, signer: str, name: str) -> Iterator[Callable[[Create
         cost = order.reward + terms.job_rent
         if creator.wallet - floor < cost:
             purpose = f"a job with {market.show(order.reward)} reward and {market.show(terms.job_rent)} rent"
-            market.require_cap(cost, purpose, pending=wallet_before - creator.wallet)
+            caps.require_cap(market, cost, purpose, pending=wallet_before - creator.wallet)
             market.require_funds(signer, cost, purpose)
 
         id = first_id + len(posted)

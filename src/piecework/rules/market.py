@@ -9,7 +9,6 @@ from piecework.protocol.delta import Delta, relation_key, worker_key
 from piecework.protocol.errors import Refused, no_such_queue
 from piecework.protocol.events import Credit, Debit, Event
 from piecework.protocol.keys import short
-from piecework.protocol.limits import MAX_INTEGER
 from piecework.protocol.records import (
     TERMINAL,
     Account,
@@ -29,7 +28,7 @@ from piecework.protocol.records import (
     Worker,
 )
 from piecework.protocol.tally import Group, Tally
-from piecework.protocol.units import show_duration
+from piecework.rules import caps
 from piecework.rules.book import Book, Lane
 from piecework.rules.owned import Owned
 
@@ -229,45 +228,6 @@ class Market:
         getattr(self, field).put(key, record)
         getattr(self.changed, field)[key] = record
 
-    # The caps of granted keys
-
-    def cap_left(self) -> int | None:
-        """What the signing key may still spend, or None for no limit."""
-        return None if self.acting is None else self.acting.left_at(self.now_ms)
-
-    def require_cap(self, amount: int, purpose: str, pending: int = 0) -> None:
-        """`pending` has been spent and not yet charged."""
-        grant, left = self.acting, self.cap_left()
-        if grant is None or left is None or amount <= left - pending:
-            return
-        way_out = f"Ask {self.who(grant.account)} to raise it."
-        if grant.per_ms is not None:
-            wait_ms = grant.period_at(self.now_ms) + grant.per_ms - self.now_ms
-            way_out += f" It starts afresh in {show_duration(wait_ms)}."
-        raise Refused(
-            "insufficient_funds",
-            f"{purpose} needs {self.show(amount)}, but key {short(grant.key)} has {self.show(left - pending)} left of "
-            f"its cap of {self.show(grant.cap or 0)}.\n{way_out}",
-        )
-
-    def charge(self, amount: int) -> None:
-        """Count spending against the cap of the signing key, if it is a granted one."""
-        if amount and (grant := self.acting) is not None:
-            grant.spent = min(MAX_INTEGER, grant.spent_at(self.now_ms) + amount)
-            grant.period_ms = grant.period_at(self.now_ms)
-            self.changed.grants[grant.key] = grant
-
-    def free_cap(self, work: Job | Task, amount: int) -> None:
-        """Give a refund back to the key that was charged for it, if that was in the key's present period."""
-        if isinstance(work, Job):
-            if work.schedule is not None:
-                return
-            work = self.tasks[work.task] if work.task else work
-        grant = self.grants.get(work.posted_by or "")
-        if grant is not None and grant.account == work.creator and work.created_ms >= grant.period_ms:
-            grant.spent = max(0, grant.spent - amount)
-            self.changed.grants[grant.key] = grant
-
     # Look-ups
 
     def account(self, address: str) -> Account:
@@ -322,7 +282,7 @@ class Market:
     # Money
 
     def require_funds(self, address: str, amount: int, purpose: str) -> None:
-        self.require_cap(amount, purpose)
+        caps.require_cap(self, amount, purpose)
         account = self.accounts.get(address)
         wallet = account.wallet if account else 0
         if wallet >= amount:
@@ -369,7 +329,7 @@ class Market:
         """Put in the vault what `debit` has taken from a creator's wallet."""
         creator.escrowed += amount
         queue.vault += amount
-        self.charge(amount)
+        caps.charge(self, amount)
 
     def release(self, what: Credit, queue: Queue, to: str, amount: int, job: int, task: int) -> None:
         """Move money from the vault to a wallet."""
@@ -392,7 +352,7 @@ class Market:
         job, task = (work.id, work.task) if isinstance(work, Job) else (0, work.id)
         self.credit(what, account, amount, job, task)
         if task or work.posted_by:
-            self.free_cap(work, amount)
+            caps.free_cap(self, work, amount)
 
     def tally(self, job: Job) -> Tally:
         """The figures of this entry for the job's queue, kind, creator and present worker. No rule reads them."""

@@ -16,6 +16,7 @@ from piecework.protocol.fields import Right
 from piecework.protocol.keys import short
 from piecework.protocol.records import TERMINAL, Job, KeyGrant, Schedule, Task
 from piecework.protocol.transactions import Outcome
+from piecework.rules import caps
 from piecework.rules.market import Market
 
 Apply = Callable[[Market, str, Iterable[Any], list[Outcome]], None]
@@ -103,13 +104,13 @@ def _on_anothers_work(market: Market, grant: KeyGrant, rule: Apply, order: Any) 
                 f"key {short(grant.key)} did not post this, and has no right to review. "
                 f"Ask {market.who(grant.account)} to grant it.",
             )
-        market.require_cap(payment := _payment(market, order), "paying for work that another key posted")
+        caps.require_cap(market, payment := _payment(market, order), "paying for work that another key posted")
     except Refused as refusal:
         return Outcome.of(refusal)
     outcomes: list[Outcome] = []
     rule(market, grant.account, [order], outcomes)
     if outcomes[0].code is None:
-        market.charge(payment)
+        caps.charge(market, payment)
     return outcomes[0]
 
 

@@ -4,6 +4,7 @@ from piecework.protocol.delta import worker_key
 from piecework.protocol.errors import Refused
 from piecework.protocol.instructions import AddStake, DeregisterWorker, RegisterWorker, UpdateWorker, WithdrawStake
 from piecework.protocol.records import Queue, Worker
+from piecework.rules import caps
 from piecework.rules.guards import no_access, require_party
 from piecework.rules.market import Market
 
@@ -126,7 +127,7 @@ def require_room(market: Market, queue: Queue, worker: Worker) -> None:
 
 def _stake(market: Market, queue: Queue, worker: Worker, amount: int) -> None:
     market.debit("staked", market.account(worker.address), amount, detail=queue.name)
-    market.charge(amount)
+    caps.charge(market, amount)
     worker.stake += amount
     queue.stakes += amount
     queue.vault += amount
